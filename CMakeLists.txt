@@ -1,0 +1,16 @@
+cmake_minimum_required(VERSION 3.24)
+project(torch_tiled LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options(-Wall -Wextra)
+include_directories(csrc)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+file(GLOB PLAN_SOURCES CONFIGURE_DEPENDS csrc/plan/*.cpp)
+pybind11_add_module(_C NO_EXTRAS csrc/bindings.cpp ${PLAN_SOURCES})

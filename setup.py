@@ -1,0 +1,30 @@
+"""Builds the native module with CMake and Ninja. The metadata is in pyproject.toml."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pybind11
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+ROOT = Path(__file__).parent.resolve()
+
+
+class CMakeBuild(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        destination = Path(self.get_ext_fullpath(ext.name)).resolve().parent
+        options = {
+            "CMAKE_BUILD_TYPE": "Release",
+            "CMAKE_LIBRARY_OUTPUT_DIRECTORY": destination,
+            "Python_EXECUTABLE": sys.executable,
+            "pybind11_DIR": pybind11.get_cmake_dir(),
+        }
+        defines = [f"-D{name}={value}" for name, value in options.items()]
+        # --fresh: a cache left by an isolated build names tools that no longer exist.
+        configure = ["cmake", "--fresh", "-G", "Ninja", "-S", str(ROOT), "-B", self.build_temp]
+        subprocess.run([*configure, *defines], check=True)
+        subprocess.run(["cmake", "--build", self.build_temp], check=True)
+
+
+setup(ext_modules=[Extension("torch_tiled._C", sources=[])], cmdclass={"build_ext": CMakeBuild})
