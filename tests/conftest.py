@@ -1,0 +1,39 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.support import simulated_mps
+
+# Before any test imports torch_tiled, so that the bare import finds the device and patches it.
+simulated_mps.load()
+
+settings.register_profile(
+    "repeatable",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
+settings.load_profile("repeatable")
+
+
+@pytest.fixture(autouse=True)
+def _same_start_for_every_test():
+    torch.manual_seed(0)
+    yield
+    if simulated_mps.is_loaded():
+        simulated_mps.fail_allocation(0)
+
+
+@pytest.fixture
+def mps():
+    """The real device on a Mac, and the simulated one elsewhere."""
+    if not torch.backends.mps.is_available():
+        pytest.skip("this Mac has no usable mps device")
+    return torch.device("mps", 0)
+
+
+@pytest.fixture(params=["cpu", "mps"])
+def device(request):
+    """Runs a test on the CPU and on `mps`."""
+    return request.getfixturevalue("mps") if request.param == "mps" else torch.device("cpu")

@@ -1,0 +1,1 @@
+"""Stand-ins and measuring tools that the tests share."""
