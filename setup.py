@@ -1,5 +1,6 @@
 """Builds the native module with CMake and Ninja. The metadata is in pyproject.toml."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 
 ROOT = Path(__file__).parent.resolve()
 
@@ -27,4 +29,17 @@ class CMakeBuild(build_ext):
         subprocess.run(["cmake", "--build", self.build_temp], check=True)
 
 
-setup(ext_modules=[Extension("torch_tiled._C", sources=[])], cmdclass={"build_ext": CMakeBuild})
+class BuildWithMetal(build_py):
+    """Ships csrc/metal as torch_tiled/metal. An in-place build reads it where it is."""
+
+    def run(self) -> None:
+        super().run()
+        destination = Path(self.build_lib, "torch_tiled", "metal")
+        shutil.rmtree(destination, ignore_errors=True)
+        shutil.copytree(ROOT / "csrc" / "metal", destination)
+
+
+setup(
+    ext_modules=[Extension("torch_tiled._C", sources=[])],
+    cmdclass={"build_ext": CMakeBuild, "build_py": BuildWithMetal},
+)

@@ -1,0 +1,88 @@
+"""What can be said of Metal source without running it."""
+
+import re
+from pathlib import Path
+
+from ..toolchain import clang, run
+from .signatures import kernels_in, without_directives
+
+INCLUDE = Path(__file__).parent / "include"
+
+_GRID_ATTRIBUTES = {
+    "thread_position_in_grid",
+    "thread_position_in_threadgroup",
+    "threadgroup_position_in_grid",
+    "threadgroups_per_grid",
+    "threads_per_grid",
+    "threads_per_threadgroup",
+}
+_SCALAR_ATTRIBUTES = {
+    "simdgroup_index_in_threadgroup",
+    "simdgroups_per_threadgroup",
+    "thread_index_in_simdgroup",
+    "thread_index_in_threadgroup",
+    "threads_per_simdgroup",
+}
+_MAX_BUFFERS = 31
+_TYPE = r"(?:u?(?:char|short|int|long)[234]?|float[234]?|half[234]?|bfloat|bool|void|\w+_t|atomic_(?:u?int|float))"
+_FORBIDDEN = {
+    r"\bdouble\b|\blong\s+long\b": "Metal has no such type",
+    r"\b(?:goto|new|delete|try|throw|virtual)\b": "Metal has no such keyword",
+    r"[=(,]\s*\[[&=]?\]\s*[({]": "lambdas need macOS 15",
+    r"\bthreadgroup\s+atomic(?:_float|<float>)": "float atomics work on device memory only",
+    r"\bthreadgroup\s[^;*&(){}]*=": "threadgroup variables cannot have initializers",
+}
+
+
+class MetalSourceError(SyntaxError):
+    """Apple's compiler would refuse this source, or it is riskier than we allow."""
+
+
+def preprocess(source):
+    """The source with its own macros expanded, and Metal's keywords as they were."""
+    if not source.isascii():
+        raise MetalSourceError("torch hands Metal its source as ASCII")
+    source = re.sub(r"#include <metal_\w+>", "", source)
+    flags = ["-E", "-nostdinc", "-undef", "-D__METAL_VERSION__=310"]
+    return run(clang(), "-x", "c++", *flags, "-", stdin=source)
+
+
+def check_text(text):
+    """Catches in preprocessed source what neither of Clang's modes would."""
+    code = without_directives(text)
+    types = "|".join([_TYPE, *re.findall(r"\b(?:struct|typename)\s+(\w+)", code)])
+    bare_pointer = rf"[(,;{{}}<]\s*(?:const\s+)?(?:{types})\s*(?:const\s*)?[*&]"
+    for pattern, reason in {**_FORBIDDEN, bare_pointer: "this needs an address space"}.items():
+        if match := re.search(pattern, code):
+            raise MetalSourceError(f"{reason}: {' '.join(match[0].split())!r}")
+    kernels = kernels_in(text)
+    if not kernels or len(kernels) != len(re.findall(r"\bkernel\b", code)):
+        raise MetalSourceError("write each kernel as `kernel void name(...) {`, with its own name")
+    for name, parameters in kernels.items():
+        _check_signature(name, parameters)
+
+
+def check_address_spaces(text):
+    mode = ["-x", "clcpp", "-cl-std=clc++2021", "-target", "spir64", "-cl-no-stdinc"]
+    # Without the generic address space no const struct could be copied. check_text finds the
+    # pointers that it lets through.
+    extensions = ["-Xclang", "-cl-ext=-all,+cl_khr_fp16,+__opencl_c_generic_address_space"]
+    extensions += ["-Xclang", "-cl-ext=+__cl_clang_non_portable_kernel_param_types"]
+    flags = ["-fsyntax-only", "-w", "-include", INCLUDE / "metal_stdlib"]
+    run(clang(), *mode, *extensions, *flags, "-", stdin=text)
+
+
+def _check_signature(name, parameters):
+    indices = [p.buffer_index for p in parameters if p.is_buffer]
+    if set(indices) != set(range(len(indices))) or len(indices) > _MAX_BUFFERS:
+        raise MetalSourceError(f"{name}: number the buffers [[buffer(0)]] to at most 30: {indices}")
+    for p in parameters:
+        if p.is_buffer and not {"device", "constant"} & set(p.type.split()):
+            raise MetalSourceError(f"{name}: {p.name} must be in device or constant memory")
+        if not p.is_buffer and p.attribute not in _GRID_ATTRIBUTES | _SCALAR_ATTRIBUTES:
+            raise MetalSourceError(f"{name}: unknown attribute [[{p.attribute}]] on {p.name}")
+        if not p.is_buffer and not re.fullmatch(r"(const )?u(int|short)[23]?", p.type):
+            raise MetalSourceError(f"{name}: {p.name} must be uint or ushort, or a vector of them")
+    widths = {re.sub(r"\D", "", p.type) for p in parameters if p.attribute in _GRID_ATTRIBUTES}
+    if len(widths) > 1:
+        raise MetalSourceError(f"{name}: grid attributes must all have the same number of axes")

@@ -1,0 +1,1 @@
+"""Routes for Apple GPUs: an Objective-C++ product, and Metal kernels."""
