@@ -5,4 +5,11 @@ namespace torch_tiled::plan {
 void bind(pybind11::module_& module);
 }
 
-PYBIND11_MODULE(_C, module) { torch_tiled::plan::bind(module); }
+namespace torch_tiled::cpu {
+void bind(pybind11::module_& module);
+}
+
+PYBIND11_MODULE(_C, module) {
+  torch_tiled::plan::bind(module);
+  torch_tiled::cpu::bind(module);
+}

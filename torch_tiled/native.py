@@ -1,0 +1,109 @@
+"""The one adapter between tensors and the C++ kernels, which know nothing of torch."""
+
+import contextlib
+import ctypes
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from torch_tiled import _C  # type: ignore[attr-defined]
+
+_KNOWN_LEVELS = ("baseline", "avx2", "avx512", "neon")
+
+# In the order of DType in csrc/tensor_view.h.
+_DTYPES = (
+    torch.float32,
+    torch.float64,
+    torch.float16,
+    torch.bfloat16,
+    torch.int8,
+    torch.uint8,
+    torch.int16,
+    torch.int32,
+    torch.int64,
+    torch.bool,
+)
+_DTYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
+
+_HUGE_PAGE_BYTES = 2 << 20
+
+_forced_level: str | None = None
+
+
+def simd_levels() -> tuple[str, ...]:
+    """The SIMD levels that this CPU can run, slowest first."""
+    return tuple(_C.simd_levels())
+
+
+def simd_level() -> str:
+    """The level that kernels run at: the fastest, unless TORCH_TILED_SIMD names another."""
+    return _forced_level or _default_level()
+
+
+@contextlib.contextmanager
+def force_simd_level(level: str) -> Iterator[None]:
+    """Runs the kernels of every thread at `level`."""
+    global _forced_level
+    previous, _forced_level = _forced_level, _checked_level(level, "force_simd_level")
+    try:
+        yield
+    finally:
+        _forced_level = previous
+
+
+def run(kernel: str, *arguments: torch.Tensor | float | None) -> Any:
+    """Calls a kernel of csrc/cpu on torch's threads, without the GIL, and returns its result.
+
+    Kernels write straight to memory: autograd and version counters are the caller's business.
+    """
+    _share_threads()
+    described = [_describe(kernel, x) if isinstance(x, torch.Tensor) else x for x in arguments]
+    return _C.run_kernel(kernel, simd_level(), described)
+
+
+def advise_huge_pages(tensor: torch.Tensor) -> None:
+    """Asks Linux to back a fresh CPU tensor with huge pages, which spares most page faults."""
+    if tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE_BYTES:
+        storage = tensor.untyped_storage()
+        _C.advise_huge_pages(storage.data_ptr(), storage.nbytes())
+
+
+def _describe(kernel: str, tensor: torch.Tensor) -> tuple[object, ...]:
+    if not tensor.is_cpu or tensor.layout != torch.strided:
+        raise ValueError(
+            f"{kernel}: a CPU kernel takes dense CPU tensors, "
+            f"but got a {tensor.layout} tensor on {tensor.device}"
+        )
+    if tensor.dtype not in _DTYPE_CODES:
+        raise TypeError(f"{kernel}: no CPU kernel takes {tensor.dtype}")
+    address = tensor.data_ptr()
+    if tensor.is_neg() or (not address and tensor.numel()):
+        raise ValueError(
+            f"{kernel}: got a tensor whose values are not in its memory, such as a lazily "
+            "negated view or a wrapper subclass. Pass a plain copy of it."
+        )
+    return address, _DTYPE_CODES[tensor.dtype], tensor.shape, tensor.stride()
+
+
+@functools.cache
+def _default_level() -> str:
+    level = os.environ.get("TORCH_TILED_SIMD", "").strip().lower()
+    return _checked_level(level, "TORCH_TILED_SIMD") if level else simd_levels()[-1]
+
+
+def _checked_level(level: str, source: str) -> str:
+    if level not in simd_levels():
+        problem = "this CPU cannot run" if level in _KNOWN_LEVELS else "there is no SIMD level"
+        raise ValueError(f"{source}: {problem} {level!r}. Use one of {', '.join(simd_levels())}.")
+    return level
+
+
+@functools.cache
+def _share_threads() -> None:
+    # A lookup in torch's extension module also searches what it links, libtorch_cpu included.
+    library = ctypes.CDLL(torch._C.__file__)
+    functions = library.torch_parallel_for, library.torch_get_num_threads
+    _C.use_threads(*(ctypes.cast(function, ctypes.c_void_p).value for function in functions))
