@@ -17,3 +17,6 @@ pybind11_add_module(_C NO_EXTRAS csrc/bindings.cpp csrc/cpu/core/bindings.cpp ${
 
 include(csrc/cpu/kernels.cmake)
 add_cpu_kernels(_C)
+
+include(cmake/mps.cmake)
+add_mps(_C)

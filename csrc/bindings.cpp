@@ -9,7 +9,12 @@ namespace torch_tiled::cpu {
 void bind(pybind11::module_& module);
 }
 
+namespace torch_tiled::mps {
+void bind(pybind11::module_& module);
+}
+
 PYBIND11_MODULE(_C, module) {
   torch_tiled::plan::bind(module);
   torch_tiled::cpu::bind(module);
+  torch_tiled::mps::bind(module);
 }

@@ -24,7 +24,7 @@ _SCALAR_ATTRIBUTES = {
     "threads_per_simdgroup",
 }
 _MAX_BUFFERS = 31
-_TYPE = r"(?:u?(?:char|short|int|long)[234]?|float[234]?|half[234]?|bfloat|bool|void|\w+_t|atomic_(?:u?int|float))"
+_TYPE = r"(?:u?(?:char|short|int|long)|float|half)[234]?|bfloat|bool|void|\w+_t|atomic_u?int"
 _FORBIDDEN = {
     r"\bdouble\b|\blong\s+long\b": "Metal has no such type",
     r"\b(?:goto|new|delete|try|throw|virtual)\b": "Metal has no such keyword",
