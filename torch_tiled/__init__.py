@@ -1,1 +1,34 @@
-"""PyTorch ops that are too big for the device, tiled under its limits and a memory budget."""
+"""PyTorch ops that are too big for the device, tiled under its limits and a memory budget.
+
+Importing the package makes torch's own ops safe on MPS. The names in `__all__` are public;
+every other name and submodule is internal.
+"""
+
+from torch_tiled import overrides as _overrides
+from torch_tiled.errors import ResultTooLargeError
+from torch_tiled.explanation import explain
+from torch_tiled.ops.products import addmm, baddbmm, bmm, iter_bmm, linear, matmul, mm
+from torch_tiled.overrides import is_patched, patch, unpatch
+from torch_tiled.settings import config
+from torch_tiled.tiling.statistics import stats
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ResultTooLargeError",
+    "addmm",
+    "baddbmm",
+    "bmm",
+    "config",
+    "explain",
+    "is_patched",
+    "iter_bmm",
+    "linear",
+    "matmul",
+    "mm",
+    "patch",
+    "stats",
+    "unpatch",
+]
+
+_overrides.patch_from_environment()

@@ -1,0 +1,1 @@
+"""Kernels. Each family describes its work as a `Job`, once for each route that it has."""

@@ -1,0 +1,1 @@
+"""Jobs for the CPU, mostly for the SIMD kernels in csrc/cpu."""

@@ -1,0 +1,1 @@
+"""Plain torch ops on one tile: any device, and the reference for the other backends."""

@@ -1,0 +1,85 @@
+"""Matrix products, a tile at a time, on the device's own GEMM."""
+
+import math
+
+import torch
+
+from torch_tiled.backends.contraction import Contraction, ProductAxes
+from torch_tiled.backends.dtypes import accumulation_dtype
+from torch_tiled.tiling import Input, Job, Output, Tile, fits
+
+
+def multiply(product: Contraction) -> Job:
+    dtype = product.out.dtype
+    wide = accumulation_dtype(dtype)
+    # A half-precision GEMM sums in float32 itself, but rounds each partial result it returns.
+    is_one_sum = product.addend is None and product.alpha == 1
+    is_uniform = product.a.dtype == product.b.dtype == dtype
+    if wide != dtype and is_one_sum and is_uniform and _has_fast_gemm(product.device, dtype):
+        job = _multiply_in(dtype, product, ProductAxes(product, whole_inner=True))
+        if fits(job):
+            return job
+    return _multiply_in(wide, product, ProductAxes(product))
+
+
+def _has_fast_gemm(device: torch.device, dtype: torch.dtype) -> bool:
+    if device.type != "cpu":
+        return True
+    has_instructions = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
+    return dtype == torch.bfloat16 and has_instructions and torch.backends.mkldnn.enabled
+
+
+def _multiply_in(dtype: torch.dtype, product: Contraction, axes: ProductAxes) -> Job:
+    flattens = not product.is_plain_bmm
+    a = Input(product.a, axes.of_a, dtype, contiguous=flattens)
+    b = Input(product.b, axes.of_b, dtype, contiguous=flattens)
+    out = Output(
+        product.out,
+        axes.of_out,
+        dtype,
+        contiguous=len(axes.batch) > 1,
+        is_also_input=product.is_in_place,
+    )
+    addend = None if product.addend is None else Input(product.addend, axes.of_out)
+
+    def kernel(tile: Tile) -> None:
+        count = math.prod([tile.length(axis) for axis in axes.batch])
+        rows, columns = tile.length(axes.rows), tile.length(axes.columns)
+        result = tile.write(out)
+        total = result.view(count, rows, columns)
+        is_started = addend is not None
+        if addend is not None:
+            result.copy_(tile.read(addend))
+            if product.beta != 1:
+                result.mul_(product.beta)
+        for step in tile.steps():
+            left = step.read(a).view(count, rows, -1)
+            right = step.read(b).view(count, -1, columns)
+            if is_started:
+                total.baddbmm_(left, right, alpha=product.alpha)
+                continue
+            # Not baddbmm with beta=0, which on MPS keeps NaN (pytorch#194442).
+            torch.bmm(left, right, out=total)
+            if product.alpha != 1:
+                total.mul_(product.alpha)
+            is_started = True
+        if not is_started:
+            total.zero_()
+
+    return Job(
+        route="portable",
+        device=product.device,
+        axes=axes.all,
+        reduced=axes.inner,
+        operands=[a, b, out] if addend is None else [a, b, addend, out],
+        bounds=axes.bounds,
+        kernel=kernel,
+        cost=_cost(dtype),
+    )
+
+
+def _cost(dtype: torch.dtype) -> int:
+    if dtype.is_complex:
+        return dtype.itemsize // 2
+    # No BLAS multiplies integers.
+    return max(dtype.itemsize // 4, 1) if dtype.is_floating_point else 32

@@ -1,0 +1,36 @@
+"""The package's exceptions, and how to recognise torch's many ways to say "too big"."""
+
+import torch
+
+
+class ResultTooLargeError(torch.OutOfMemoryError):
+    """The result itself cannot fit, so smaller tiles would not help."""
+
+    __module__ = "torch_tiled"
+
+
+# A message means "too big" if it holds every fragment of one entry.
+_TOO_BIG_MESSAGES = (
+    ("std::bad_alloc",),
+    ("Invalid buffer size",),
+    ("MPS backend out of memory",),
+    ("DefaultCPUAllocator:", "not enough memory"),
+    ("DefaultCPUAllocator:", "can't allocate memory"),
+    ("Tiling of batch matmul",),
+    ("Output size of the matrix multiplication",),
+    ("tensor dims larger than INT_MAX",),
+    ("Can't be indexed using 32-bit iterator",),
+    ("CUDA error: out of memory",),
+    ("CUBLAS_STATUS_ALLOC_FAILED",),
+    ("nonzero is not supported for tensors with more than INT_MAX",),
+)
+
+
+def is_too_big(error: BaseException) -> bool:
+    """Whether the same work in smaller pieces could succeed where `error` was raised."""
+    if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
+        return True
+    if not isinstance(error, RuntimeError):
+        return False
+    message = str(error)
+    return any(all(part in message for part in parts) for parts in _TOO_BIG_MESSAGES)

@@ -1,0 +1,74 @@
+"""Rehearses an op up to the point where its main job would run, and returns the plan."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_tiled.tiling import Plan, inside_op
+from torch_tiled.tiling.context import flagged
+from torch_tiled.tiling.executor import Rehearsed
+
+
+def explain(
+    op: str | Callable[..., Any],
+    *args: Any,
+    device: str | torch.device | None = None,
+    **kwargs: Any,
+) -> Plan:
+    """The plan that `op(*args, **kwargs)` would follow. Nothing is computed or allocated.
+
+    Args:
+        op: One of this package's ops, torch's op of that name, or the name.
+        device: The device to plan for, which this machine need not have. By default it is the
+            tensors' own; meta tensors stand for the GPU if there is one, or else the CPU.
+    """
+    function = _find(op)
+    tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+    if device is not None or any(tensor.is_meta for tensor in tensors):
+        args = tuple(map(_on_meta, args))
+        kwargs = {name: _on_meta(value) for name, value in kwargs.items()}
+    try:
+        with flagged("rehearsal_device", torch.device(device or _home_of(tensors))), inside_op():
+            function(*args, **kwargs)
+    except Rehearsed as rehearsed:
+        return rehearsed.plan
+    raise ValueError(f"explain: {function.__name__} has no tiles to plan for these arguments.")
+
+
+def _find(op: str | Callable[..., Any]) -> Callable[..., Any]:
+    import torch_tiled
+
+    name = op if isinstance(op, str) else getattr(op, "__name__", repr(op))
+    name = {"scaled_dot_product_attention": "attention"}.get(name, name)
+    known = {}
+    for module in (torch_tiled, getattr(torch_tiled, "quant", torch_tiled)):
+        exports = {each: getattr(module, each) for each in module.__all__}
+        known |= {each: value for each, value in exports.items() if _is_op(value)}
+    if name not in known:
+        raise ValueError(f"explain: {name!r} is not a tiled op; use one of {', '.join(known)}.")
+    return known[name]
+
+
+def _is_op(value: Any) -> bool:
+    layers = ("torch_tiled.ops.", "torch_tiled.quant.")
+    return not isinstance(value, type) and getattr(value, "__module__", "").startswith(layers)
+
+
+def _home_of(tensors: list[Tensor]) -> torch.device | str:
+    for tensor in tensors:
+        if not tensor.is_meta:
+            return tensor.device
+    if torch.backends.mps.is_available():
+        return "mps"
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def _on_meta(value: Any) -> Any:
+    """A meta tensor with the same view of an equally large storage."""
+    if not isinstance(value, Tensor) or value.is_meta:
+        return value
+    count = value.untyped_storage().nbytes() // value.itemsize
+    storage = torch.empty(count, dtype=value.dtype, device="meta")
+    return storage.as_strided(value.shape, value.stride(), value.storage_offset())

@@ -1,0 +1,1 @@
+"""The public ops: argument checks, autograd, registration with torch, and choice of route."""

@@ -1,0 +1,85 @@
+"""Argument checks that several ops share. All of them can be traced by torch.compile."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def dense_tensors(op: str, **tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{op}: {name} must be a Tensor, but got {type(tensor).__name__}.")
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise NotImplementedError(
+                f"{op}: {name} must be a dense tensor, but is sparse or nested. Convert it, or "
+                "use torch's own op."
+            )
+
+
+def same_device(op: str, **tensors: Tensor) -> None:
+    devices = [tensor.device for tensor in tensors.values()]
+    if any(device != devices[0] for device in devices):
+        found = ", ".join(f"{name} is on {tensor.device}" for name, tensor in tensors.items())
+        raise RuntimeError(
+            f"{op}: expected all tensors to be on the same device, but {found}. "
+            "Move them with .to(device)."
+        )
+
+
+def same_dtype(op: str, **tensors: Tensor) -> None:
+    dtypes = [tensor.dtype for tensor in tensors.values()]
+    if any(dtype != dtypes[0] for dtype in dtypes):
+        found = ", ".join(f"{name} is {tensor.dtype}" for name, tensor in tensors.items())
+        raise RuntimeError(
+            f"{op}: expected all tensors to have the same dtype, but {found}. "
+            "Cast them with .to(dtype)."
+        )
+
+
+def rank(op: str, expected: int, **tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        if tensor.dim() != expected:
+            raise RuntimeError(
+                f"{op}: {name} must be a {expected}-D tensor, but has shape {list(tensor.shape)}."
+            )
+
+
+def least_rank(op: str, least: int, **tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        if tensor.dim() < least:
+            raise RuntimeError(
+                f"{op}: {name} must be at least {least}-D, but has shape {list(tensor.shape)}."
+            )
+
+
+def dimension(op: str, dim: int, tensor: Tensor) -> int:
+    """`dim` as a non-negative number. A scalar counts as one dimension, as in torch."""
+    count = max(tensor.dim(), 1)
+    if not -count <= dim < count:
+        raise IndexError(
+            f"{op}: Dimension out of range (expected to be in range of [{-count}, {count - 1}], "
+            f"but got {dim})."
+        )
+    return dim % count
+
+
+def broadcast(op: str, first: Sequence[int], second: Sequence[int]) -> list[int]:
+    """The shape to which two batch shapes broadcast."""
+    count = max(len(first), len(second))
+    padded = [[1] * (count - len(shape)) + list(shape) for shape in (first, second)]
+    if any(m != n and m != 1 and n != 1 for m, n in zip(*padded, strict=True)):
+        raise RuntimeError(
+            f"{op}: batch shapes {list(first)} and {list(second)} do not broadcast. Each pair of "
+            "sizes must be equal, or one of them 1."
+        )
+    return [n if m == 1 else m for m, n in zip(*padded, strict=True)]
+
+
+def expands_to(op: str, name: str, tensor: Tensor, shape: Sequence[int]) -> None:
+    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    if tensor.dim() > len(shape) or any(m != n and m != 1 for m, n in pairs):
+        raise RuntimeError(
+            f"{op}: {name} has shape {list(tensor.shape)}, which does not broadcast to "
+            f"{list(shape)}."
+        )

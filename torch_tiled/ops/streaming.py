@@ -1,0 +1,41 @@
+"""Yields a result piece by piece, for the `iter_*` ops."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from torch_tiled.tiling import UNLIMITED, Axis, Job, Temporary, Tile, axes_of, fits, stream
+
+Index = tuple[slice, ...]
+
+
+def iter_matrices(
+    op: str,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    compute: Callable[[Index], Tensor],
+) -> Iterator[tuple[Index, Tensor]]:
+    """Covers a (*batch, rows, columns) result with `compute(index)`, in whole rows if one fits."""
+
+    def job_with(least_columns: int) -> Job:
+        columns = Axis("columns", shape[-1], least=least_columns)
+        axes = [*axes_of("batch", shape[:-2]), Axis("rows", shape[-2], granule=16), columns]
+
+        def kernel(tile: Tile) -> tuple[Index, Tensor]:
+            index = tuple(tile.span(axis) for axis in axes)
+            return index, compute(index)
+
+        return Job(
+            route="streamed",
+            device=device,
+            axes=axes,
+            operands=[],
+            temporaries=[Temporary(axes, dtype)],
+            kernel=kernel,
+            preferred_scratch_bytes=128 * 2**20,
+        )
+
+    whole_rows = job_with(UNLIMITED)
+    return stream(op, whole_rows if fits(whole_rows) else job_with(1))

@@ -1,0 +1,73 @@
+"""Tiled sums and casts: what gradients of broadcast arguments, and autocast, are made of."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_tiled.backends.portable import sums as portable
+from torch_tiled.backends.routes import Routes
+from torch_tiled.ops.primitive import Primitive, Result, define, samples_first
+from torch_tiled.tiling import device_of
+
+_SUM_TO = Routes(portable=portable.sum_to)
+
+
+class _SumTo(Primitive):
+    """`(scale * tensor).sum_to_size(shape).to(dtype)`."""
+
+    schema = "(str op, Tensor tensor, SymInt[] shape, Scalar scale, ScalarType dtype) -> Tensor"
+
+    @staticmethod
+    def result(
+        op: str, tensor: Tensor, shape: Sequence[int], scale: complex, dtype: torch.dtype
+    ) -> Result:
+        return Result(shape, dtype)
+
+    @staticmethod
+    def compute(op: str, tensor: Tensor, shape: Any, scale: complex, _: Any, out: Tensor) -> None:
+        out = out[(None,) * (tensor.dim() - out.dim())]
+        _SUM_TO.run(op, device_of(tensor), tensor, out, scale)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.op, tensor, ctx.shape, ctx.scale, ctx.dtype = inputs
+        ctx.input_shape, ctx.input_dtype = tensor.shape, tensor.dtype
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad = sum_to(ctx.op, grad, grad.shape, ctx.scale.conjugate(), ctx.input_dtype)
+        return None, grad.expand(ctx.input_shape), None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, tangent: Tensor, *others: None) -> Tensor:
+        return sum_to(ctx.op, tangent, ctx.shape, ctx.scale, ctx.dtype)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, op: str, tensor: Tensor, shape: Any, *others: Any) -> Any:
+        rank = tensor.dim() - 1
+        padded = [info.batch_size, *[1] * (rank - len(shape)), *shape]
+        total = sum_to(op, samples_first(tensor, in_dims[1], rank), padded, *others)
+        return total.view(info.batch_size, *shape), 0
+
+
+sum_to = define(_SumTo)
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor.to(dtype)`, for a tensor of any size."""
+    if tensor.dtype == dtype:
+        return tensor
+    if tensor.is_mps:
+        return sum_to("cast", tensor, tensor.shape, 1, dtype)
+    return tensor.to(dtype)
+
+
+def autocast(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """The tensor as autocast, if it is on, hands it to an op: in `dtype`, or else in its own."""
+    kind = tensor.device.type
+    is_eligible = tensor.is_floating_point() and tensor.dtype != torch.float64 and kind != "meta"
+    if not is_eligible or not torch.is_autocast_enabled(kind):
+        return tensor
+    return cast(tensor, dtype or torch.get_autocast_dtype(kind))

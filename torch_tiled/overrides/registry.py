@@ -1,0 +1,124 @@
+"""Puts Python kernels in front of torch's own, through `torch.library`.
+
+A kernel, once registered, stays: removing one while another thread calls it crashes torch. So
+`unpatch` only turns its switch off.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from torch_tiled.tiling import inside_op
+from torch_tiled.tiling.context import flagged, state
+
+DISPATCH_KEYS = {"mps": "MPS", "cpu": "CPU", "cuda": "CUDA"}
+
+Replacement = TypeVar("Replacement", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Override:
+    name: str  # What `patch(ops=...)` calls it. Several overrides may share one.
+    overloads: Sequence[str]
+    is_safe: Callable[..., bool]
+    replacement: Callable[..., Any]
+    devices: Sequence[str]
+    differentiable: bool
+
+
+OVERRIDES: list[Override] = []
+
+
+def override(
+    name: str,
+    *overloads: str,
+    is_safe: Callable[..., bool],
+    devices: Sequence[str] = tuple(DISPATCH_KEYS),
+    differentiable: bool = False,
+) -> Callable[[Replacement], Replacement]:
+    """Declares the decorated function as the replacement for unsafe calls of aten `overloads`.
+
+    Both it and `is_safe` take the op's arguments, without the trailing ones that have their
+    default value. `is_safe` runs on every call, so it must be quick; it sees malformed calls too,
+    and if it raises, torch gets the call and reports the fault. A `differentiable` replacement
+    also stands in for the op's autograd formula, as that of a composite op must.
+    """
+
+    def declare(replacement: Replacement) -> Replacement:
+        OVERRIDES.append(Override(name, overloads, is_safe, replacement, devices, differentiable))
+        return replacement
+
+    return declare
+
+
+@dataclass(slots=True)
+class Switch:
+    on: bool = False
+
+
+# Never dropped: a library unregisters its kernels when it is collected.
+_library = torch.library.Library("aten", "IMPL")
+
+
+def install(entry: Override, device: str, switch: Switch) -> None:
+    backend = DISPATCH_KEYS[device]
+    keys = [backend, f"Autograd{backend}"] if entry.differentiable else [backend]
+    for overload in entry.overloads:
+        if not _exists(overload):
+            continue
+        # Before any registration, which changes what a composite op's other key resolves to.
+        originals = {key: _original(overload, key) for key in keys}
+        for key, original in originals.items():
+            kernel = _guard(entry, switch, original, below_autograd=key == backend)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered")
+                _library.impl(overload, kernel, key, with_keyset=True, allow_override=True)
+
+
+def _exists(overload: str) -> bool:
+    """Some ops come and go between torch versions."""
+    name, _, variant = overload.partition(".")
+    return hasattr(getattr(torch.ops.aten, name, None), variant or "default")
+
+
+def _original(overload: str, key: str) -> Callable[..., Any]:
+    try:
+        return torch.library.get_kernel(f"aten::{overload}", key).call_boxed
+    except RuntimeError:
+
+        def missing(*args: Any, **kwargs: Any) -> Any:
+            raise NotImplementedError(f"The operator 'aten::{overload}' has no {key} kernel.")
+
+        return missing
+
+
+def _guard(
+    entry: Override, switch: Switch, original: Callable[..., Any], *, below_autograd: bool
+) -> Callable[..., Any]:
+    is_safe, replacement = entry.is_safe, entry.replacement
+
+    def guarded_kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            is_stock = not switch.on or is_safe(*args, **kwargs) or state.inside_op
+        except (IndexError, ValueError, ZeroDivisionError):
+            is_stock = True
+        if is_stock:
+            return original(keyset, *args, **kwargs)
+        with flagged("via_patch"):
+            if not below_autograd:
+                return replacement(*args, **kwargs)
+            with inside_op():
+                return replacement(*args, **kwargs)
+
+    _hide_from_dynamo(guarded_kernel)
+    return guarded_kernel
+
+
+def _hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """As `torch.compiler.disable`, without importing the compiler or slowing each call."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))

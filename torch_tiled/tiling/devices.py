@@ -1,0 +1,67 @@
+"""Facts about each device, and the few calls that differ between devices."""
+
+import platform
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+from torch_tiled.tiling import host
+
+# For planning an MPS call on a machine without one: the smallest Apple silicon Mac, 8 GB.
+_SMALLEST_WORKING_SET = 16 * 2**30 // 3
+
+
+@dataclass(frozen=True)
+class DeviceFacts:
+    capacity: int  # RAM, the container's limit, or the GPU's recommended working set.
+    max_buffer_bytes: int
+    macos: tuple[int, ...] | None = None  # None if unknown: every known fault is then assumed.
+    apple_gpu_family: int | None = None  # 7 is M1, 8 is M2, 9 is M3 and M4.
+
+
+@cache
+def facts_for(device: torch.device) -> DeviceFacts:
+    """Read once, so that routes do not drift as memory fills."""
+    if device.type == "mps":
+        return _mps_facts()
+    if device.type == "cuda" and torch.cuda.is_available():
+        capacity = torch.cuda.get_device_properties(device).total_memory
+    else:
+        capacity = host.capacity_bytes()
+    return DeviceFacts(capacity, max_buffer_bytes=capacity)
+
+
+def _mps_facts() -> DeviceFacts:
+    present = torch.backends.mps.is_available()
+    working_set = torch.mps.recommended_max_memory() if present else _SMALLEST_WORKING_SET
+    release = platform.mac_ver()[0]
+    macos = tuple(int(part) for part in release.split(".")) if release else None
+    # Reported Macs give one buffer two thirds to three quarters of the working set.
+    return DeviceFacts(working_set, working_set * 3 // 4, macos)
+
+
+def free_bytes(device: torch.device) -> int:
+    """What a new allocation could have now, counting what torch holds in its cache."""
+    if device.type == "mps":
+        return max(facts_for(device).capacity - torch.mps.current_allocated_memory(), 0)
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return host.free_bytes()
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "mps":
+        torch.mps.synchronize()
+    elif device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+        torch.cuda.current_stream(device).synchronize()
+
+
+def release_cache(device: torch.device) -> None:
+    """Returns freed memory to the system. On MPS only a wait releases graph scratch."""
+    synchronize(device)
+    if device.type == "mps":
+        torch.mps.empty_cache()
+    elif device.type == "cuda":
+        torch.cuda.empty_cache()

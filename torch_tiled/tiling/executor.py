@@ -1,0 +1,144 @@
+"""Walks a job's tiles: paces the device, shows progress, and shrinks tiles when memory runs out.
+
+Ctrl-C needs no code here: the planner keeps each tile short, and Python checks between them.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch_tiled.errors import is_too_big
+from torch_tiled.tiling import devices, statistics
+from torch_tiled.tiling.context import inside_op, state
+from torch_tiled.tiling.job import Accumulator, Job, Output, axes_of
+from torch_tiled.tiling.limits import limits_for
+from torch_tiled.tiling.planner import Plan, plan_job, require_tiling, shrink_tiling
+from torch_tiled.tiling.progress import Progress
+from torch_tiled.tiling.tile import Box, Tile, Workspace, split, volume
+
+# MPS frees a graph's scratch only at a wait, and a long queue would outlive Ctrl-C.
+_MOST_QUEUED_TILES = 2
+
+
+class Rehearsed(BaseException):
+    """Carries the plan out of an op that `explain` called."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+
+
+def run(op: str, job: Job) -> int:
+    """Does the job, and returns how many tiles that took."""
+    if _skipped_in_rehearsal(op, job):
+        return 0
+    execution = _Execution(op, job)
+    with inside_op():
+        for _ in execution.results():
+            pass
+    return execution.tiles_run
+
+
+def stream(op: str, job: Job) -> Iterator[Any]:
+    """Plans now, then yields what the kernel returns for each tile, in the caller's grad mode."""
+    return iter(()) if _skipped_in_rehearsal(op, job) else _Execution(op, job).results()
+
+
+def _skipped_in_rehearsal(op: str, job: Job) -> bool:
+    if state.rehearsal_device is not None and not job.preparatory:
+        raise Rehearsed(plan_job(op, job))
+    return state.rehearsal_device is not None
+
+
+def _zeroing(accumulator: Accumulator, job: Job) -> Job:
+    axes = axes_of("dim", accumulator.tensor.shape)
+    zeros = Output(accumulator.tensor, axes)
+    return Job(
+        route=job.route,
+        device=job.device,
+        axes=axes,
+        operands=[zeros],
+        kernel=lambda tile: tile.write(zeros).zero_(),
+        cost=100,
+        preparatory=True,
+    )
+
+
+class _Execution:
+    def __init__(self, op: str, job: Job) -> None:
+        self._op = op
+        self._job = job
+        self._limits = limits_for(job.device)
+        self._tiling = require_tiling(op, job, self._limits)
+        self._outer_axes = [axis for axis in job.axes if axis not in job.reduced]
+        self._accumulators = [each for each in job.operands if isinstance(each, Accumulator)]
+        self._everything = {axis: (0, axis.extent) for axis in job.axes}
+        self._progress = Progress(op, volume(self._everything))
+        self.tiles_run = 0
+
+    def results(self) -> Iterator[Any]:
+        job = self._job
+        workspace = Workspace(job, self._limits, self._tiling.lengths, self._after_step)
+        try:
+            pending = [self._begin(workspace)]
+            while pending:
+                box = next(pending[-1], None)
+                if box is None:
+                    pending.pop()
+                    continue
+                if any(box[a][1] - box[a][0] > workspace.lengths[a] for a in self._outer_axes):
+                    pending.append(split(box, self._outer_axes, workspace.lengths))
+                    continue
+                try:
+                    result = [self._run_tile(workspace, box)]
+                except Exception as error:
+                    if not is_too_big(error) or not self._shrink(workspace):
+                        raise
+                else:
+                    yield result.pop()  # Popped, so that only the caller keeps it alive.
+                    continue
+                # Only here are the failed tile's tensors free: the traceback held them.
+                workspace.release()
+                devices.release_cache(job.device)
+                if self._accumulators:
+                    pending = [self._begin(workspace)]  # They hold part of the failed tile.
+                else:
+                    pending.append(iter([box]))
+        finally:
+            workspace.release()
+            self._progress.close()
+            if not job.preparatory:
+                statistics.record(self._op, job.route, self.tiles_run, self._was_cut())
+
+    def _begin(self, workspace: Workspace) -> Iterator[Box]:
+        for accumulator in self._accumulators:
+            run(self._op, _zeroing(accumulator, self._job))
+        self._progress.reset()
+        return split(self._everything, self._outer_axes, workspace.lengths)
+
+    def _run_tile(self, workspace: Workspace, box: Box) -> Any:
+        tiles_before = self.tiles_run
+        tile = Tile(workspace, box)
+        result = self._job.kernel(tile)
+        tile.finish()
+        if self.tiles_run == tiles_before:
+            self._after_step(box)
+        self._progress.complete(volume(box))
+        return result
+
+    def _after_step(self, box: Box) -> None:
+        self.tiles_run += 1
+        if self.tiles_run % _MOST_QUEUED_TILES == 0 and self._was_cut():
+            devices.synchronize(self._job.device)
+        self._progress.step(volume(box))
+
+    def _was_cut(self) -> bool:
+        pairs = zip(self._job.axes, self._tiling.lengths, strict=True)
+        return any(length < axis.extent for axis, length in pairs)
+
+    def _shrink(self, workspace: Workspace) -> bool:
+        if workspace.is_overwriting_input:
+            return False
+        smaller = shrink_tiling(self._job, self._limits, self._tiling)
+        if smaller is not None:
+            self._tiling = smaller
+            workspace.lengths = dict(zip(self._job.axes, smaller.lengths, strict=True))
+        return smaller is not None

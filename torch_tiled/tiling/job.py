@@ -1,0 +1,115 @@
+"""How a backend describes its work: loops, the tensors along them, and a kernel for one tile."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from torch_tiled.tiling.tile import Tile
+
+UNLIMITED = 2**63 - 1
+
+
+@dataclass(eq=False, slots=True)
+class Axis:
+    """One loop of a job. A tile's length along it lies in [least, most]."""
+
+    name: str
+    extent: int
+    _: KW_ONLY
+    least: int = 1  # UNLIMITED keeps the axis whole.
+    efficient: int = 1  # Later axes are split before this one gets any shorter.
+    most: int = UNLIMITED
+    granule: int = 1  # Tiles are multiples of this where that fits; a wish, not a promise.
+
+
+def axes_of(name: str, shape: Sequence[int]) -> list[Axis]:
+    """One axis for each dimension of `shape`."""
+    if len(shape) == 1:
+        return [Axis(name, shape[0])]
+    return [Axis(f"{name}{dim}", extent) for dim, extent in enumerate(shape)]
+
+
+@dataclass(eq=False, slots=True)
+class Operand:
+    """A tensor, on any device, with the axis that each of its dimensions runs along.
+
+    A dimension whose axis is None is never cut, and one of length 1 is broadcast.
+    """
+
+    tensor: Tensor
+    axes: Sequence[Axis | None]
+    dtype: torch.dtype | None = None  # What the kernel works in, if not the tensor's own.
+    _: KW_ONLY
+    contiguous: bool = False  # The kernel cannot take strides.
+    cuts: list[Axis | None] = field(init=False)  # `axes`, with None where it is broadcast.
+
+    def __post_init__(self) -> None:
+        self.cuts = [
+            None if length == 1 else axis
+            for axis, length in zip(self.axes, self.tensor.shape, strict=True)
+        ]
+
+    @property
+    def working_dtype(self) -> torch.dtype:
+        return self.dtype or self.tensor.dtype
+
+
+class Input(Operand):
+    """Read with `Tile.read`."""
+
+    __slots__ = ()
+
+
+@dataclass(eq=False, slots=True)
+class Output(Operand):
+    """Filled through `Tile.write`. Writing a tile again must be harmless, for the retry."""
+
+    _: KW_ONLY
+    is_also_input: bool = False  # In-place ops: the tensor changes only once a tile is complete.
+
+
+class Accumulator(Output):
+    """Starts at zero, and many tiles add to it through `Tile.update`."""
+
+    __slots__ = ()
+
+
+@dataclass(eq=False, slots=True)
+class Temporary:
+    """Memory that the kernel needs: `Tile.temporary` lends it, or the kernel allocates it."""
+
+    shape: Sequence[Axis | int]
+    dtype: torch.dtype
+    copies: int = 1  # How many are alive at once.
+
+
+@dataclass(eq=False, slots=True)
+class Bound:
+    """A cap on the product of a tile's lengths along some axes."""
+
+    name: str
+    axes: Sequence[Axis]
+    most: int
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Job:
+    route: str
+    device: torch.device
+    axes: Sequence[Axis]  # In the order in which they are split.
+    reduced: Sequence[Axis] = ()  # Those of `axes` that the kernel walks, with `Tile.steps`.
+    operands: Sequence[Operand]
+    temporaries: Sequence[Temporary] = ()
+    bounds: Sequence[Bound] = ()
+    kernel: Callable[["Tile"], Any]
+    # The time for one point of the nest, in multiply-adds of a matrix product. It keeps tiles
+    # short enough for Ctrl-C and the GPU's watchdog. A pass over memory costs about 100.
+    cost: int = 1
+    native: bool = False  # The kernel indexes with 64 bits, so any view suits it.
+    fixed_scratch_bytes: int = 0  # What the kernel needs whatever the tile.
+    preferred_scratch_bytes: int | None = None  # If more would gain nothing.
+    preparatory: bool = False  # A first pass, which `explain` skips.

@@ -1,0 +1,60 @@
+"""Questions about where a tensor's elements lie in its storage."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+
+def span(tensor: Tensor) -> int:
+    """Elements of storage from the tensor's first to its last."""
+    if tensor.numel() == 0:
+        return 0
+    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Contiguous from the start of its storage: the only kind that MPS wraps as it is."""
+    return tensor.is_contiguous() and tensor.storage_offset() == 0
+
+
+def storage_behind(tensor: Tensor) -> int:
+    """Elements from the tensor's first to the end of its storage."""
+    return tensor.untyped_storage().nbytes() // tensor.itemsize - int(tensor.storage_offset())
+
+
+def reach(tensor: Tensor) -> int:
+    """How many elements MPS must index to use the tensor: for a view, all storage behind it."""
+    return tensor.numel() if is_plain(tensor) else max(tensor.numel(), storage_behind(tensor))
+
+
+def is_expanded(tensor: Tensor) -> bool:
+    strides = tensor.stride()
+    return 0 in strides and any(
+        step == 0 and n > 1 for n, step in zip(tensor.shape, strides, strict=True)
+    )
+
+
+def unexpanded(tensor: Tensor) -> Tensor:
+    """The view of `tensor` in which each expanded dimension has length 1 again."""
+    return tensor[tuple(slice(0, 1) if step == 0 else slice(None) for step in tensor.stride())]
+
+
+def storage_order(tensor: Tensor) -> list[int]:
+    """The dimensions, from the longest stride to the shortest. Expanded ones come first."""
+    strides = tensor.stride()
+    return sorted(range(tensor.dim()), key=lambda dim: (strides[dim] != 0, -strides[dim]))
+
+
+def can_merge(tensor: Tensor, dim: int) -> bool:
+    """Whether dimensions `dim` and `dim + 1` can be viewed as one."""
+    shape, strides = tensor.shape, tensor.stride()
+    return 1 in (shape[dim], shape[dim + 1]) or strides[dim] == shape[dim + 1] * strides[dim + 1]
+
+
+def coalesce(tensors: Sequence[Tensor], start: int = 0, stop: int | None = None) -> list[Tensor]:
+    """Views of the tensors with as few dimensions in [start, stop) as all of them allow."""
+    views = list(tensors)
+    for dim in reversed(range(start, (views[0].dim() if stop is None else stop) - 1)):
+        if all(can_merge(view, dim) for view in views):
+            views = [view.flatten(dim, dim + 1) for view in views]
+    return views

@@ -1,0 +1,197 @@
+"""Turns a job and a device's limits into a plan. The arithmetic is in csrc/plan."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from torch_tiled import _C
+from torch_tiled.tiling import staging
+from torch_tiled.tiling.job import UNLIMITED, Axis, Job
+from torch_tiled.tiling.limits import Limits, limits_for
+from torch_tiled.units import format_bytes
+
+# Multiply-adds in about a third of a second, on one CPU thread or on a modest GPU.
+_TILE_WORK = {"cpu": 2**33, "mps": 2**39, "cuda": 2**42}
+# Larger tiles than these gain nothing, so the rest of the budget is left to the program.
+_PREFERRED_CPU_SCRATCH, _PREFERRED_GPU_SCRATCH = 32 * 2**20, 256 * 2**20
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a call is cut into tiles, and why."""
+
+    op: str
+    device: str
+    route: str
+    axes: tuple[str, ...]
+    shape: tuple[int, ...]
+    tile_shape: tuple[int, ...]
+    tile_count: int
+    scratch_bytes: int
+    why: str
+
+    def __str__(self) -> str:
+        def lengths(shape: Sequence[int]) -> str:
+            return " x ".join(f"{n} {axis}" for axis, n in zip(self.axes, shape, strict=True))
+
+        return (
+            f"{self.op} on {self.device}, {self.route} route\n"
+            f"  work     {lengths(self.shape)}\n"
+            f"  tile     {lengths(self.tile_shape)}\n"
+            f"  tiles    {self.tile_count:,}\n"
+            f"  scratch  {format_bytes(self.scratch_bytes)}\n"
+            f"  why      {self.why}"
+        )
+
+
+class Tiling(NamedTuple):
+    lengths: list[int]
+    scratch_bytes: int
+
+
+class _Footprint(NamedTuple):
+    """As in csrc/plan/planner.h."""
+
+    axes: list[int]
+    factor: int
+    max_count: int
+    scratch_bytes_each: int
+
+    def count(self, lengths: Sequence[int]) -> int:  # type: ignore[override]
+        return self.factor * math.prod([lengths[axis] for axis in self.axes])
+
+
+def _footprints(job: Job, limits: Limits, *, whole: bool) -> list[_Footprint]:
+    """The job's tensors, then its bounds."""
+    position = {axis: index for index, axis in enumerate(job.axes)}
+
+    def of_tensor(shape: Sequence[Axis | int], itemsize: int, bytes_each: int) -> _Footprint:
+        axes = [position[length] for length in shape if isinstance(length, Axis)]
+        factor = math.prod([length for length in shape if not isinstance(length, Axis)])
+        # Only what is allocated has a limit in bytes; a tensor used in place may be larger.
+        most = limits.max_bytes // itemsize if bytes_each else UNLIMITED
+        return _Footprint(axes, min(factor, UNLIMITED), min(limits.max_elements, most), bytes_each)
+
+    footprints = [_Footprint([], 1, 1, job.fixed_scratch_bytes)]
+    for operand in job.operands:
+        shape = [axis or n for axis, n in zip(operand.cuts, operand.tensor.shape, strict=True)]
+        itemsize = max(operand.tensor.itemsize, operand.working_dtype.itemsize)
+        bytes_each = staging.bytes_each(operand, job, limits, whole=whole)
+        footprints.append(of_tensor(shape, itemsize, bytes_each))
+    for temporary in job.temporaries:
+        itemsize = temporary.dtype.itemsize
+        footprints.append(of_tensor(temporary.shape, itemsize, itemsize * temporary.copies))
+    for bound in job.bounds:
+        footprints.append(_Footprint([position[axis] for axis in bound.axes], 1, bound.most, 0))
+    return footprints
+
+
+def _most_points(job: Job) -> int:
+    """The volume of a tile that runs for a fraction of a second."""
+    work = _TILE_WORK.get(job.device.type, _TILE_WORK["mps"])
+    if job.device.type == "cpu":
+        work *= torch.get_num_threads()
+    smallest_tile = math.prod([min(axis.least, axis.extent) for axis in job.axes])
+    return min(max(work // job.cost, smallest_tile, 1), UNLIMITED)
+
+
+def _preferred_scratch(job: Job) -> int:
+    on_cpu = job.device.type == "cpu"
+    default = _PREFERRED_CPU_SCRATCH if on_cpu else _PREFERRED_GPU_SCRATCH
+    return job.preferred_scratch_bytes or default
+
+
+def _obstacle_to_one_tile(job: Job, limits: Limits, footprints: list[_Footprint]) -> str | None:
+    extents = [axis.extent for axis in job.axes]
+    scratch = 0
+    for footprint in footprints[: len(footprints) - len(job.bounds)]:
+        count = footprint.count(extents)
+        if count > footprint.max_count:
+            return f"a tensor of {count:,} elements is over the limit of {footprint.max_count:,}"
+        scratch += count * footprint.scratch_bytes_each
+    for bound in job.bounds:
+        if (count := math.prod([axis.extent for axis in bound.axes])) > bound.most:
+            return f"{bound.name} of {count:,} is over the limit of {bound.most:,}"
+    if scratch > limits.budget:
+        return (
+            f"{format_bytes(scratch)} of scratch is over the {format_bytes(limits.budget)} budget"
+        )
+    if math.prod(extents) > _most_points(job):
+        return "one tile would run too long to be interrupted"
+    if any(axis.extent > max(axis.most, axis.least) for axis in job.axes):
+        return "the kernel takes smaller tiles"
+    if job.device.type == "cpu" and scratch > _preferred_scratch(job):
+        return "smaller tiles are as fast, in less memory"
+    return None
+
+
+def _cut(job: Job, limits: Limits, budget: int, most_points: int) -> Tiling | None:
+    axes = [(a.extent, a.least, a.efficient, a.most, a.granule) for a in job.axes]
+    footprints = _footprints(job, limits, whole=False)
+    footprints.append(_Footprint(list(range(len(axes))), 1, most_points, 0))
+    found = _C.choose_tiling(axes, footprints, budget)
+    return found and Tiling(*found)
+
+
+def choose_tiling(job: Job, limits: Limits) -> Tiling | None:
+    """None if not even the smallest tile keeps the limits."""
+    footprints = _footprints(job, limits, whole=True)
+    if _obstacle_to_one_tile(job, limits, footprints) is None:
+        extents = [axis.extent for axis in job.axes]
+        return Tiling([max(n, 1) for n in extents], _C.scratch_bytes(extents, footprints))
+    preferred = min(_preferred_scratch(job) + job.fixed_scratch_bytes, limits.budget)
+    points = _most_points(job)
+    return _cut(job, limits, preferred, points) or _cut(job, limits, limits.budget, points)
+
+
+def require_tiling(op: str, job: Job, limits: Limits) -> Tiling:
+    if tiling := choose_tiling(job, limits):
+        return tiling
+    smallest = [max(min(axis.least, axis.extent), 1) for axis in job.axes]
+    footprints = _footprints(job, limits, whole=False)
+    needed = _C.scratch_bytes(smallest, footprints)
+    if needed > limits.budget:
+        raise ValueError(
+            f"{op}: the smallest tile needs {needed:,} bytes of scratch, but memory_budget is "
+            f"{limits.budget:,}. Raise it with torch_tiled.config(memory_budget=...)."
+        )
+    elements = max(footprint.count(smallest) for footprint in footprints)
+    raise ValueError(
+        f"{op}: the smallest tile has {elements:,} elements, which is over the device's limits "
+        f"(max_elements is {limits.max_elements:,}). Use a smaller input, or raise the limits "
+        "with torch_tiled.config."
+    )
+
+
+def shrink_tiling(job: Job, limits: Limits, tiling: Tiling) -> Tiling | None:
+    """A tiling with about half the scratch and volume, or None if there is no smaller one."""
+    points = max(math.prod(tiling.lengths) // 2, 1)
+    budget = (tiling.scratch_bytes + job.fixed_scratch_bytes) // 2
+    smaller = _cut(job, limits, budget, points) or _cut(job, limits, limits.budget, points)
+    return smaller if smaller and smaller.lengths != tiling.lengths else None
+
+
+def fits(job: Job) -> bool:
+    """Whether the job has a plan. A backend asks before it settles for a slower form."""
+    return choose_tiling(job, limits_for(job.device)) is not None
+
+
+def plan_job(op: str, job: Job) -> Plan:
+    limits = limits_for(job.device)
+    tiling = require_tiling(op, job, limits)
+    shape = tuple(axis.extent for axis in job.axes)
+    obstacle = _obstacle_to_one_tile(job, limits, _footprints(job, limits, whole=True))
+    return Plan(
+        op=op,
+        device=job.device.type,
+        route=job.route,
+        axes=tuple(axis.name for axis in job.axes),
+        shape=shape,
+        tile_shape=tuple(tiling.lengths),
+        tile_count=math.prod(-(-n // t) for n, t in zip(shape, tiling.lengths, strict=True)),
+        scratch_bytes=tiling.scratch_bytes,
+        why=obstacle or "it fits one tile",
+    )

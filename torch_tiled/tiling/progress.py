@@ -1,0 +1,68 @@
+"""The progress bar of a long op."""
+
+import sys
+import time
+from typing import Any
+
+from torch_tiled import settings
+from torch_tiled.tiling.context import state
+
+_PATIENCE_SECONDS = 2.0
+
+
+class Progress:
+    """Counts work, and opens a bar once it is due. An op inside another shows none of its own."""
+
+    def __init__(self, label: str, total: int) -> None:
+        self._label = label
+        self._total = total
+        self._completed = 0
+        self._stepped = 0
+        self._bar: Any = None
+        self._due = self._when_due()
+
+    def reset(self) -> None:
+        self._completed = self._stepped = 0
+
+    def step(self, amount: int) -> None:
+        """Notes work inside a piece that is not complete yet."""
+        self._stepped += amount
+        self._show()
+
+    def complete(self, amount: int) -> None:
+        self._completed += amount
+        self._stepped = 0
+        self._show()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            state.showing_progress = False
+
+    @staticmethod
+    def _when_due() -> float | None:
+        wanted = settings.current().progress
+        if wanted != "auto":
+            return 0.0 if wanted else None
+        return None if state.via_patch else time.monotonic() + _PATIENCE_SECONDS
+
+    def _show(self) -> None:
+        done = min(self._completed + self._stepped, self._total)
+        if self._bar is None:
+            if self._due is None or time.monotonic() < self._due or done == self._total:
+                return
+            on_terminal = sys.stderr is not None and sys.stderr.isatty()
+            if state.showing_progress or not (on_terminal or settings.current().progress is True):
+                self._due = None
+                return
+            self._open(done)
+        self._bar.update(done - self._bar.n)
+
+    def _open(self, done: int) -> None:
+        from tqdm import tqdm
+
+        state.showing_progress = True
+        shape = "{desc} {percentage:3.0f}%|{bar}| {remaining} left"
+        self._bar = tqdm(
+            desc=self._label, total=self._total, initial=done, leave=False, bar_format=shape
+        )

@@ -1,0 +1,56 @@
+"""Allocates results, and refuses one that cannot fit before the system would kill the process."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torch_tiled import native
+from torch_tiled.errors import ResultTooLargeError, is_too_big
+from torch_tiled.tiling import devices
+from torch_tiled.tiling.context import state
+from torch_tiled.units import format_bytes
+
+_WORTH_ASKING_BYTES = 64 * 2**20  # Asking the system for its free memory takes a while.
+
+_WAYS_OUT = (
+    "Pass out= on the host or in a mapped file (torch.from_file), stream the result with "
+    "iter_bmm or iter_cdist, or never build it: see torch_tiled.knn and torch_tiled.attention."
+)
+
+
+def allocate(op: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """An uninitialized result."""
+    if state.rehearsal_device is not None:
+        return torch.empty(shape, dtype=dtype, device="meta")
+    require_room(op, shape, dtype, device)
+    try:
+        result = torch.empty(shape, dtype=dtype, device=device)
+    except RuntimeError as error:
+        if not is_too_big(error):
+            raise
+        raise _too_large(op, shape, dtype, f"{device.type} refused it") from error
+    native.advise_huge_pages(result)
+    return result
+
+
+def require_room(op: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+    needed = math.prod(shape) * dtype.itemsize
+    facts = devices.facts_for(device)
+    if needed < min(_WORTH_ASKING_BYTES, facts.max_buffer_bytes):
+        return
+    free = devices.free_bytes(device)
+    if needed < facts.max_buffer_bytes and needed <= free:
+        return
+    room = f"{device.type} has {format_bytes(free)} free of {format_bytes(facts.capacity)}"
+    if device.type == "mps":
+        room += f", and one buffer holds under {format_bytes(facts.max_buffer_bytes)}"
+    raise _too_large(op, shape, dtype, room)
+
+
+def _too_large(op: str, shape: Sequence[int], dtype: torch.dtype, why: str) -> ResultTooLargeError:
+    size = format_bytes(math.prod(shape) * dtype.itemsize)
+    return ResultTooLargeError(
+        f"{op}: a {dtype} result of shape {list(shape)} needs {size}, but {why}. {_WAYS_OUT}"
+    )
