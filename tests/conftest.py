@@ -33,6 +33,26 @@ def mps():
     return torch.device("mps", 0)
 
 
+@pytest.fixture
+def native_mps(mps):
+    """`mps` with its native routes on. Elsewhere they are off on the simulated device.
+
+    There, Metal kernels run under sanitizers, which makes the test a `toolchain` one. A route that
+    gets switched off fails the test.
+    """
+    from tests.support import native_routes
+
+    with native_routes.switched_on():
+        yield mps
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "native_mps" in item.fixturenames and simulated_mps.is_loaded():
+            item.add_marker(pytest.mark.toolchain)
+
+
 @pytest.fixture(params=["cpu", "mps"])
 def device(request):
     """Runs a test on the CPU and on `mps`."""

@@ -10,9 +10,6 @@ namespace {
 constexpr int64_t kMaxArrayElements = std::numeric_limits<int32_t>::max();
 constexpr int64_t kMaxArrayBytes = (int64_t{1} << 32) - 1;
 
-// Keeps a command buffer short. Past this, one copy is cheaper than so many dispatches anyway.
-constexpr int64_t kMaxMultiplications = 64;
-
 int64_t multiply_add(int64_t a, int64_t b, int64_t c) {
   int64_t result;
   if (__builtin_mul_overflow(a, b, &result) || __builtin_add_overflow(result, c, &result)) {
@@ -87,7 +84,6 @@ std::optional<std::vector<Multiplication>> describe_product(const Matrices& left
     batches_are_packed &= steps_by(*view, 0, matrix_elements(*view));
   }
   const int64_t count = batches_are_packed ? batch : 1;
-  if (batch / count > kMaxMultiplications) return std::nullopt;
   for (const Matrices* view : {&left, &right, &result}) {
     if (!fits_one_array(*view, count, element_bytes)) return std::nullopt;
   }

@@ -6,6 +6,7 @@ from functools import cache
 
 import torch
 
+from torch_tiled import _C
 from torch_tiled.tiling import host
 
 # For planning an MPS call on a machine without one: the smallest Apple silicon Mac, 8 GB.
@@ -18,6 +19,7 @@ class DeviceFacts:
     max_buffer_bytes: int
     macos: tuple[int, ...] | None = None  # None if unknown: every known fault is then assumed.
     apple_gpu_family: int | None = None  # 7 is M1, 8 is M2, 9 is M3 and M4.
+    name: str | None = None  # Of an Apple GPU.
 
 
 @cache
@@ -34,11 +36,20 @@ def facts_for(device: torch.device) -> DeviceFacts:
 
 def _mps_facts() -> DeviceFacts:
     present = torch.backends.mps.is_available()
+    if present and _C.mps.objcxx == "built" and (gpu := _C.mps.device_facts()):
+        macos = _version(gpu.macos)
+        family = gpu.apple_family or None
+        return DeviceFacts(gpu.working_set_bytes, gpu.max_buffer_bytes, macos, family, gpu.name)
     working_set = torch.mps.recommended_max_memory() if present else _SMALLEST_WORKING_SET
-    release = platform.mac_ver()[0]
-    macos = tuple(int(part) for part in release.split(".")) if release else None
+    name = torch.backends.mps.get_name() if present else None
     # Reported Macs give one buffer two thirds to three quarters of the working set.
-    return DeviceFacts(working_set, working_set * 3 // 4, macos)
+    return DeviceFacts(
+        working_set, working_set * 3 // 4, _version(platform.mac_ver()[0]), name=name
+    )
+
+
+def _version(text: str) -> tuple[int, ...] | None:
+    return tuple(int(part) for part in text.split(".")) if text else None
 
 
 def free_bytes(device: torch.device) -> int:

@@ -24,6 +24,7 @@ class Axis:
     efficient: int = 1  # Later axes are split before this one gets any shorter.
     most: int = UNLIMITED
     granule: int = 1  # Tiles are multiples of this where that fits; a wish, not a promise.
+    origin: int = 0  # Where it starts in the whole call, when only a sample of that is run.
 
 
 def axes_of(name: str, shape: Sequence[int]) -> list[Axis]:

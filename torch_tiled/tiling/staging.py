@@ -15,7 +15,7 @@ from torch_tiled import native
 from torch_tiled.tiling import layout
 from torch_tiled.tiling.context import device_of
 from torch_tiled.tiling.job import Job, Operand, Output
-from torch_tiled.tiling.limits import Limits
+from torch_tiled.tiling.limits import Limits, limits_for
 
 
 def is_elsewhere(tensor: Tensor, job: Job) -> bool:
@@ -110,7 +110,7 @@ class Stage:
         keeps_order = not operand.contiguous and not isinstance(operand, Output)
         order = layout.storage_order(view) if keeps_order else list(range(view.dim()))
         self._view = view.permute(order)
-        self._limits = limits
+        self._limits = limits_for(view.device) if view.is_mps else limits  # Even for a CPU job.
         self._working = buffers.lend(operand, self._view.shape, operand.working_dtype)
         self._uncast: Tensor | None = None
         if view.dtype != operand.working_dtype and not is_reachable(view, operand, job, limits):

@@ -51,10 +51,10 @@ class Tile:
         self._unstored: list[tuple[Output, Stage]] = []
 
     def span(self, axis: Axis) -> slice:
-        return slice(*self._box[axis])
+        return slice(self.start(axis), self.start(axis) + self.length(axis))
 
     def start(self, axis: Axis) -> int:
-        return self._box[axis][0]
+        return axis.origin + self._box[axis][0]
 
     def length(self, axis: Axis) -> int:
         start, stop = self._box[axis]

@@ -8,6 +8,7 @@ import torch
 
 from tests.support.metal import checks
 from torch_tiled.backends.mps import metal
+from torch_tiled.backends.mps.route import RouteError
 
 KERNEL_FILES = [
     path.stem
@@ -41,15 +42,17 @@ def test_source_has_macros_first_and_each_include_once(tmp_path, monkeypatch):
 
 
 def test_launches_are_whole_groups_that_metal_can_count():
-    function = Mock(thread_execution_width=32)
+    function = Mock(thread_execution_width=32, max_threads_per_threadgroup=256)
     launch = metal.Kernel(function)
     launch(7, groups=(3, 2), group_size=(16, 8))
     launch(7, groups=0, group_size=64)
     with pytest.raises(ValueError, match="too large"):
         launch(7, groups=2**24, group_size=256)
+    with pytest.raises(RouteError, match="256 threads"):
+        launch(7, groups=1, group_size=512)
     function.assert_called_once_with(7, threads=[48, 16], group_size=(16, 8))
 
 
 def test_a_gpu_with_wider_simd_groups_is_refused():
-    with pytest.raises(RuntimeError, match="64 lanes"):
+    with pytest.raises(RouteError, match="64 lanes"):
         metal.Kernel(Mock(thread_execution_width=64))

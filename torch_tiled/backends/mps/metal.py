@@ -1,11 +1,14 @@
 """Compiles the kernels of csrc/metal at first use, and launches them on torch's stream."""
 
 import functools
+import math
 import re
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from torch_tiled.backends.mps.route import RouteError
 
 _PACKAGE = Path(__file__).parents[2]
 _SHIPPED = _PACKAGE / "metal"
@@ -44,7 +47,7 @@ class Kernel:
 
     def __init__(self, function: Any) -> None:
         if function.thread_execution_width != SIMD_WIDTH:
-            raise RuntimeError(f"SIMD groups have {function.thread_execution_width} lanes, not 32")
+            raise RouteError(f"SIMD groups have {function.thread_execution_width} lanes, not 32")
         self._function = function
 
     def __call__(
@@ -56,6 +59,9 @@ class Kernel:
         threads = [count * size for count, size in zip(counts, sizes, strict=True)]
         if max(threads) >= 2**32:  # Metal would truncate it silently.
             raise ValueError(f"a grid of {threads} threads is too large: bound the job's axes")
+        # A kernel that needs many registers gets smaller groups, on M1 and M2.
+        if math.prod(sizes) > (most := self._function.max_threads_per_threadgroup):
+            raise RouteError(f"this GPU allows the kernel {most} threads a group, not {sizes}")
         if min(threads) > 0:
             self._function(*args, threads=threads, group_size=sizes)
 
@@ -63,7 +69,11 @@ class Kernel:
 @functools.cache
 def kernel(family: str, name: str, **macros: Macro) -> Kernel:
     """The kernel `name` of `family`.metal, as in `kernel("distances", "f", SCALAR=x.dtype)`."""
-    return Kernel(getattr(_library(family, **macros), name))
+    try:
+        function = getattr(_library(family, **macros), name)
+    except (OSError, RuntimeError, SyntaxError) as error:
+        raise RouteError(f"{family}.metal did not compile with {macros}: {error}") from error
+    return Kernel(function)
 
 
 def groups_for(count: int, per_group: int) -> int:

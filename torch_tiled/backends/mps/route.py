@@ -1,0 +1,96 @@
+"""How a family declares a native route for Apple GPUs.
+
+For example:
+
+    def _cases():  # Arguments on the CPU, outputs included. Small, awkward, and every variant.
+        for dtype in metal.FLOAT_DTYPES:
+            x = torch.randn(70, 9).to(dtype)[3:].mT
+            yield x, torch.empty(x.shape, dtype=dtype)
+
+    @native_route("double", reference=portable.double, cases=_cases)
+    def double(x, out):
+        ...
+        return Job(route="metal", native=True, ...)
+
+Pass the result to `Routes(mps=...)`, which adds the self-check and the spot check.
+"""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torch_tiled.tiling import Job
+
+Arguments = tuple[Any, ...]
+
+
+class RouteError(RuntimeError):
+    """A native route cannot work on this machine, though the call is sound."""
+
+
+class RouteWarning(RuntimeWarning):
+    """A native route was switched off. Results are still right, but may come more slowly."""
+
+
+@dataclass(frozen=True, eq=False)
+class NativeRoute:
+    name: str
+    describe: Callable[..., Job | None]
+    reference: Callable[..., Job]
+    cases: Callable[[], Iterable[Arguments]]
+    float64: bool
+    obstacle: Callable[[], str | None]
+    only_for_tiling: bool
+
+    def __call__(self, *arguments: Any) -> Job | None:
+        return self.describe(*arguments)
+
+
+_declared: dict[str, NativeRoute] = {}
+
+
+def _obstacle_to_metal() -> str | None:
+    return None if hasattr(torch._C, "_mps_compileShader") else "this torch cannot compile Metal"
+
+
+def native_route(
+    name: str,
+    *,
+    reference: Callable[..., Job],
+    cases: Callable[[], Iterable[Arguments]],
+    float64: bool = True,
+    obstacle: Callable[[], str | None] = _obstacle_to_metal,
+    only_for_tiling: bool = False,
+) -> Callable[[Callable[..., Job | None]], NativeRoute]:
+    """Declares a function that describes a native `Job`, or returns None where it cannot.
+
+    Args:
+        name: What warnings and `doctor` call the route.
+        reference: The portable function with the same arguments.
+        cases: Yields arguments for the self-check, which runs the route on a GPU copy of them and
+            `reference` on a CPU copy, and then compares every tensor of the two. Tensors may sit
+            in tuples, lists and dataclasses, and keep their strides and offsets.
+        float64: Whether the CPU copy is in float64. False where float32 rounding is the definition.
+        obstacle: Returns why this machine cannot have the route, if so. It raises RouteError
+            if that is a fault, which the user should hear of.
+        only_for_tiling: Leaves a call to the portable route where that needs just one tile.
+    """
+
+    def declare(describe: Callable[..., Job | None]) -> NativeRoute:
+        route = NativeRoute(name, describe, reference, cases, float64, obstacle, only_for_tiling)
+        _declared[name] = route
+        return route
+
+    return declare
+
+
+def all_routes() -> dict[str, NativeRoute]:
+    """Every native route by name, including those of families that are not imported yet."""
+    package = importlib.import_module(__name__.rpartition(".")[0])
+    for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+        importlib.import_module(module.name)
+    return dict(sorted(_declared.items()))

@@ -1,0 +1,113 @@
+"""Compares a native route with the portable one in CPU float64, on the route's own cases.
+
+A faulty route may abort or hang, so users' processes run this in a child (verdicts.py).
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_tiled import settings
+from torch_tiled.backends.mps.route import Arguments, NativeRoute, RouteError, all_routes
+from torch_tiled.tiling import fits, inside_op, run
+
+PASSED = "torch_tiled self-check passed"
+
+# Of a value's size plus the tensor's mean size, since a sum may cancel.
+_TOLERANCES = {torch.float32: 1e-5, torch.float16: 2**-9, torch.bfloat16: 2**-6}
+
+
+def main(name: str) -> None:
+    """What the child process runs."""
+    try:
+        check(all_routes()[name])
+    except RouteError as error:
+        raise SystemExit(str(error)) from None
+    print(PASSED)
+
+
+def check(route: NativeRoute) -> None:
+    """Raises RouteError unless every case is right, both whole and cut into tiles."""
+    torch.manual_seed(0)
+    cases = list(route.cases())
+    if not cases:
+        raise RouteError("it has no self-check cases")
+    for number, case in enumerate(cases, start=1):
+        with inside_op():
+            expected = _copy(case, torch.device("cpu"), float64=route.float64)
+            run(route.name, route.reference(*expected))
+            largest = max(tensor.numel() for tensor in _tensors_in(case))
+            for max_elements in (None, largest // 3 + 1):
+                if actual := _run_on_gpu(route, case, max_elements):
+                    _compare(f"case {number}", _tensors_in(actual), _tensors_in(expected))
+
+
+def _run_on_gpu(route: NativeRoute, case: Arguments, max_elements: int | None) -> Arguments | None:
+    arguments = _copy(case, torch.device("mps", 0), float64=False)
+    with settings.config(max_elements=max_elements):
+        job = route(*arguments)
+        if job is not None and fits(job):
+            run(route.name, job)
+            return arguments
+    if max_elements is None:
+        raise RouteError("it declined one of its own self-check cases")
+    return None
+
+
+def _compare(where: str, actual: list[Tensor], expected: list[Tensor]) -> None:
+    for position, (tensor, wanted) in enumerate(zip(actual, expected, strict=True)):
+        found = _moved(tensor, torch.device("cpu"), tensor.dtype)
+        if tensor.is_floating_point():
+            tolerance = _TOLERANCES[tensor.dtype]
+            found, wanted = found.double(), wanted.to(tensor.dtype).double()
+            typical = wanted.nan_to_num(0, 0, 0).abs().mean().nan_to_num().item()
+            right = torch.isclose(found, wanted, tolerance, tolerance * typical, equal_nan=True)
+        else:
+            right = found == wanted
+        if not right.all():
+            index = tuple((~right).nonzero()[0].tolist())
+            raise RouteError(
+                f"{where}: {tensor.dtype} tensor {position} has {found[index].item()} at "
+                f"{list(index)}, where the CPU has {wanted[index].item()}"
+            )
+
+
+def _copy(case: Arguments, device: torch.device, *, float64: bool) -> Arguments:
+    def move(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return device if isinstance(value, torch.device) else value
+        widens = float64 and value.is_floating_point()
+        return _moved(value, device, torch.float64 if widens else value.dtype)
+
+    return _map(move, case)
+
+
+def _moved(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """The same view, of a copy of the whole storage."""
+    storage = tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1], 0)
+    copy = storage.to(device, dtype, copy=True)
+    return copy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _tensors_in(arguments: Arguments) -> list[Tensor]:
+    leaves: list[Any] = []
+
+    def collect(leaf: Any) -> Any:
+        leaves.append(leaf)
+        return leaf
+
+    _map(collect, arguments)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+
+def _map(function: Callable[[Any], Any], value: Any) -> Any:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = [field.name for field in dataclasses.fields(value) if field.init]
+        return dataclasses.replace(value, **{n: _map(function, getattr(value, n)) for n in names})
+    if isinstance(value, (tuple, list)):
+        rebuild = getattr(value, "_make", type(value))
+        return rebuild([_map(function, each) for each in value])
+    return function(value)

@@ -1,0 +1,163 @@
+"""Decides once whether each native route may be used, and remembers it on disk."""
+
+import contextlib
+import hashlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from torch_tiled import _C
+from torch_tiled.backends.mps import metal, self_check
+from torch_tiled.backends.mps.route import NativeRoute, RouteError, RouteWarning
+from torch_tiled.tiling.devices import facts_for
+
+_PATIENCE_SECONDS = 120.0  # The child imports torch and compiles every variant of a kernel.
+_CHILD_PROGRAM = "from torch_tiled.backends.mps import self_check; self_check.main(name)"
+# Signals that say nothing about the route.
+_SENT_FROM_OUTSIDE = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: Literal["passed", "failed", "unavailable"]
+    reason: str
+
+
+_PASSED = Verdict("passed", "matched the CPU on its self-check cases")
+_known: dict[str, Verdict] = {}
+_lock = threading.RLock()
+
+
+def is_ruled_out(route: NativeRoute) -> bool:
+    """Whether the answer is already known to be no."""
+    return _known.get(route.name, _PASSED).status != "passed"
+
+
+def is_trusted(route: NativeRoute) -> bool:
+    """Whether the route may run. The first answer on a machine takes a few seconds."""
+    if route.name not in _known:
+        with _lock:
+            if route.name not in _known:
+                _settle(route, _obstacle(route) or _read_cache(route) or _ask_child(route))
+    return _known[route.name].status == "passed"
+
+
+def is_expected_to_run(route: NativeRoute) -> bool:
+    """A guess that starts no process, for plans. Without a GPU it is that of a healthy Mac."""
+    if not torch.backends.mps.is_available():
+        return True
+    verdict = _known.get(route.name) or _obstacle(route) or _read_cache(route) or _PASSED
+    return verdict.status == "passed"
+
+
+def examine(route: NativeRoute) -> Verdict:
+    """Runs the self-check afresh and silently, and replaces the remembered verdict."""
+    with _lock:
+        _known[route.name] = _obstacle(route) or _ask_child(route)
+        return _known[route.name]
+
+
+def switch_off(route: NativeRoute, reason: str) -> None:
+    """For the rest of this process."""
+    with _lock:
+        if not is_ruled_out(route):
+            _settle(route, Verdict("failed", reason))
+
+
+def _settle(route: NativeRoute, verdict: Verdict) -> None:
+    _known[route.name] = verdict
+    if verdict.status == "failed":
+        warnings.warn(
+            f"torch_tiled switched off its native {route.name} route: {verdict.reason}. The "
+            "portable route takes over, with right results but less speed. Please report this on "
+            "the issue tracker, with the output of `python -m torch_tiled doctor --full`.",
+            RouteWarning,
+            stacklevel=2,
+        )
+
+
+def _obstacle(route: NativeRoute) -> Verdict | None:
+    if not torch.backends.mps.is_available():
+        return Verdict("unavailable", "there is no mps device")
+    try:
+        reason = route.obstacle()
+    except RouteError as error:
+        return Verdict("failed", str(error))
+    return Verdict("unavailable", reason) if reason else None
+
+
+def _ask_child(route: NativeRoute) -> Verdict:
+    if not sys.executable or getattr(sys, "frozen", False):  # It would start the app again.
+        return Verdict("unavailable", "there is no Python interpreter to run the self-check")
+    path = [os.path.abspath(entry) for entry in sys.path]
+    program = f"import sys; sys.path[:] = {path!r}; name = {route.name!r}\n{_CHILD_PROGRAM}"
+    # The user's limits could leave the cases no room, and the patch is not under test.
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("TORCH_TILED_")}
+    try:
+        child = subprocess.run(
+            [sys.executable, "-c", program],
+            env={**environment, "TORCH_TILED_DEVICES": "none"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_PATIENCE_SECONDS,
+        )
+    except OSError as error:
+        return Verdict("failed", f"its self-check could not start: {error}")
+    except subprocess.TimeoutExpired:
+        verdict = Verdict("failed", f"its self-check hung for {_PATIENCE_SECONDS:g} s")
+    else:
+        verdict = _verdict_of(child)
+        if -child.returncode in _SENT_FROM_OUTSIDE:
+            return verdict
+    _write_cache(route, verdict)
+    return verdict
+
+
+def _verdict_of(child: "subprocess.CompletedProcess[str]") -> Verdict:
+    if child.returncode == 0 and self_check.PASSED in child.stdout:
+        return _PASSED
+    ending = f"died ({signal.strsignal(-child.returncode)})" if child.returncode < 0 else "failed"
+    last_words = " ".join(child.stderr.split())[-600:]
+    return Verdict("failed", f"its self-check {ending}" + (last_words and f": {last_words}"))
+
+
+def _cache_file(route: NativeRoute) -> Path:
+    """Its name covers all that a verdict depends on."""
+    from torch_tiled import __version__
+
+    facts = facts_for(torch.device("mps"))
+    versions = [__version__, torch.__version__, facts.macos, facts.name]
+    # An install from source changes its code without changing its version.
+    code = [Path(_C.__file__), *sorted(metal.SOURCES.glob("*.metal"))]
+    stamps = [file.stat().st_mtime_ns for file in code]
+    identity = repr([versions, stamps, os.environ.get("PYTORCH_MPS_FAST_MATH")])
+    folder = os.environ.get("TORCH_TILED_CACHE_DIR") or "~/Library/Caches/torch_tiled"
+    name = f"{route.name}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.json"
+    return Path(os.path.expanduser(folder), name)
+
+
+def _read_cache(route: NativeRoute) -> Verdict | None:
+    try:
+        verdict = Verdict(**json.loads(_cache_file(route).read_text("utf-8")))
+    except (OSError, TypeError, ValueError):
+        return None
+    return verdict if verdict.status in ("passed", "failed") else None
+
+
+def _write_cache(route: NativeRoute, verdict: Verdict) -> None:
+    # A torn write is no valid JSON, so it only costs another check.
+    with contextlib.suppress(OSError):
+        file = _cache_file(route)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(vars(verdict)), "utf-8")

@@ -1,0 +1,92 @@
+"""Runs small windows of a job on the CPU, to check a result that was computed some other way."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_tiled.tiling import staging
+from torch_tiled.tiling.executor import run
+from torch_tiled.tiling.job import Axis, Job, Operand, Output
+from torch_tiled.tiling.limits import limits_for
+from torch_tiled.tiling.tile import Box
+
+_CPU = torch.device("cpu")
+_WINDOW_ROWS, _WINDOW_COLUMNS = 2, 64
+_WINDOW_PLACES = (1.0, 0.6, 0.0)  # How far along each axis: the end, past the middle, the start.
+# About a second of one CPU thread. A window that is most of its job, as a histogram's, is skipped.
+_MOST_WINDOW_WORK = 2**35
+
+
+class Sample(NamedTuple):
+    result: Tensor  # A view of one of the job's outputs.
+    expected: Tensor  # On the CPU.
+
+
+def sample_results(op: str, job: Job) -> Iterator[Sample]:
+    """A few rows of each output, its last included. The outputs themselves are not written."""
+    by_axes: dict[tuple[Axis, ...], list[Output]] = {}
+    for output in job.operands:
+        if isinstance(output, Output) and output.tensor.numel():
+            axes = tuple(axis for axis in output.cuts if axis and axis not in job.reduced)
+            by_axes.setdefault(axes, []).append(output)
+    for axes, outputs in by_axes.items():
+        for window in _windows(job, axes):
+            results = [_part(output, window) for output in outputs]
+            with _narrowed(job, window):
+                run(op, replace(job, device=_CPU, preparatory=True))
+                expected = [output.tensor for output in outputs]
+            yield from map(Sample, results, expected)
+
+
+def fetch(view: Tensor) -> Tensor:
+    """A CPU copy of a small view of a tensor of any size."""
+    copy = torch.empty(view.shape, dtype=view.dtype, device=_CPU)
+    staging.copy(copy, view, limits_for(view.device))
+    return copy
+
+
+def _windows(job: Job, axes: tuple[Axis, ...]) -> list[Box]:
+    wishes = [*[_WINDOW_ROWS] * len(axes), _WINDOW_COLUMNS][1:]
+    lengths = {axis: _length(axis, wish) for axis, wish in zip(axes, wishes, strict=True)}
+    if math.prod([lengths.get(a, a.extent) for a in job.axes]) * job.cost > _MOST_WINDOW_WORK:
+        return []
+    windows: list[Box] = []
+    for place in _WINDOW_PLACES:
+        starts = {axis: int((axis.extent - length) * place) for axis, length in lengths.items()}
+        window = {axis: (starts[axis], starts[axis] + lengths[axis]) for axis in axes}
+        windows += [] if window in windows else [window]
+    return windows
+
+
+def _length(axis: Axis, wish: int) -> int:
+    return min(max(wish, axis.least), axis.extent)
+
+
+def _part(operand: Operand, window: Box) -> Tensor:
+    spans = [slice(*window[axis]) if axis in window else slice(None) for axis in operand.cuts]
+    return operand.tensor[tuple(spans)]
+
+
+@contextmanager
+def _narrowed(job: Job, window: Box) -> Iterator[None]:
+    """Changes the job's axes and operands in place, because its kernel holds those very objects."""
+    with ExitStack() as restore:
+
+        def change(target: object, name: str, value: object) -> None:
+            restore.callback(setattr, target, name, getattr(target, name))
+            setattr(target, name, value)
+
+        for operand in job.operands:
+            part = _part(operand, window)
+            if isinstance(operand, Output):
+                part = torch.empty(part.shape, dtype=part.dtype, device=_CPU)
+            change(operand, "tensor", part)
+        for axis, (start, stop) in window.items():
+            change(axis, "origin", start)
+            change(axis, "extent", stop - start)
+        yield
