@@ -15,6 +15,8 @@ from typing import Any
 
 import torch
 
+from torch_tiled import native
+
 PACKAGES = ("torch_tiled", "numpy", "faiss-cpu", "scikit-learn", "torchao", "bitsandbytes")
 
 
@@ -25,19 +27,12 @@ def describe(device: str) -> dict[str, Any]:
             versions[package] = importlib.metadata.version(package)
     return {
         "cpu": _cpu_name(),
-        "simd": _simd_level(),
+        "simd": native.simd_level(),
         "threads": torch.get_num_threads(),
         "device": torch.cuda.get_device_name(device) if device.startswith("cuda") else device,
         "system": f"{platform.system()} {platform.machine()}",
         "versions": versions,
     }
-
-
-def _simd_level() -> str:
-    try:
-        return str(importlib.import_module("torch_tiled.native").simd_level())
-    except (ImportError, AttributeError):
-        return "unknown"
 
 
 def _cpu_name() -> str:

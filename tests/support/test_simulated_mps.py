@@ -15,9 +15,6 @@ pytestmark = pytest.mark.skipif(not simulated_mps.is_loaded(), reason="the devic
 
 @pytest.fixture(autouse=True)
 def stock_torch():
-    if not hasattr(torch_tiled, "unpatch"):
-        yield
-        return
     torch_tiled.unpatch("mps")
     yield
     torch_tiled.patch("mps")

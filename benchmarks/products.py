@@ -1,0 +1,76 @@
+"""Batched products, and what the patch costs a small one."""
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+import torch_tiled
+
+from .case import Case, Options, Peer, close
+
+ROWS, INNER = 4096, 128
+
+
+def cases(options: Options) -> Iterator[Case]:
+    batch = 4 * options.scale
+    shape, flops = f"{batch}x{ROWS}x{INNER}x{ROWS}", 2 * batch * ROWS * INNER * ROWS
+
+    def factors(dtype: torch.dtype = torch.float32) -> list[torch.Tensor]:
+        shapes = (batch, ROWS, INNER), (batch, INNER, ROWS)
+        return [torch.randn(shape, dtype=dtype, device=options.device) for shape in shapes]
+
+    numpy = Peer("NumPy", _numpy_matmul, floor=0.95, requires="numpy", cpu_only=True)
+    yield Case(
+        f"bmm float32 {shape}",
+        factors,
+        torch_tiled.bmm,
+        [Peer("torch", torch.bmm, floor=1.2), numpy],
+        flops=flops,
+    )
+
+    in_float32 = Peer(
+        "ours in float32", torch_tiled.bmm, floor=0.7, prepare=lambda a, b: (a.float(), b.float())
+    )
+    # On most CPUs stock torch takes half a minute for this.
+    stock = [Peer("torch", torch.bmm)] if options.full or options.device != "cpu" else []
+    yield Case(
+        f"bmm float16 {shape}",
+        partial(factors, torch.float16),
+        torch_tiled.bmm,
+        [in_float32, *stock],
+        check=close(rtol=2e-3, atol=1e-2),
+        flops=flops,
+    )
+
+    yield Case(
+        f"bmm float32 {shape}, staged in 64 MiB tiles",
+        factors,
+        torch_tiled.bmm,
+        [Peer("torch", torch.bmm, floor=1 / 1.5)],
+        context=partial(torch_tiled.config, backend="portable", max_elements=2**24),
+        flops=flops,
+    )
+
+    yield Case(
+        "small patched bmm 2x4x4x4",
+        lambda: torch.randn(2, 2, 4, 4, device=options.device).clone().unbind(),
+        torch.bmm,
+        [Peer("torch", torch.bmm, max_added_seconds=4e-6)],
+        context=partial(_patched, options.device),
+    )
+
+
+def _numpy_matmul(a: torch.Tensor, b: torch.Tensor) -> Any:
+    return a.numpy() @ b.numpy()
+
+
+@contextlib.contextmanager
+def _patched(device: str) -> Iterator[None]:
+    torch_tiled.patch(device)
+    try:
+        yield
+    finally:
+        torch_tiled.unpatch(device)
