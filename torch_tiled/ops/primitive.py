@@ -103,6 +103,8 @@ def define(primitive: type[Primitive]) -> Callable[..., Any]:
 def _register(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, real, "CompositeExplicitAutograd")
+    # Staging resolves a conjugate view tile by tile, where torch would copy all of it first.
+    _library.impl(name, torch.library.fallthrough_kernel, "Conjugate")
     torch.library.register_fake(f"torch_tiled::{name}", fake, lib=_library)
     return getattr(torch.ops.torch_tiled, name).default
 

@@ -1,0 +1,47 @@
+"""Forces tiling, and checks that it happened."""
+
+import contextlib
+
+import torch_tiled
+from tests.support import simulated_mps
+
+
+def tiny(device, max_elements, max_inner=None):
+    """Small limits for torch_tiled, which the simulated device also enforces."""
+    if str(device).startswith("mps") and simulated_mps.is_loaded():
+        return simulated_mps.tiny(max_elements, max_inner)
+    return torch_tiled.config(max_elements=max_elements, max_inner=max_inner)
+
+
+@contextlib.contextmanager
+def expect_tiling(*ops):
+    """Fails unless the block cuts a call of each of `ops` into several tiles."""
+    before = torch_tiled.stats()
+    yield
+    after = torch_tiled.stats()
+    for op in ops:
+        earlier = before[op].calls_tiled if op in before else 0
+        assert op in after and after[op].calls_tiled > earlier, f"{op} was not tiled:\n{after}"
+
+
+@contextlib.contextmanager
+def patched(device, ops=None):
+    """Patches `device` for the block. The import has patched mps already."""
+    is_new = not torch_tiled.is_patched(device)
+    if is_new:
+        torch_tiled.patch(device, ops=ops)
+    try:
+        yield
+    finally:
+        if is_new:
+            torch_tiled.unpatch(device)
+
+
+@contextlib.contextmanager
+def unpatched(ops=None):
+    """Gives `ops` on mps back to torch for the block."""
+    torch_tiled.unpatch("mps", ops=ops)
+    try:
+        yield
+    finally:
+        torch_tiled.patch("mps", ops=ops)

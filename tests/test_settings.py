@@ -1,0 +1,69 @@
+import threading
+
+import pytest
+
+import torch_tiled
+from torch_tiled import settings
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        (4096, 4096),
+        (1e9, 10**9),
+        ("4096", 4096),
+        ("512MB", 512 * 10**6),
+        ("1.5 GiB", 3 * 2**29),
+        (" 2kib ", 2048),
+    ],
+)
+def test_budget_forms(given, expected):
+    with torch_tiled.config(memory_budget=given) as chosen:
+        assert chosen.memory_budget == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *[("memory_budget", bad) for bad in ("lots", "1,5 GB", "-1", "", 0, True, float("nan"))],
+        ("max_elements", 2.5),
+        ("max_inner", -1),
+        ("backend", "metal"),
+        ("progress", "sometimes"),
+    ],
+)
+def test_a_malformed_setting_changes_nothing(name, value):
+    before = settings.current()
+    with pytest.raises(ValueError, match=f"{name} must be .* but got"):
+        torch_tiled.config(**{"max_elements": 7, name: value})
+    assert settings.current() == before
+
+
+def test_an_unknown_setting_lists_the_known():
+    with pytest.raises(TypeError, match=r"'budget'.*memory_budget"):
+        torch_tiled.config(budget=1)
+
+
+def test_applies_at_once_to_every_thread_and_restores_on_error():
+    seen = []
+    scope = torch_tiled.config(max_inner=5)
+    thread = threading.Thread(target=lambda: seen.append(torch_tiled.config().max_inner))
+    thread.start()
+    thread.join()
+    with pytest.raises(KeyError), scope:
+        with torch_tiled.config(max_inner=None):
+            seen.append(torch_tiled.config().max_inner)
+        seen.append(torch_tiled.config().max_inner)
+        raise KeyError
+    assert seen == [5, None, 5]
+    assert torch_tiled.config().max_inner is None
+
+
+def test_environment(monkeypatch):
+    values = {"MAX_ELEMENTS": "9", "MEMORY_BUDGET": "1KB", "BACKEND": "Portable", "PROGRESS": "0"}
+    for name, value in values.items():
+        monkeypatch.setenv(f"TORCH_TILED_{name}", value)
+    assert settings._from_environment() == settings.Settings(9, None, 1000, "portable", False)
+    monkeypatch.setenv("TORCH_TILED_MAX_INNER", "many")
+    with pytest.raises(ValueError, match="TORCH_TILED_MAX_INNER must be a positive integer"):
+        settings._from_environment()

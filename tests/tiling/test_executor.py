@@ -1,0 +1,127 @@
+import pytest
+import torch
+
+import torch_tiled
+from tests.support import simulated_mps
+from tests.support.tiling import expect_tiling, tiny
+from torch_tiled.tiling import Accumulator, Axis, Input, Job, Output, progress, run, stream
+
+CPU = torch.device("cpu")
+
+
+def doubling(values, result, before_write=lambda tile: None):
+    axis = Axis("items", len(values), most=16)
+    source, target = Input(values, [axis]), Output(result, [axis])
+
+    def kernel(tile):
+        before_write(tile.span(axis))
+        torch.mul(tile.read(source), 2, out=tile.write(target))
+
+    return Job(route="test", device=CPU, axes=[axis], operands=[source, target], kernel=kernel)
+
+
+def test_goes_on_with_smaller_tiles_after_running_out_of_memory():
+    values, result, seen = torch.arange(64.0), torch.empty(64), []
+
+    def refuse_large(span):
+        seen.append((span.start, span.stop))
+        if span.start >= 16 and span.stop - span.start > 4:
+            raise torch.OutOfMemoryError
+
+    run("double", doubling(values, result, refuse_large))
+    assert torch.equal(result, 2 * values)
+    assert seen == [(0, 16), (16, 32), (16, 24)] + [(n, n + 4) for n in range(16, 64, 4)]
+
+
+@pytest.mark.parametrize(("error", "tries"), [(MemoryError("full"), 5), (ValueError("bad"), 1)])
+def test_gives_up_with_the_original_error(error, tries):
+    seen = []
+
+    def refuse(span):
+        seen.append(span)
+        raise error
+
+    with pytest.raises(type(error)) as raised:
+        run("double", doubling(torch.ones(64), torch.empty(64), refuse))
+    assert raised.value is error
+    assert len(seen) == tries
+
+
+def test_accumulators_start_again_after_a_failure():
+    axis, total = Axis("items", 64, most=16), torch.full((1,), torch.nan)
+    values, sums = Input(torch.ones(64), [axis]), Accumulator(total, [axis])
+    failures = [MemoryError()]
+
+    def kernel(tile):
+        tile.update(sums).add_(tile.read(values).sum())
+        if tile.start(axis) == 32 and failures:
+            raise failures.pop()
+
+    run("count", Job(route="test", device=CPU, axes=[axis], operands=[values, sums], kernel=kernel))
+    assert not failures
+    assert total.item() == 64
+
+
+def test_stream_is_lazy():
+    seen = []
+    tiles = stream("double", doubling(torch.ones(64), torch.empty(64), seen.append))
+    next(tiles)
+    assert seen == [slice(0, 16)]
+
+
+def test_one_tile_is_neither_staged_nor_awaited(mps):
+    a, b = torch.randn(2, 8, 4).to(mps), torch.randn(2, 8, 4).to(mps).mT
+    with simulated_mps.watch() as seen:
+        torch_tiled.bmm(a, b)
+    assert (seen.ops, seen.allocations, seen.synchronizations) == (["bmm"], 1, 0)
+
+
+def test_many_tiles_share_buffers_and_pace_the_device(mps):
+    a, b = torch.randn(20, 8, 8).to(mps), torch.randn(20, 8, 8).to(mps)
+    with tiny(mps, 64), simulated_mps.watch() as seen:
+        torch_tiled.bmm(a, b)
+    assert seen.ops.count("bmm") == 20
+    assert seen.allocations == 4  # The result, and a buffer for each of the three operands.
+    assert seen.synchronizations >= 10
+
+
+def test_cpu_tiles_are_written_in_place():
+    with torch_tiled.config(max_inner=4, backend="portable"):
+        plan = torch_tiled.explain("bmm", torch.randn(3, 8, 8), torch.randn(3, 8, 8))
+    assert (plan.tile_count, plan.scratch_bytes) == (2, 0)
+
+
+def test_a_device_smaller_than_the_budget_still_finishes(mps):
+    a, b = torch.randn(4, 64, 64), torch.randn(4, 64, 64)
+    on_device = a.to(mps), b.to(mps)
+    room = torch.mps.current_allocated_memory() + a.nbytes + 12_000
+    with simulated_mps.limits(max_total_bytes=room), tiny(mps, 4096), expect_tiling("bmm"):
+        result = torch_tiled.bmm(*on_device)
+    torch.testing.assert_close(result.cpu(), a @ b, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("setting", "terminal", "patience", "shown"),
+    [
+        (True, False, 60, True),
+        (False, True, 0, False),
+        ("auto", True, 0, True),
+        ("auto", True, 60, False),
+        ("auto", False, 0, False),
+    ],
+)
+def test_progress(setting, terminal, patience, shown, capsys, monkeypatch):
+    monkeypatch.setattr(progress, "_PATIENCE_SECONDS", patience)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: terminal)
+    with torch_tiled.config(progress=setting):
+        run("double", doubling(torch.ones(64), torch.empty(64)))
+    assert ("double" in capsys.readouterr().err) == shown
+
+
+def test_patched_calls_show_no_automatic_progress(mps, capsys, monkeypatch):
+    monkeypatch.setattr(progress, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    a = torch.randn(4, 8, 8).to(mps)
+    with tiny(mps, 64), expect_tiling("bmm"):
+        torch.bmm(a, a)
+    assert capsys.readouterr().err == ""
