@@ -42,7 +42,7 @@ def _find(op: str | Callable[..., Any]) -> Callable[..., Any]:
 
     name = op if isinstance(op, str) else getattr(op, "__name__", repr(op))
     name = {"scaled_dot_product_attention": "attention"}.get(name, name)
-    known = {}
+    known: dict[str, Callable[..., Any]] = {}
     for module in (torch_tiled, getattr(torch_tiled, "quant", torch_tiled)):
         exports = {each: getattr(module, each) for each in module.__all__}
         known |= {each: value for each, value in exports.items() if _is_op(value)}

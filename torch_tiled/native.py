@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torch_tiled import _C  # type: ignore[attr-defined]
+from torch_tiled import _C
 
 _KNOWN_LEVELS = ("baseline", "avx2", "avx512", "neon")
 

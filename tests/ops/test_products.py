@@ -9,7 +9,9 @@ from torch.testing import assert_close
 
 import torch_tiled
 from tests.support import opinfo, simulated_mps
+from tests.support.simd import simd_level  # noqa: F401
 from tests.support.tiling import expect_tiling, tiny
+from torch_tiled.backends.cpu import products as cpu
 
 STOCK = {name: getattr(torch, name) for name in ("bmm", "mm", "matmul", "baddbmm", "addmm")}
 STOCK["linear"] = F.linear
@@ -263,3 +265,20 @@ def test_a_result_that_cannot_fit_is_refused(side, device):
     with pytest.raises(torch.OutOfMemoryError, match=r"mm: .*iter_bmm.*knn") as raised:
         torch_tiled.mm(column, column.T)
     assert raised.type is torch_tiled.ResultTooLargeError
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("rows", "inner", "columns"), [(1, 1, 1), (7, 19, 70), (800, 3, 530), (50, 600, 131)]
+)
+def test_the_cpu_kernel(rows, inner, columns, dtype, simd_level, monkeypatch):
+    monkeypatch.setattr(cpu, "_is_faster_than_blas", lambda product: True)
+    a, b = whole_numbers(2, rows, inner, dtype=dtype), whole_numbers(2, inner, columns, dtype=dtype)
+    bias = whole_numbers(columns, dtype=dtype)
+    exact = a.double() @ b.double()
+    assert torch.equal(torch_tiled.bmm(a, b), exact.to(dtype))
+    a, b = (each.mT.contiguous().mT for each in (a, b))
+    out = torch.empty(2, columns, rows, dtype=dtype).mT
+    torch_tiled.baddbmm(bias, a, b, beta=3, alpha=0.5, out=out)
+    assert torch.equal(out, (3 * bias + 0.5 * exact).to(dtype))
+    assert torch_tiled.stats()["bmm"].route == torch_tiled.stats()["baddbmm"].route == "cpu"

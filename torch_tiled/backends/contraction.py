@@ -38,7 +38,7 @@ class Contraction:
 
     @property
     def is_in_place(self) -> bool:
-        return self.addend is not None and torch._C._is_alias_of(self.addend, self.out)
+        return self.addend is not None and layout.is_same_view(self.addend, self.out)
 
 
 def contract(

@@ -10,3 +10,11 @@ def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     if dtype in HALF_TYPES:
         return torch.float32
     return torch.complex64 if dtype == torch.complex32 else dtype
+
+
+def has_fast_gemm(device: torch.device, half: torch.dtype) -> bool:
+    """Whether torch multiplies matrices of a half type at least as fast as float32 ones."""
+    if device.type != "cpu":
+        return True
+    has_instructions = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
+    return half == torch.bfloat16 and has_instructions and bool(torch.backends.mkldnn.enabled)

@@ -121,16 +121,3 @@ def _is_writable(tensor: Tensor) -> bool:
         os.close(reader)
         os.close(writer)
     return True
-
-
-def is_same_view(first: Tensor, second: Tensor) -> bool:
-    """Whether both name the same elements in the same order."""
-    return (
-        first.device == second.device
-        and first.data_ptr() == second.data_ptr()
-        and first.shape == second.shape
-        and all(
-            n == 1 or one == other
-            for n, one, other in zip(first.shape, first.stride(), second.stride(), strict=True)
-        )
-    )

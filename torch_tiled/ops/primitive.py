@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from torch_tiled.ops import destination
-from torch_tiled.tiling import allocate, device_of, inside_op
+from torch_tiled.tiling import allocate, device_of, inside_op, layout
 from torch_tiled.tiling.context import state
 
 _library = torch.library.Library("torch_tiled", "DEF")
@@ -128,7 +128,7 @@ def _define_out(primitive: type[Primitive], name: str) -> Callable[..., Tensor]:
         position = primitive.in_place_argument
         in_place = None if position is None else inputs[position]
         if position is not None and in_place is not None:
-            inputs[position] = None if destination.is_same_view(in_place, out) else in_place
+            inputs[position] = None if layout.is_same_view(in_place, out) else in_place
         destination.check_memory(op, out, inputs)
         with inside_op():
             primitive.compute(op, *arguments, out=out)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.contraction import Scalar, contract
+from torch_tiled.backends.cpu import products as cpu
 from torch_tiled.backends.dtypes import HALF_TYPES
 from torch_tiled.backends.mps import products as mps
 from torch_tiled.backends.portable import products as portable
@@ -17,7 +18,7 @@ from torch_tiled.ops.streaming import Index, iter_matrices
 from torch_tiled.ops.sums import autocast, sum_to
 from torch_tiled.tiling import device_of
 
-_MULTIPLY = Routes(portable=portable.multiply, mps=mps.multiply)
+_MULTIPLY = Routes(portable=portable.multiply, cpu=cpu.multiply, mps=mps.multiply)
 
 
 class _Product(Primitive):

@@ -37,7 +37,7 @@ class inside_op:
         if self._outermost:
             self._grad_was_enabled = torch.is_grad_enabled()
             self._no_autocast = torch._C._DisableAutocast()
-            self._no_autocast.__enter__()  # type: ignore[attr-defined]
+            self._no_autocast.__enter__()
             torch._C._set_grad_enabled(False)
             state.inside_op = True
 
@@ -45,7 +45,7 @@ class inside_op:
         if self._outermost:
             state.inside_op = False
             torch._C._set_grad_enabled(self._grad_was_enabled)
-            self._no_autocast.__exit__(*exception)  # type: ignore[attr-defined]
+            self._no_autocast.__exit__(*exception)
 
 
 def device_of(tensor: Tensor) -> torch.device:

@@ -58,3 +58,16 @@ def coalesce(tensors: Sequence[Tensor], start: int = 0, stop: int | None = None)
         if all(can_merge(view, dim) for view in views):
             views = [view.flatten(dim, dim + 1) for view in views]
     return views
+
+
+def is_same_view(first: Tensor, second: Tensor) -> bool:
+    """Whether both name the same elements in the same order."""
+    return (
+        first.device == second.device
+        and first.data_ptr() == second.data_ptr()
+        and first.shape == second.shape
+        and all(
+            n == 1 or one == other
+            for n, one, other in zip(first.shape, first.stride(), second.stride(), strict=True)
+        )
+    )

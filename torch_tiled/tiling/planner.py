@@ -60,7 +60,7 @@ class _Footprint(NamedTuple):
     max_count: int
     scratch_bytes_each: int
 
-    def count(self, lengths: Sequence[int]) -> int:  # type: ignore[override]
+    def size(self, lengths: Sequence[int]) -> int:
         return self.factor * math.prod([lengths[axis] for axis in self.axes])
 
 
@@ -108,7 +108,7 @@ def _obstacle_to_one_tile(job: Job, limits: Limits, footprints: list[_Footprint]
     extents = [axis.extent for axis in job.axes]
     scratch = 0
     for footprint in footprints[: len(footprints) - len(job.bounds)]:
-        count = footprint.count(extents)
+        count = footprint.size(extents)
         if count > footprint.max_count:
             return f"a tensor of {count:,} elements is over the limit of {footprint.max_count:,}"
         scratch += count * footprint.scratch_bytes_each
@@ -158,7 +158,7 @@ def require_tiling(op: str, job: Job, limits: Limits) -> Tiling:
             f"{op}: the smallest tile needs {needed:,} bytes of scratch, but memory_budget is "
             f"{limits.budget:,}. Raise it with torch_tiled.config(memory_budget=...)."
         )
-    elements = max(footprint.count(smallest) for footprint in footprints)
+    elements = max(footprint.size(smallest) for footprint in footprints)
     raise ValueError(
         f"{op}: the smallest tile has {elements:,} elements, which is over the device's limits "
         f"(max_elements is {limits.max_elements:,}). Use a smaller input, or raise the limits "

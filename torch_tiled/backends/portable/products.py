@@ -5,7 +5,7 @@ import math
 import torch
 
 from torch_tiled.backends.contraction import Contraction, ProductAxes
-from torch_tiled.backends.dtypes import accumulation_dtype
+from torch_tiled.backends.dtypes import accumulation_dtype, has_fast_gemm
 from torch_tiled.tiling import Input, Job, Output, Tile, fits
 
 
@@ -15,18 +15,11 @@ def multiply(product: Contraction) -> Job:
     # A half-precision GEMM sums in float32 itself, but rounds each partial result it returns.
     is_one_sum = product.addend is None and product.alpha == 1
     is_uniform = product.a.dtype == product.b.dtype == dtype
-    if wide != dtype and is_one_sum and is_uniform and _has_fast_gemm(product.device, dtype):
+    if wide != dtype and is_one_sum and is_uniform and has_fast_gemm(product.device, dtype):
         job = _multiply_in(dtype, product, ProductAxes(product, whole_inner=True))
         if fits(job):
             return job
     return _multiply_in(wide, product, ProductAxes(product))
-
-
-def _has_fast_gemm(device: torch.device, dtype: torch.dtype) -> bool:
-    if device.type != "cpu":
-        return True
-    has_instructions = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
-    return dtype == torch.bfloat16 and has_instructions and torch.backends.mkldnn.enabled
 
 
 def _multiply_in(dtype: torch.dtype, product: Contraction, axes: ProductAxes) -> Job:

@@ -1,0 +1,229 @@
+// out = beta * addend + alpha * a @ b, summed in float32. Half types are widened as they are packed
+// and rounded as they are stored, which a BLAS could only do in passes of their own.
+#include "cpu/kernel.h"
+
+namespace torch_tiled::cpu::TORCH_TILED_LEVEL {
+namespace {
+
+// A patch of the result stays in registers, a strip of `a` in L1, and a block of `b` in L2.
+constexpr int kPatchRows = 6;
+constexpr int kPatchVectors = kVectorRegisters / 8;
+constexpr int kPatchColumns = kPatchVectors * kLanes;
+constexpr int64_t kBlockDepth = 256;
+constexpr int64_t kBlockColumns = 512;
+constexpr int64_t kBlockRows = 128 * kPatchRows;
+
+using Patch = Floats[kPatchRows][kPatchVectors];
+
+template <typename T>
+struct Matrix {
+  T* start;
+  int64_t row_stride;
+  int64_t column_stride;
+
+  static Matrix of(const TensorView& view, int64_t batch) {
+    if (!view.defined()) return {};
+    // A dimension of length 1 is broadcast.
+    const auto stride = [&](int dim) { return view.sizes[dim] == 1 ? 0 : view.strides[dim]; };
+    return {view.data<T>() + batch * stride(0), stride(1), stride(2)};
+  }
+  T* at(int64_t row, int64_t column) const {
+    return start + row * row_stride + column * column_stride;
+  }
+  Matrix from(int64_t row, int64_t column) const {
+    return {start ? at(row, column) : nullptr, row_stride, column_stride};
+  }
+};
+
+struct Workspace {
+  float* strip;     // kPatchRows rows of kBlockDepth.
+  float* panels;    // For each kPatchColumns columns of `b`, their rows one after another.
+  Patch* partials;  // A block's sums so far, if the inner dimension takes several passes.
+
+  Workspace(Scratch& scratch, int64_t inner)
+      : strip(scratch.take<float>(kPatchRows * kBlockDepth)),
+        panels(scratch.take<float>(min(inner, kBlockDepth) * kBlockColumns)),
+        partials(scratch.take<Patch>(
+            inner > kBlockDepth ? kBlockRows / kPatchRows * (kBlockColumns / kPatchColumns) : 0)) {}
+};
+
+template <typename T>
+void pack_strip(Matrix<T> a, int64_t rows, int64_t depth, float* strip) {
+  for (int row = 0; row < kPatchRows; ++row) {
+    for (int64_t k = 0; k < depth; k += kLanes) {
+      store(strip + row * kBlockDepth + k,
+            row < rows ? load_some(a.at(row, k), depth - k, a.column_stride) : Floats{});
+    }
+  }
+}
+
+template <typename T>
+void pack_panels(Matrix<T> b, int64_t depth, int64_t columns, float* panels) {
+  const int64_t padded = round_up(columns, kPatchColumns);
+  const auto place = [&](int64_t k, int64_t column) {
+    const int64_t within = column % kPatchColumns;
+    return panels + (column - within) * depth + k * kPatchColumns + within;
+  };
+  const auto load_or_zero = [&](int64_t k, int64_t column, int64_t count, int64_t stride) {
+    return column < columns ? load_some(b.at(k, column), count, stride) : Floats{};
+  };
+  if (b.row_stride != 1) {
+    for (int64_t k = 0; k < depth; ++k) {
+      for (int64_t column = 0; column < padded; column += kLanes) {
+        store(place(k, column), load_or_zero(k, column, columns - column, b.column_stride));
+      }
+    }
+    return;
+  }
+  for (int64_t column = 0; column < padded; column += kLanes) {
+    for (int64_t k = 0; k < depth; k += kLanes) {
+      Floats square[kLanes];
+      for (int i = 0; i < kLanes; ++i) square[i] = load_or_zero(k, column + i, depth - k, 1);
+      transpose(square);
+      for (int i = 0; i < min<int64_t>(kLanes, depth - k); ++i) {
+        store(place(k + i, column), square[i]);
+      }
+    }
+  }
+}
+
+template <typename Body>
+TORCH_TILED_INLINE void for_each_vector(const Body& body) {
+#pragma GCC unroll 6
+  for (int row = 0; row < kPatchRows; ++row) {
+#pragma GCC unroll 4
+    for (int vector = 0; vector < kPatchVectors; ++vector) body(row, vector);
+  }
+}
+
+TORCH_TILED_INLINE void multiply_patch(const float* strip, const float* panel, int64_t depth,
+                                       Patch& sums) {
+#pragma GCC unroll 2
+  for (int64_t k = 0; k < depth; ++k) {
+    for_each_vector([&](int row, int vector) {
+      sums[row][vector] = fma(splat(strip[row * kBlockDepth + k]),
+                              load(panel + k * kPatchColumns + vector * kLanes), sums[row][vector]);
+    });
+  }
+}
+
+template <typename T>
+struct Block {
+  Matrix<T> a, b, addend, out;
+  int64_t rows, columns, inner;
+  float alpha, beta;
+
+  void multiply(const Workspace& workspace) const {
+    for (int64_t k = 0; k < inner; k += kBlockDepth) {
+      const int64_t depth = min(kBlockDepth, inner - k);
+      pack_panels(b.from(k, 0), depth, columns, workspace.panels);
+      Patch* partial = workspace.partials;
+      for (int64_t row = 0; row < rows; row += kPatchRows) {
+        pack_strip(a.from(row, k), rows - row, depth, workspace.strip);
+        for (int64_t column = 0; column < columns; column += kPatchColumns) {
+          Patch sums = {};
+          multiply_patch(workspace.strip, workspace.panels + column * depth, depth, sums);
+          if (k > 0) for_each_vector([&](int r, int v) { sums[r][v] += (*partial)[r][v]; });
+          if (k + depth < inner) {
+            for_each_vector([&](int r, int v) { (*partial)[r][v] = sums[r][v]; });
+          } else {
+            finish(sums, row, column);
+          }
+          if (inner > kBlockDepth) ++partial;
+        }
+      }
+    }
+  }
+
+  TORCH_TILED_INLINE void finish(const Patch& sums, int64_t row, int64_t column) const {
+    const bool is_whole = row + kPatchRows <= rows && column + kPatchColumns <= columns;
+    if (is_whole && out.column_stride == 1 && !addend.start) {
+      T* const corner = out.at(row, column);
+      const int64_t stride = out.row_stride;
+      const Floats scale = splat(alpha);
+      for_each_vector(
+          [&](int r, int v) { store(corner + r * stride + v * kLanes, scale * sums[r][v]); });
+      return;
+    }
+    Patch spilled;  // Indexing `sums` with a variable would keep it out of registers.
+    for_each_vector([&](int r, int v) { spilled[r][v] = sums[r][v]; });
+    finish_any(spilled, row, column);
+  }
+
+  void finish_any(const Patch& sums, int64_t row, int64_t column) const {
+    for (int r = 0; r < kPatchRows && row + r < rows; ++r) {
+      for (int v = 0; v < kPatchVectors && column + v * kLanes < columns; ++v) {
+        const int64_t first = column + v * kLanes, count = columns - first;
+        Floats values = alpha * sums[r][v];
+        if (addend.start) {
+          values += beta * load_some(addend.at(row + r, first), count, addend.column_stride);
+        }
+        store_some(out.at(row + r, first), values, count, out.column_stride);
+      }
+    }
+  }
+};
+
+int64_t multiply_scratch_bytes_each(int64_t inner) {
+  Scratch measure;
+  Workspace(measure, inner);
+  return measure.bytes();
+}
+
+// All are 3-D and of one dtype; `addend` may be None. `scratch` has a row for each worker.
+void multiply(const TensorView& a, const TensorView& b, const TensorView& addend,
+              const TensorView& out, double alpha, double beta, const TensorView& scratch) {
+  require(a.dims == 3 && b.dims == 3 && out.dims == 3 && scratch.dims == 2, "wrong ranks");
+  require(a.dtype == out.dtype && b.dtype == out.dtype, "the dtypes differ");
+  require(!addend.defined() || (addend.dims == 3 && addend.dtype == out.dtype), "wrong addend");
+  const int64_t rows = out.sizes[1], columns = out.sizes[2], inner = a.sizes[2];
+  require(a.sizes[1] == rows && b.sizes[2] == columns && b.sizes[1] == inner, "shapes differ");
+  require(inner > 0, "the inner dimension is empty");
+  if (out.numel() == 0) return;
+
+  const int64_t workers = scratch.sizes[0];
+  const int64_t across = divide_up(columns, kBlockColumns);
+  // Shorter blocks pack `b` more often, but leave no thread idle.
+  const int64_t wanted = min(divide_up(2 * workers, out.sizes[0] * across), divide_up(rows, 48));
+  const int64_t block_rows =
+      round_up(divide_up(rows, max(wanted, divide_up(rows, kBlockRows))), kPatchRows);
+  const int64_t block_columns = round_up(divide_up(columns, across), kPatchColumns);
+  const int64_t down = divide_up(rows, block_rows);
+
+  visit_float(out.dtype, [&]<typename T>(T) {
+    parallel_tasks(out.sizes[0] * across * down, workers, [&](int64_t task, int64_t worker) {
+      // Neighbouring tasks take different rows, so that threads do not fault in the same pages.
+      const int64_t row = task % down * block_rows, batch = task / down / across;
+      const int64_t column = task / down % across * block_columns;
+      if (column >= columns) return;
+      char* const bytes = scratch.data<char>() + worker * scratch.strides[0];
+      Scratch own(TensorView{bytes, scratch.dtype, 1, {scratch.sizes[1]}, {scratch.strides[1]}});
+      const Block<T> block{Matrix<T>::of(a, batch).from(row, 0),
+                           Matrix<T>::of(b, batch).from(0, column),
+                           Matrix<T>::of(addend, batch).from(row, column),
+                           Matrix<T>::of(out, batch).from(row, column),
+                           min(block_rows, rows - row),
+                           min(block_columns, columns - column),
+                           inner,
+                           static_cast<float>(alpha),
+                           static_cast<float>(beta)};
+      block.multiply(Workspace(own, inner));
+    });
+  });
+}
+
+bool is_amd() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
+}  // namespace
+
+TORCH_TILED_KERNEL(multiply_scratch_bytes_each);
+TORCH_TILED_KERNEL(multiply);
+TORCH_TILED_KERNEL(is_amd);
+
+}  // namespace torch_tiled::cpu::TORCH_TILED_LEVEL

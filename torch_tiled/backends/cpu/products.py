@@ -1,0 +1,59 @@
+"""Matrix products on our own kernel, for the cases in which torch's BLAS leaves speed unused."""
+
+import sys
+
+import torch
+
+from torch_tiled import native
+from torch_tiled.backends.contraction import Contraction, ProductAxes
+from torch_tiled.backends.dtypes import HALF_TYPES, has_fast_gemm
+from torch_tiled.tiling import Input, Job, Output, Tile
+
+# Below these, packing the operands costs more than the kernel gains.
+_LEAST_SIDE, _LEAST_WORK = 48, 2**21
+
+
+def multiply(product: Contraction) -> Job | None:
+    if not _is_faster_than_blas(product):
+        return None
+    axes = ProductAxes(product, whole_inner=True)
+    a, b = Input(product.a, axes.of_a), Input(product.b, axes.of_b)
+    addend = None if product.addend is None else Input(product.addend, axes.of_out)
+    out = Output(product.out, axes.of_out, is_also_input=product.is_in_place)
+    workers = torch.get_num_threads()
+    bytes_each = native.run("multiply_scratch_bytes_each", product.a.shape[-1])
+
+    def kernel(tile: Tile) -> None:
+        scratch = torch.empty(workers, bytes_each, dtype=torch.uint8, device="cpu")
+        added = None if addend is None else tile.read(addend)
+        tensors = tile.read(a), tile.read(b), added, tile.write(out)
+        native.run("multiply", *tensors, product.alpha, product.beta, scratch)
+
+    return Job(
+        route="cpu",
+        device=product.device,
+        axes=axes.all,
+        operands=[a, b, out] if addend is None else [a, b, addend, out],
+        bounds=axes.bounds,
+        kernel=kernel,
+        native=True,
+        fixed_scratch_bytes=workers * bytes_each,
+    )
+
+
+def _is_faster_than_blas(product: Contraction) -> bool:
+    dtype = product.out.dtype
+    tensors = [each for each in (product.a, product.b, product.addend) if each is not None]
+    if not product.is_plain_bmm or any(tensor.dtype != dtype for tensor in tensors):
+        return False
+    _, rows, columns = product.out.shape
+    if min(rows, columns) < _LEAST_SIDE or product.a.numel() * columns < _LEAST_WORK:
+        return False
+    # Apple's matrix units are reachable only through Accelerate.
+    if sys.platform == "darwin" or native.simd_level() == "baseline":
+        return False
+    if dtype in HALF_TYPES:
+        return not has_fast_gemm(product.device, dtype)
+    # MKL does not use AVX-512 on AMD's processors.
+    is_held_back = torch.backends.mkl.is_available() and native.run("is_amd")
+    return dtype == torch.float32 and is_held_back and native.simd_level() == "avx512"
