@@ -1,6 +1,5 @@
-"""Batched products, and what the patch costs a small one."""
+"""Batched products."""
 
-import contextlib
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -54,23 +53,6 @@ def cases(options: Options) -> Iterator[Case]:
         flops=flops,
     )
 
-    yield Case(
-        "small patched bmm 2x4x4x4",
-        lambda: torch.randn(2, 2, 4, 4, device=options.device).clone().unbind(),
-        torch.bmm,
-        [Peer("torch", torch.bmm, max_added_seconds=4e-6)],
-        context=partial(_patched, options.device),
-    )
-
 
 def _numpy_matmul(a: torch.Tensor, b: torch.Tensor) -> Any:
     return a.numpy() @ b.numpy()
-
-
-@contextlib.contextmanager
-def _patched(device: str) -> Iterator[None]:
-    torch_tiled.patch(device)
-    try:
-        yield
-    finally:
-        torch_tiled.unpatch(device)

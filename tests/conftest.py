@@ -7,6 +7,8 @@ from tests.support import simulated_mps
 # Before any test imports torch_tiled, so that the bare import finds the device and patches it.
 simulated_mps.load()
 
+pytest_plugins = ["tests.support.simd"]
+
 settings.register_profile(
     "repeatable",
     derandomize=True,

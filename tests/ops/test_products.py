@@ -9,7 +9,6 @@ from torch.testing import assert_close
 
 import torch_tiled
 from tests.support import opinfo, simulated_mps
-from tests.support.simd import simd_level  # noqa: F401
 from tests.support.tiling import expect_tiling, tiny
 from torch_tiled.backends.cpu import products as cpu
 

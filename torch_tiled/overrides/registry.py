@@ -63,7 +63,9 @@ class Switch:
 _library = torch.library.Library("aten", "IMPL")
 
 
-def install(entry: Override, device: str, switch: Switch) -> None:
+def install(
+    entry: Override, device: str, switch: Switch, library: torch.library.Library = _library
+) -> None:
     backend = DISPATCH_KEYS[device]
     keys = [backend, f"Autograd{backend}"] if entry.differentiable else [backend]
     for overload in entry.overloads:
@@ -75,7 +77,7 @@ def install(entry: Override, device: str, switch: Switch) -> None:
             kernel = _guard(entry, switch, original, below_autograd=key == backend)
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered")
-                _library.impl(overload, kernel, key, with_keyset=True, allow_override=True)
+                library.impl(overload, kernel, key, with_keyset=True, allow_override=True)
 
 
 def _exists(overload: str) -> bool:

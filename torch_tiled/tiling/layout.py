@@ -64,6 +64,7 @@ def is_same_view(first: Tensor, second: Tensor) -> bool:
     """Whether both name the same elements in the same order."""
     return (
         first.device == second.device
+        and not first.is_meta
         and first.data_ptr() == second.data_ptr()
         and first.shape == second.shape
         and all(

@@ -27,7 +27,7 @@ def multiply(product: Contraction) -> Job | None:
         scratch = torch.empty(workers, bytes_each, dtype=torch.uint8, device="cpu")
         added = None if addend is None else tile.read(addend)
         tensors = tile.read(a), tile.read(b), added, tile.write(out)
-        native.run("multiply", *tensors, product.alpha, product.beta, scratch)
+        native.run("multiply", *tensors, product.alpha.real, product.beta.real, scratch)
 
     return Job(
         route="cpu",
