@@ -3,6 +3,8 @@
 import torch
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
+FLOAT_TYPES = (torch.float32, torch.float64, *HALF_TYPES)
+INTEGER_TYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -18,6 +18,7 @@ class _SumTo(Primitive):
     """`(scale * tensor).sum_to_size(shape).to(dtype)`."""
 
     schema = "(str op, Tensor tensor, SymInt[] shape, Scalar scale, ScalarType dtype) -> Tensor"
+    takes_out = True
 
     @staticmethod
     def result(

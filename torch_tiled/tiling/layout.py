@@ -60,6 +60,14 @@ def coalesce(tensors: Sequence[Tensor], start: int = 0, stop: int | None = None)
     return views
 
 
+def as_bag(tensor: Tensor) -> Tensor:
+    """A view of the values for work that ignores their order: unexpanded, in few dimensions."""
+    if tensor.numel() <= 1 or tensor.is_contiguous():
+        return tensor.view(-1)
+    values = unexpanded(tensor)
+    return coalesce([values.permute(storage_order(values))])[0]
+
+
 def is_same_view(first: Tensor, second: Tensor) -> bool:
     """Whether both name the same elements in the same order."""
     return (

@@ -89,12 +89,18 @@ def _footprints(job: Job, limits: Limits, *, whole: bool) -> list[_Footprint]:
     return footprints
 
 
+def _points(job: Job, lengths: Sequence[int]) -> int:
+    """The volume of a tile, along the axes that take time."""
+    pairs = zip(job.axes, lengths, strict=True)
+    return math.prod([length for axis, length in pairs if axis not in job.untimed])
+
+
 def _most_points(job: Job) -> int:
     """The volume of a tile that runs for a fraction of a second."""
     work = _TILE_WORK.get(job.device.type, _TILE_WORK["mps"])
     if job.device.type == "cpu":
         work *= torch.get_num_threads()
-    smallest_tile = math.prod([min(axis.least, axis.extent) for axis in job.axes])
+    smallest_tile = _points(job, [min(axis.least, axis.extent) for axis in job.axes])
     return min(max(work // job.cost, smallest_tile, 1), UNLIMITED)
 
 
@@ -119,7 +125,7 @@ def _obstacle_to_one_tile(job: Job, limits: Limits, footprints: list[_Footprint]
         return (
             f"{format_bytes(scratch)} of scratch is over the {format_bytes(limits.budget)} budget"
         )
-    if math.prod(extents) > _most_points(job):
+    if _points(job, extents) > _most_points(job):
         return "one tile would run too long to be interrupted"
     if any(axis.extent > max(axis.most, axis.least) for axis in job.axes):
         return "the kernel takes smaller tiles"
@@ -131,7 +137,8 @@ def _obstacle_to_one_tile(job: Job, limits: Limits, footprints: list[_Footprint]
 def _cut(job: Job, limits: Limits, budget: int, most_points: int) -> Tiling | None:
     axes = [(a.extent, a.least, a.efficient, a.most, a.granule) for a in job.axes]
     footprints = _footprints(job, limits, whole=False)
-    footprints.append(_Footprint(list(range(len(axes))), 1, most_points, 0))
+    timed = [index for index, axis in enumerate(job.axes) if axis not in job.untimed]
+    footprints.append(_Footprint(timed, 1, most_points, 0))
     found = _C.choose_tiling(axes, footprints, budget)
     return found and Tiling(*found)
 
@@ -168,7 +175,7 @@ def require_tiling(op: str, job: Job, limits: Limits) -> Tiling:
 
 def shrink_tiling(job: Job, limits: Limits, tiling: Tiling) -> Tiling | None:
     """A tiling with about half the scratch and volume, or None if there is no smaller one."""
-    points = max(math.prod(tiling.lengths) // 2, 1)
+    points = max(_points(job, tiling.lengths) // 2, 1)
     budget = (tiling.scratch_bytes + job.fixed_scratch_bytes) // 2
     smaller = _cut(job, limits, budget, points) or _cut(job, limits, limits.budget, points)
     return smaller if smaller and smaller.lengths != tiling.lengths else None

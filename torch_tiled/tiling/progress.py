@@ -13,7 +13,7 @@ _PATIENCE_SECONDS = 2.0
 class Progress:
     """Counts work, and opens a bar once it is due. An op inside another shows none of its own."""
 
-    def __init__(self, label: str, total: int) -> None:
+    def __init__(self, label: str, total: int | None) -> None:
         self._label = label
         self._total = total
         self._completed = 0
@@ -47,7 +47,8 @@ class Progress:
         return None if state.via_patch else time.monotonic() + _PATIENCE_SECONDS
 
     def _show(self) -> None:
-        done = min(self._completed + self._stepped, self._total)
+        done = self._completed + self._stepped
+        done = done if self._total is None else min(done, self._total)
         if self._bar is None:
             if self._due is None or time.monotonic() < self._due or done == self._total:
                 return
@@ -63,6 +64,8 @@ class Progress:
 
         state.showing_progress = True
         shape = "{desc} {percentage:3.0f}%|{bar}| {remaining} left"
+        if self._total is None:
+            shape = "{desc} {n} done in {elapsed}"
         self._bar = tqdm(
             desc=self._label, total=self._total, initial=done, leave=False, bar_format=shape
         )

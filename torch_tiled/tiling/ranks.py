@@ -28,6 +28,12 @@ def gather_tensors(tensor: Tensor, group: Group) -> list[Tensor]:
     return [each.to(tensor.device) for each in gathered]
 
 
+def sum_tensors(tensor: Tensor, group: Group) -> Tensor:
+    """Replaces each rank's `tensor`, which must not be on MPS, by the sum of them all."""
+    dist.all_reduce(tensor, group=group)
+    return tensor
+
+
 @contextmanager
 def failing_together(group: Group | None) -> Iterator[None]:
     """If the block raises on any rank it raises on all, so that none waits in a collective."""
