@@ -5,6 +5,7 @@ every other name and submodule is internal.
 """
 
 from torch_tiled import overrides as _overrides
+from torch_tiled import quant
 from torch_tiled.errors import ResultTooLargeError
 from torch_tiled.explanation import explain
 from torch_tiled.ops.products import addmm, baddbmm, bmm, iter_bmm, linear, matmul, mm
@@ -27,6 +28,7 @@ __all__ = [
     "matmul",
     "mm",
     "patch",
+    "quant",
     "stats",
     "unpatch",
 ]
