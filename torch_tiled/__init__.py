@@ -8,6 +8,7 @@ from torch_tiled import overrides as _overrides
 from torch_tiled import quant
 from torch_tiled.errors import ResultTooLargeError
 from torch_tiled.explanation import explain
+from torch_tiled.ops.distances import cdist, iter_cdist
 from torch_tiled.ops.products import addmm, baddbmm, bmm, iter_bmm, linear, matmul, mm
 from torch_tiled.overrides import is_patched, patch, unpatch
 from torch_tiled.settings import config
@@ -20,10 +21,12 @@ __all__ = [
     "addmm",
     "baddbmm",
     "bmm",
+    "cdist",
     "config",
     "explain",
     "is_patched",
     "iter_bmm",
+    "iter_cdist",
     "linear",
     "matmul",
     "mm",

@@ -1,0 +1,66 @@
+"""The p-norm along the last dimension, and its derivatives, at any magnitude that floats hold."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def norm_(differences: Tensor, p: float) -> Tensor:
+    """The norms. It overwrites its argument, and holds up to three tensors of the result's size."""
+    sizes = differences.abs_()
+    if p == 0:
+        return sizes.ceil_().clamp_(max=1).sum(-1)
+    if p == 1:
+        return sizes.sum(-1)
+    largest = sizes.amax(-1)
+    if p == math.inf:
+        return largest
+    # Powers of ratios to the largest neither overflow nor, where they matter, underflow.
+    scale = _zero_as_one_(largest.nan_to_num_(nan=1.0, posinf=1.0))
+    total = _power_(sizes.div_(scale.unsqueeze(-1)), p).sum(-1)
+    return _power_(total, 1 / p).mul_(scale)
+
+
+def norm_gradient_(differences: Tensor, norms: Tensor | None, p: float) -> Tensor:
+    """The derivative of each norm by each difference: 0 where a difference is 0.
+
+    It may overwrite `differences`, and holds up to two more tensors of their size. For p=1 it
+    needs no norms.
+    """
+    if norms is None or p == 1:
+        return differences.sign_()
+    norms = norms.unsqueeze(-1)
+    if p == 2:
+        return differences.div_(_zero_as_one_(norms.clone()))
+    signs = differences.sign()
+    sizes = differences.abs_()
+    if p == math.inf:
+        return signs.mul_(sizes == norms)
+    return _ratio_power_(sizes, norms, p - 1).mul_(signs)
+
+
+def norm_curvature_(differences: Tensor, directions: Tensor, p: float) -> Tensor:
+    """Each norm's Hessian times a direction, for 0 < p < inf. It overwrites `differences`."""
+    norms = norm_(differences.clone(), p)
+    gradient = norm_gradient_(differences.clone(), norms, p)
+    norms = norms.unsqueeze(-1)
+    along_gradient = gradient.mul_((gradient * directions).sum(-1, keepdim=True))
+    if p == 2:
+        diagonal = differences.copy_(directions)
+    else:
+        diagonal = _ratio_power_(differences.abs_(), norms, p - 2).mul_(directions)
+    return diagonal.sub_(along_gradient).mul_(p - 1).div_(norms).masked_fill_(norms == 0, 0)
+
+
+def _zero_as_one_(values: Tensor) -> Tensor:
+    return values.masked_fill_(values == 0, 1)
+
+
+def _power_(values: Tensor, exponent: float) -> Tensor:
+    return values.pow_(min(exponent, torch.finfo(values.dtype).max))
+
+
+def _ratio_power_(sizes: Tensor, norms: Tensor, exponent: float) -> Tensor:
+    is_zero = sizes == 0
+    return _power_(sizes.div_(norms), exponent).masked_fill_(is_zero, 0)

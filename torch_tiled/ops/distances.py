@@ -1,0 +1,300 @@
+"""Pairwise distances with torch's signature, and their first and second derivatives."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_tiled.backends.dtypes import HALF_TYPES
+from torch_tiled.backends.pairs import (
+    AUTOMATIC,
+    COMPUTE_MODES,
+    UNCHECKED_PRODUCTS,
+    Pairs,
+    align_batches,
+)
+from torch_tiled.backends.portable import distances as portable
+from torch_tiled.backends.portable import sums
+from torch_tiled.backends.routes import Routes
+from torch_tiled.ops import checks
+from torch_tiled.ops.primitive import Primitive, Result, define, samples_first
+from torch_tiled.ops.streaming import Index, iter_matrices
+from torch_tiled.ops.sums import autocast
+from torch_tiled.tiling import device_of, run
+
+_DISTANCES = Routes(portable=portable.distances)
+_GRADIENT = Routes(portable=portable.gradient)
+_SLOPES = Routes(portable=portable.slopes)
+_CURVATURE = Routes(portable=portable.curvature)
+
+_BACKWARD = "cdist_backward"
+
+
+def _compute(
+    routes: Routes,
+    op: str,
+    x1: Tensor,
+    x2: Tensor,
+    p: float,
+    others: Sequence[Tensor | None],
+    out: Tensor,
+    *,
+    compute_mode: str = AUTOMATIC,
+    is_zero: bool = False,
+) -> None:
+    device = device_of(x1)
+    if is_zero or x1.numel() == 0 or x2.numel() == 0:
+        if out.numel():
+            run(op, sums.sum_to(x1.new_zeros(()).expand(out.shape), out, 1))
+        return
+    x1, x2, *rest = align_batches([x1, x2, *others], out)
+    routes.run(op, device, Pairs(x1, x2, p, compute_mode), *rest)
+
+
+def _one_for_each_pair(op: str, x1: Tensor, x2: Tensor, *others: Any) -> Result:
+    batch = checks.broadcast(op, x1.shape[:-2], x2.shape[:-2])
+    return Result([*batch, x1.shape[-2], x2.shape[-2]], x1.dtype)
+
+
+def _like_x1(op: str, x1: Tensor, *others: Any) -> Result:
+    return Result(x1.shape, x1.dtype)
+
+
+def _over_samples(
+    call: Callable[..., Tensor], count: int, in_dims: Sequence[Any], arguments: Sequence[Any]
+) -> Tensor:
+    """The vmap rule of every primitive here: the samples are one more batch dimension."""
+    given = list(zip(arguments, in_dims, strict=True))
+    rank = max(each.dim() - (dim is not None) for each, dim in given if isinstance(each, Tensor))
+
+    def batched(tensor: Tensor, dim: int | None) -> Tensor:
+        return samples_first(tensor, dim, rank).expand(count, *[-1] * rank)
+
+    return call(*(batched(each, dim) if isinstance(each, Tensor) else each for each, dim in given))
+
+
+def _over_samples_like_x1(
+    call: Callable[..., Tensor], count: int, in_dims: Sequence[Any], arguments: Sequence[Any]
+) -> Tensor:
+    shape = [length for dim, length in enumerate(arguments[1].shape) if dim != in_dims[1]]
+    return _over_samples(call, count, in_dims, arguments).view(count, *shape)
+
+
+def _standing_still(points: Tensor) -> Tensor:
+    return torch.zeros((), dtype=points.dtype, device=points.device).expand(points.shape)
+
+
+def _gradients(
+    wanted: Sequence[bool], x1: Tensor, x2: Tensor, p: float, grad: Tensor, known: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """Distance is symmetric, so the gradient of x2 is that of x1 with the roles swapped."""
+    flipped = None if known is None else known.mT
+    return (
+        _gradient(_BACKWARD, x1, x2, p, grad, known) if wanted[0] else None,
+        _gradient(_BACKWARD, x2, x1, p, grad.mT, flipped) if wanted[1] else None,
+    )
+
+
+def _curvatures(
+    wanted: Sequence[bool], x1: Tensor, x2: Tensor, p: float, grad: Tensor, v1: Tensor, v2: Tensor
+) -> tuple[Tensor | None, Tensor | None]:
+    return (
+        _curvature(_BACKWARD, x1, x2, p, grad, v1, v2) if wanted[0] else None,
+        _curvature(_BACKWARD, x2, x1, p, grad.mT, v2, v1) if wanted[1] else None,
+    )
+
+
+class _Distances(Primitive):
+    schema = "(str op, Tensor x1, Tensor x2, float p, str compute_mode) -> Tensor"
+    takes_out = True
+    result = staticmethod(_one_for_each_pair)
+
+    @staticmethod
+    def compute(op: str, x1: Tensor, x2: Tensor, p: float, mode: str, out: Tensor) -> None:
+        _compute(_DISTANCES, op, x1, x2, p, [], out, compute_mode=mode)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.op, x1, x2, ctx.p, mode = inputs
+        # Rounded or unchecked distances would spoil the gradient, which then recomputes them.
+        is_precise = output.dtype not in HALF_TYPES and mode != UNCHECKED_PRODUCTS
+        ctx.save_for_backward(x1, x2, output if is_precise and ctx.p not in (0, 1) else None)
+        ctx.save_for_forward(x1, x2)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x1, x2, known = ctx.saved_tensors
+        known = None if known is None else known.detach()
+        return None, *_gradients(ctx.needs_input_grad[1:3], x1, x2, ctx.p, grad, known), None, None
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, v1: Tensor, v2: Tensor, *others: None) -> Tensor:
+        return _slopes(ctx.op, *ctx.saved_tensors[:2], ctx.p, v1, v2)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[Tensor, int]:
+        return _over_samples(_distances, info.batch_size, in_dims, arguments), 0
+
+
+class _DistanceGradient(Primitive):
+    """The gradient of x1. `known` only saves work: derivatives go through x1 and x2 alone."""
+
+    schema = "(str op, Tensor x1, Tensor x2, float p, Tensor grad, Tensor? known) -> Tensor"
+    result = staticmethod(_like_x1)
+
+    @staticmethod
+    def compute(op: str, x1: Tensor, x2: Tensor, p: float, *others: Any, out: Tensor) -> None:
+        _compute(_GRADIENT, op, x1, x2, p, others, out, is_zero=p == 0)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _, x1, x2, ctx.p, grad, _ = inputs
+        ctx.save_for_backward(x1, x2, grad)
+        ctx.save_for_forward(x1, x2, grad)
+
+    @staticmethod
+    def backward(ctx: Any, v1: Tensor) -> tuple[Tensor | None, ...]:
+        x1, x2, grad = ctx.saved_tensors
+        wanted, v2 = ctx.needs_input_grad, _standing_still(x2)
+        of_grad = _slopes(_BACKWARD, x1, x2, ctx.p, v1, v2) if wanted[4] else None
+        return None, *_curvatures(wanted[1:3], x1, x2, ctx.p, grad, v1, v2), None, of_grad, None
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, v1: Tensor, v2: Tensor, __: None, change: Tensor, ___: Any) -> Any:
+        x1, x2, grad = ctx.saved_tensors
+        bend = _curvature(_BACKWARD, x1, x2, ctx.p, grad, v1, v2)
+        return bend + _gradient(_BACKWARD, x1, x2, ctx.p, change, None)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[Tensor, int]:
+        return _over_samples_like_x1(_gradient, info.batch_size, in_dims, arguments), 0
+
+
+class _DistanceSlopes(Primitive):
+    """How fast the distances change when x1 moves along v1 and x2 along v2."""
+
+    schema = "(str op, Tensor x1, Tensor x2, float p, Tensor v1, Tensor v2) -> Tensor"
+    result = staticmethod(_one_for_each_pair)
+
+    @staticmethod
+    def compute(op: str, x1: Tensor, x2: Tensor, p: float, *others: Tensor, out: Tensor) -> None:
+        _compute(_SLOPES, op, x1, x2, p, others, out, is_zero=p == 0)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _, x1, x2, ctx.p, v1, v2 = inputs
+        ctx.save_for_backward(x1, x2, v1, v2)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x1, x2, v1, v2 = ctx.saved_tensors
+        of_points = _curvatures(ctx.needs_input_grad[1:3], x1, x2, ctx.p, grad, v1, v2)
+        of_directions = _gradients(ctx.needs_input_grad[4:6], x1, x2, ctx.p, grad, None)
+        return None, *of_points, None, *of_directions
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[Tensor, int]:
+        return _over_samples(_slopes, info.batch_size, in_dims, arguments), 0
+
+
+class _DistanceCurvature(Primitive):
+    """How fast the gradient of x1 changes when x1 moves along v1 and x2 along v2."""
+
+    schema = "(str op, Tensor x1, Tensor x2, float p, Tensor grad, Tensor v1, Tensor v2) -> Tensor"
+    result = staticmethod(_like_x1)
+
+    @staticmethod
+    def compute(op: str, x1: Tensor, x2: Tensor, p: float, *others: Tensor, out: Tensor) -> None:
+        _compute(_CURVATURE, op, x1, x2, p, others, out, is_zero=p in (0, 1, math.inf))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> None:
+        raise NotImplementedError(
+            "cdist: derivatives beyond the second are not implemented. For a Hessian-vector "
+            "product, use torch.autograd.functional.vhp, or torch.func.jvp of torch.func.grad."
+        )
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[Tensor, int]:
+        return _over_samples_like_x1(_curvature, info.batch_size, in_dims, arguments), 0
+
+
+_distances = define(_Distances)
+_gradient = define(_DistanceGradient)
+_slopes = define(_DistanceSlopes)
+_curvature = define(_DistanceCurvature)
+
+
+def _checked(
+    op: str, x1: Tensor, x2: Tensor, p: Any, *, casts: bool
+) -> tuple[Tensor, Tensor, float]:
+    checks.dense_tensors(op, x1=x1, x2=x2)
+    checks.least_rank(op, 2, x1=x1, x2=x2)
+    checks.same_device(op, x1=x1, x2=x2)
+    if x1.shape[-1] != x2.shape[-1]:
+        raise RuntimeError(
+            f"{op}: x1 and x2 must have the same number of columns, but their shapes are "
+            f"{list(x1.shape)} and {list(x2.shape)}. Put one point in each row."
+        )
+    checks.broadcast(op, x1.shape[:-2], x2.shape[:-2])
+    for name, points in (("x1", x1), ("x2", x2)):
+        if points.dtype not in (torch.float32, torch.float64, *HALF_TYPES):
+            raise RuntimeError(
+                f"{op}: only supports floating-point dtypes of 16 to 64 bits, but {name} is "
+                f"{points.dtype}. Cast it with .float()."
+            )
+    if isinstance(p, Tensor) and p.dim() == 0:
+        p = p.item()
+    if isinstance(p, (Tensor, complex)) or not hasattr(p, "real"):
+        raise TypeError(f"{op}: p must be a real number, but got {type(p).__name__}.")
+    if not p >= 0:
+        raise RuntimeError(f"{op}: only supports non-negative p values, but got {p}.")
+    if casts:
+        x1, x2 = autocast(x1, torch.float32), autocast(x2, torch.float32)
+    checks.same_dtype(op, x1=x1, x2=x2)
+    return x1, x2, float(p)
+
+
+def cdist(
+    x1: Tensor,
+    x2: Tensor,
+    p: float = 2.0,
+    compute_mode: str = AUTOMATIC,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`torch.cdist` at any size, and accurate however the points are offset or clustered.
+
+    For float32 and p >= 0.5 every distance is within 1e-5 relative, and identical rows give 0.
+    Only `compute_mode="use_mm_for_euclid_dist"` waives that. `out` may be on another device, or a
+    mapped file.
+    """
+    if compute_mode not in COMPUTE_MODES:
+        raise ValueError(
+            f"cdist: {compute_mode!r} is not a valid value for compute_mode. Use one of "
+            f"{', '.join(COMPUTE_MODES)}."
+        )
+    x1, x2, p = _checked("cdist", x1, x2, p, casts=out is None)
+    return _distances("cdist", x1, x2, p, compute_mode, out=out)
+
+
+def iter_cdist(x1: Tensor, x2: Tensor, p: float = 2.0) -> Iterator[tuple[Index, Tensor]]:
+    """Yields `(index, tile)` with `cdist(x1, x2, p)[index] == tile`, each element once.
+
+    The caller owns each tile. Tiles hold whole rows if one row fits the limits.
+    """
+    x1, x2, p = _checked("iter_cdist", x1, x2, p, casts=True)
+    shape, dtype = _one_for_each_pair("iter_cdist", x1, x2)
+    x1, x2 = (points.expand(*shape[:-2], -1, -1) for points in (x1, x2))
+
+    def compute(index: Index) -> Tensor:
+        *batch, rows, columns = index
+        return _distances("cdist", x1[(*batch, rows)], x2[(*batch, columns)], p, AUTOMATIC)
+
+    return iter_matrices("iter_cdist", shape, dtype, device_of(x1), compute)
