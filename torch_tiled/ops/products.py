@@ -1,6 +1,6 @@
 """Matrix products with torch's signatures, all through one broadcasting primitive."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -88,7 +88,7 @@ class _Product(Primitive):
         return result.view(info.batch_size, *batch, *result.shape[-2:]), 0
 
 
-_product = define(_Product)
+_product: Callable[..., Tensor] = define(_Product)
 
 
 def _gradient_of_right(op: str, a: Tensor, b: Tensor, grad: Tensor, alpha: Scalar) -> Tensor:

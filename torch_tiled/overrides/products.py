@@ -11,6 +11,25 @@ from torch_tiled.overrides.registry import override
 from torch_tiled.tiling import Limits, layout, limits_for
 
 
+def _is_safe(
+    a: Tensor, b: Tensor, count: int, rows: int, inner: int, columns: int, out: Tensor | None
+) -> bool:
+    """Whether torch may run `count` products of this shape. Cheap, sufficient tests come first."""
+    limits = limits_for(a.device)
+    elements = count * rows * columns
+    if elements > limits.safe_count and not limits.holds(elements, a.itemsize):
+        return False
+    if inner > limits.safe_inner and inner > limits.longest_inner(rows, inner, columns, a.dtype):
+        return False
+    if not limits.restricts_tensors:
+        return True
+    if out is None and 0 not in a.stride() + b.stride():
+        stored = a.untyped_storage().nbytes() + b.untyped_storage().nbytes()
+        if stored + a.numel() + b.numel() <= limits.max_elements:
+            return True
+    return _operands_are_safe(limits, a, b, out)
+
+
 def _operands_are_safe(limits: Limits, a: Tensor, b: Tensor, out: Tensor | None) -> bool:
     if not (limits.admits(a) and limits.admits(b)):
         return False
@@ -18,21 +37,6 @@ def _operands_are_safe(limits: Limits, a: Tensor, b: Tensor, out: Tensor | None)
         return False
     return out is None or (
         limits.admits(out) and (not limits.has_strided_out_fault or layout.is_plain(out))
-    )
-
-
-def _is_safe(
-    a: Tensor, b: Tensor, count: int, rows: int, inner: int, columns: int, out: Tensor | None
-) -> bool:
-    """Whether torch may run `count` products of this shape."""
-    limits = limits_for(a.device)
-    return (
-        limits.holds(count * rows * columns, a.itemsize)
-        and (
-            inner <= limits.safe_inner
-            or inner <= limits.longest_inner(rows, inner, columns, a.dtype)
-        )
-        and (not limits.restricts_tensors or _operands_are_safe(limits, a, b, out))
     )
 
 

@@ -38,6 +38,11 @@ class Limits:
         return min(self.max_inner, _SAFE_COMPLEX_INNER)
 
     @cached_property
+    def safe_count(self) -> int:
+        """A torch kernel may allocate this many elements of any dtype."""
+        return min(self.max_elements, self.max_bytes // torch.complex128.itemsize)
+
+    @cached_property
     def restricts_tensors(self) -> bool:
         """Whether any tensor that exists could be unfit for a torch kernel."""
         return self.max_elements != UNLIMITED or self.needs_plain_views
