@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from torch_tiled.peak_memory import peak_memory
+
 from . import machine
 from .case import Case, Context, Options, Peer
-from .memory import peak_memory
 
 OURS = "torch_tiled"
 SHORTEST_SAMPLE = 0.01  # seconds; a quicker call is looped

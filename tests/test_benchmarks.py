@@ -7,7 +7,7 @@ import torch
 
 from benchmarks import Case, Options, Peer, close, harness, machine
 from benchmarks.__main__ import main
-from benchmarks.memory import peak_memory
+from torch_tiled.peak_memory import peak_memory
 
 QUICK = harness.Effort(repeats=2, seconds=10)
 
