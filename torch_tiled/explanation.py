@@ -1,5 +1,6 @@
 """Rehearses an op up to the point where its main job would run, and returns the plan."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from torch_tiled.tiling import Plan, inside_op
 from torch_tiled.tiling.context import flagged
+from torch_tiled.tiling.devices import default_device
 from torch_tiled.tiling.executor import Rehearsed
 
 
@@ -37,32 +39,35 @@ def explain(
     raise ValueError(f"explain: {function.__name__} has no tiles to plan for these arguments.")
 
 
-def _find(op: str | Callable[..., Any]) -> Callable[..., Any]:
+def known_ops() -> dict[str, Callable[..., Any]]:
+    """The public functions that `explain` takes, by name."""
     import torch_tiled
 
+    modules = (torch_tiled, torch_tiled.quant)
+    exports = {name: getattr(module, name) for module in modules for name in module.__all__}
+    return {name: value for name, value in exports.items() if _is_op(value)}
+
+
+def _find(op: str | Callable[..., Any]) -> Callable[..., Any]:
     name = op if isinstance(op, str) else getattr(op, "__name__", repr(op))
     name = {"scaled_dot_product_attention": "attention"}.get(name, name)
-    known: dict[str, Callable[..., Any]] = {}
-    for module in (torch_tiled, getattr(torch_tiled, "quant", torch_tiled)):
-        exports = {each: getattr(module, each) for each in module.__all__}
-        known |= {each: value for each, value in exports.items() if _is_op(value)}
+    known = known_ops()
     if name not in known:
         raise ValueError(f"explain: {name!r} is not a tiled op; use one of {', '.join(known)}.")
     return known[name]
 
 
 def _is_op(value: Any) -> bool:
+    """A function of the op layers whose first argument is a tensor."""
     layers = ("torch_tiled.ops.", "torch_tiled.quant.")
-    return not isinstance(value, type) and getattr(value, "__module__", "").startswith(layers)
+    if not inspect.isfunction(value) or not value.__module__.startswith(layers):
+        return False
+    parameters = list(inspect.signature(value).parameters.values())
+    return bool(parameters) and parameters[0].annotation is Tensor
 
 
-def _home_of(tensors: list[Tensor]) -> torch.device | str:
-    for tensor in tensors:
-        if not tensor.is_meta:
-            return tensor.device
-    if torch.backends.mps.is_available():
-        return "mps"
-    return "cuda" if torch.cuda.is_available() else "cpu"
+def _home_of(tensors: list[Tensor]) -> torch.device:
+    return next((tensor.device for tensor in tensors if not tensor.is_meta), default_device())
 
 
 def _on_meta(value: Any) -> Any:

@@ -22,6 +22,13 @@ class DeviceFacts:
     name: str | None = None  # Of an Apple GPU.
 
 
+def default_device() -> torch.device:
+    """This machine's GPU, or else its CPU."""
+    if torch.backends.mps.is_available():
+        return torch.device("mps")
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
 @cache
 def facts_for(device: torch.device) -> DeviceFacts:
     """Read once, so that routes do not drift as memory fills."""

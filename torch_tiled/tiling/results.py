@@ -43,7 +43,8 @@ def require_room(op: str, shape: Sequence[int], dtype: torch.dtype, device: torc
     free = devices.free_bytes(device)
     if needed < facts.max_buffer_bytes and needed <= free:
         return
-    room = f"{device.type} has {format_bytes(free)} free of {format_bytes(facts.capacity)}"
+    name = f"{device.type} ({facts.name})" if facts.name else device.type
+    room = f"{name} has {format_bytes(free)} free of {format_bytes(facts.capacity)}"
     if device.type == "mps":
         room += f", and one buffer holds under {format_bytes(facts.max_buffer_bytes)}"
     raise _too_large(op, shape, dtype, room)

@@ -4,9 +4,6 @@ import contextlib
 import hashlib
 import json
 import os
-import signal
-import subprocess
-import sys
 import threading
 import warnings
 from dataclasses import dataclass
@@ -15,15 +12,13 @@ from typing import Literal
 
 import torch
 
-from torch_tiled import _C
+from torch_tiled import _C, isolation
 from torch_tiled.backends.mps import metal, self_check
 from torch_tiled.backends.mps.route import NativeRoute, RouteError, RouteWarning
 from torch_tiled.tiling.devices import facts_for
 
 _PATIENCE_SECONDS = 120.0  # The child imports torch and compiles every variant of a kernel.
-_CHILD_PROGRAM = "from torch_tiled.backends.mps import self_check; self_check.main(name)"
-# Signals that say nothing about the route.
-_SENT_FROM_OUTSIDE = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)
+_CHILD_PROGRAM = "from torch_tiled.backends.mps import self_check; self_check.main({})"
 
 
 @dataclass(frozen=True)
@@ -96,40 +91,22 @@ def _obstacle(route: NativeRoute) -> Verdict | None:
 
 
 def _ask_child(route: NativeRoute) -> Verdict:
-    if not sys.executable or getattr(sys, "frozen", False):  # It would start the app again.
+    if not isolation.is_possible():
         return Verdict("unavailable", "there is no Python interpreter to run the self-check")
-    path = [os.path.abspath(entry) for entry in sys.path]
-    program = f"import sys; sys.path[:] = {path!r}; name = {route.name!r}\n{_CHILD_PROGRAM}"
     # The user's limits could leave the cases no room, and the patch is not under test.
     environment = {k: v for k, v in os.environ.items() if not k.startswith("TORCH_TILED_")}
-    try:
-        child = subprocess.run(
-            [sys.executable, "-c", program],
-            env={**environment, "TORCH_TILED_DEVICES": "none"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_PATIENCE_SECONDS,
-        )
-    except OSError as error:
-        return Verdict("failed", f"its self-check could not start: {error}")
-    except subprocess.TimeoutExpired:
-        verdict = Verdict("failed", f"its self-check hung for {_PATIENCE_SECONDS:g} s")
+    outcome = isolation.run(
+        _CHILD_PROGRAM.format(repr(route.name)),
+        seconds=_PATIENCE_SECONDS,
+        environment={**environment, "TORCH_TILED_DEVICES": "none"},
+    )
+    if outcome.failure is None and self_check.PASSED in outcome.output:
+        verdict = _PASSED
     else:
-        verdict = _verdict_of(child)
-        if -child.returncode in _SENT_FROM_OUTSIDE:
-            return verdict
-    _write_cache(route, verdict)
+        verdict = Verdict("failed", f"its self-check {outcome.failure or 'ended early'}")
+    if not outcome.may_be_chance:
+        _write_cache(route, verdict)
     return verdict
-
-
-def _verdict_of(child: "subprocess.CompletedProcess[str]") -> Verdict:
-    if child.returncode == 0 and self_check.PASSED in child.stdout:
-        return _PASSED
-    ending = f"died ({signal.strsignal(-child.returncode)})" if child.returncode < 0 else "failed"
-    last_words = " ".join(child.stderr.split())[-600:]
-    return Verdict("failed", f"its self-check {ending}" + (last_words and f": {last_words}"))
 
 
 def _cache_file(route: NativeRoute) -> Path:

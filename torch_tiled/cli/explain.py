@@ -1,0 +1,130 @@
+"""Print the plan of one call, for any device, without running it.
+
+Arguments follow the op's Python signature, by position or as NAME=VALUE. A tensor is its shape:
+
+  32x20064x128      contiguous, in --dtype
+  32x20064x128.mT   its transposed view, of shape 32x128x20064
+  4096x4096:bool    in a dtype of its own
+  1000x             one-dimensional (the x is needed only where a number would also do)
+
+examples:
+  python -m torch_tiled explain bmm 32x20064x128 32x128x20064 --device mps
+  python -m torch_tiled explain cdist 21475x64 200000x64 p=1 --memory-budget 256MB
+
+exit codes: 0 with a plan, 1 if the op refuses the call, 2 for wrong usage.
+"""
+
+import argparse
+import ast
+import dataclasses
+import inspect
+import json
+import re
+import sys
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_tiled import config, explanation
+from torch_tiled.tiling.devices import facts_for
+from torch_tiled.units import format_bytes
+
+_TENSOR = re.compile(r"(?P<shape>\d+(?:x\d+)*x?)(?P<transposed>\.m?T)?(?::(?P<dtype>\w+))?")
+_SETTINGS = {
+    "memory_budget": "most scratch memory, such as 512MB",
+    "max_elements": "most elements in or behind any one tensor",
+    "max_inner": "longest inner dimension of one product",
+    "backend": "auto or portable",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    ops = list(explanation.known_ops())
+    parser.add_argument("op", choices=ops, metavar="OP", help=f"one of {', '.join(ops)}")
+    parser.add_argument("arguments", nargs="+", metavar="ARGUMENT", help="a shape or a value")
+    parser.add_argument(
+        "--device",
+        choices=("mps", "cpu", "cuda"),
+        help="need not be present (default: this machine's GPU, or else its CPU)",
+    )
+    parser.add_argument("--dtype", default="float32", help="of the tensors (default: float32)")
+    for name, meaning in _SETTINGS.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", metavar="VALUE", help=meaning)
+    parser.add_argument("--json", action="store_true", help="print the plan as JSON")
+
+
+def run(options: argparse.Namespace) -> int:
+    op = explanation.known_ops()[options.op]
+    try:
+        args, kwargs = _parse_call(op, options.arguments, _dtype(options.dtype))
+        given = {name: getattr(options, name) for name in _SETTINGS}
+        settings = config(**{name: text for name, text in given.items() if text is not None})
+    except ValueError as error:
+        raise argparse.ArgumentError(None, str(error)) from None
+    with settings:
+        try:
+            plan = explanation.explain(op, *args, device=options.device, **kwargs)
+        except (IndexError, RuntimeError, TypeError, ValueError) as error:
+            print(error, file=sys.stderr)
+            return 1
+    if options.json:
+        print(json.dumps(dataclasses.asdict(plan), indent=2))
+        return 0
+    print(plan)
+    if plan.device != "cpu" and not torch.get_device_module(plan.device).is_available():
+        capacity = format_bytes(facts_for(torch.device(plan.device)).capacity)
+        print(f"This machine has no {plan.device} device. The plan assumes one with {capacity}.")
+    return 0
+
+
+def _parse_call(
+    op: Callable[..., Any], texts: Sequence[str], dtype: torch.dtype
+) -> tuple[list[Any], dict[str, Any]]:
+    signature = inspect.signature(op)
+    named = dict(text.split("=", 1) for text in texts if "=" in text)
+    if "device" in named:
+        raise ValueError("give the device as --device")
+    positional = [text for text in texts if "=" not in text]
+    try:
+        names = list(signature.bind(*positional, **named).arguments)
+    except TypeError as error:
+        parameters = ", ".join(signature.parameters)
+        raise ValueError(f"{error}; {op.__name__} takes {parameters}") from None
+
+    def parse(name: str, text: str) -> Any:
+        annotation = signature.parameters[name].annotation
+        kinds = set(typing.get_args(annotation) or [annotation]) - {type(None)}
+        return _parse_value(name, text, dtype, must_be_tensor=kinds == {Tensor})
+
+    args = [parse(name, text) for name, text in zip(names, positional, strict=False)]
+    return args, {name: parse(name, text) for name, text in named.items()}
+
+
+def _parse_value(name: str, text: str, dtype: torch.dtype, *, must_be_tensor: bool) -> Any:
+    tensor = _TENSOR.fullmatch(text)
+    if tensor and (must_be_tensor or not text.isdigit()):
+        shape = [int(length) for length in tensor["shape"].rstrip("x").split("x")]
+        dtype = _dtype(tensor["dtype"]) if tensor["dtype"] else dtype
+        try:
+            values = torch.empty(shape, dtype=dtype, device="meta")
+        except (RuntimeError, TypeError):
+            raise ValueError(f"{name}: no tensor can be as large as {text}") from None
+        return values.mT if tensor["transposed"] and values.dim() > 1 else values
+    if must_be_tensor and text != "None":
+        raise ValueError(f"{name} must be a shape such as 32x128x64, but got {text!r}")
+    if name.endswith("dtype") and text != "None":
+        return _dtype(text)
+    try:
+        return ast.literal_eval({"inf": "1e999", "true": "True", "false": "False"}.get(text, text))
+    except (SyntaxError, ValueError):
+        return text
+
+
+def _dtype(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name.removeprefix("torch."))
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"there is no dtype {name!r}; use one such as float32 or bfloat16")
+    return dtype

@@ -1,0 +1,48 @@
+"""Runs code that may abort or hang in a process of its own."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+_SENT_FROM_OUTSIDE = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)
+_MOST_QUOTED_CHARACTERS = 600
+
+
+@dataclass(frozen=True)
+class Outcome:
+    output: str = ""
+    failure: str | None = None  # Completes a sentence about the program: "hung for 120 s".
+    may_be_chance: bool = False  # It never started, or was stopped from outside.
+
+
+def is_possible() -> bool:
+    """In a frozen app, `sys.executable` would start the app again."""
+    return bool(sys.executable) and not getattr(sys, "frozen", False)
+
+
+def run(program: str, *, seconds: float, environment: Mapping[str, str]) -> Outcome:
+    """Runs Python source that can import whatever this process can."""
+    path = [os.path.abspath(entry) for entry in sys.path]
+    try:
+        child = subprocess.run(
+            [sys.executable, "-c", f"import sys; sys.path[:] = {path!r}\n{program}"],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=seconds,
+        )
+    except OSError as error:
+        return Outcome(failure=f"could not start: {error}", may_be_chance=True)
+    except subprocess.TimeoutExpired:
+        return Outcome(failure=f"hung for {seconds:g} s")
+    if child.returncode == 0:
+        return Outcome(child.stdout)
+    ending = f"died ({signal.strsignal(-child.returncode)})" if child.returncode < 0 else "failed"
+    last_words = " ".join(child.stderr.split())[-_MOST_QUOTED_CHARACTERS:]
+    failure = f"{ending}: {last_words}" if last_words else ending
+    return Outcome(child.stdout, failure, may_be_chance=-child.returncode in _SENT_FROM_OUTSIDE)
