@@ -9,6 +9,7 @@ from torch_tiled import quant
 from torch_tiled.errors import ResultTooLargeError
 from torch_tiled.explanation import explain
 from torch_tiled.ops.distances import cdist, iter_cdist
+from torch_tiled.ops.histograms import histc
 from torch_tiled.ops.products import addmm, baddbmm, bmm, iter_bmm, linear, matmul, mm
 from torch_tiled.overrides import is_patched, patch, unpatch
 from torch_tiled.settings import config
@@ -24,6 +25,7 @@ __all__ = [
     "cdist",
     "config",
     "explain",
+    "histc",
     "is_patched",
     "iter_bmm",
     "iter_cdist",

@@ -1,0 +1,65 @@
+"""Histograms by the kernels of csrc/cpu/histograms.cpp."""
+
+import torch
+from torch import Tensor
+
+from torch_tiled import native
+from torch_tiled.backends.binning import Bins, FloatBins
+from torch_tiled.backends.counting import counting_job, extremes_job
+from torch_tiled.backends.dtypes import FLOAT_TYPES, INTEGER_TYPES, accumulation_dtype
+from torch_tiled.tiling import Job
+
+_MOST_DIMS = 8
+_MOST_BINS = 2**29  # The kernel numbers bins in 32 bits.
+_VALUES_PER_WORKER = 2**15
+# Neighbours count in different copies of a bin, so that they need not wait for each other.
+_COPIES, _MOST_BINS_TO_COPY = 4, 4096
+
+
+def count(values: Tensor, bins: Bins, repeats: int, out: Tensor) -> Job | None:
+    if values.dim() > _MOST_DIMS or bins.count > _MOST_BINS:
+        return None
+    if isinstance(bins, FloatBins):
+        needs_cast = accumulation_dtype(values.dtype) != bins.dtype
+    else:
+        needs_cast = values.dtype not in INTEGER_TYPES
+    shares = values.numel() // max(_VALUES_PER_WORKER, bins.count)
+    workers = max(min(torch.get_num_threads(), shares), 1)
+    copies = _COPIES if shares and bins.count <= _MOST_BINS_TO_COPY else 1
+
+    def scratch_bytes(bin_count: int) -> int:
+        return native.run("histogram_scratch_bytes", bin_count, workers, copies)
+
+    def tally(tile: Tensor, span: slice, counts: Tensor) -> None:
+        scratch = counts.new_empty(scratch_bytes(len(counts)), dtype=torch.uint8)
+        common = tile, counts, scratch, workers, copies
+        if isinstance(bins, FloatBins):
+            native.run("count_floats", *common, *bins.formula, *bins.floors(span))
+        else:
+            native.run("count_integers", *common, *bins.edges(span))
+
+    return counting_job(
+        "cpu",
+        values,
+        bins,
+        repeats,
+        out,
+        tally,
+        cost=40 if isinstance(bins, FloatBins) and copies > 1 else 300,
+        most_values=2**32 - 1,
+        bytes_per_bin=4 * workers * copies,
+        fixed_scratch_bytes=scratch_bytes(0) + 64 * workers,
+        dtype=bins.dtype if needs_cast else None,
+    )
+
+
+def extremes(values: Tensor) -> Job | None:
+    if values.dtype not in FLOAT_TYPES or values.dim() > _MOST_DIMS:
+        return None
+
+    def find(tile: Tensor) -> list[float]:
+        found = tile.new_empty(2, dtype=torch.float64)
+        native.run("find_extremes", tile, found)
+        return found.tolist()
+
+    return extremes_job("cpu", values, find, values.dtype)
