@@ -4,12 +4,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    pass  # Each name of _MODULES is also imported here, for type checkers and editors.
+    from torch_tiled.quant.calibration import calibrate
+    from torch_tiled.quant.observer import HistogramObserver
 
 # The module of each name. No module may share a public name, which importing it would rebind.
-_MODULES: dict[str, str] = {}
+_MODULES = {
+    "HistogramObserver": "torch_tiled.quant.observer",
+    "calibrate": "torch_tiled.quant.calibration",
+}
 
-__all__: list[str] = []
+__all__ = [
+    "HistogramObserver",
+    "calibrate",
+]
 
 
 def __getattr__(name: str) -> Any:
