@@ -10,9 +10,10 @@ import sys
 from collections.abc import Sequence
 
 from torch_tiled import __version__
-from torch_tiled.cli import doctor, explain
+from torch_tiled.cli import demo, doctor, explain
 
 COMMANDS = {
+    "demo": demo,
     "doctor": doctor,
     "explain": explain,
 }

@@ -29,7 +29,7 @@ import torch
 from torch import Tensor
 
 from torch_tiled import config, explanation
-from torch_tiled.tiling.devices import facts_for
+from torch_tiled.tiling.devices import facts_for, is_present
 from torch_tiled.units import format_bytes
 
 _TENSOR = re.compile(r"(?P<shape>\d+(?:x\d+)*x?)(?P<transposed>\.m?T)?(?::(?P<dtype>\w+))?")
@@ -74,7 +74,7 @@ def run(options: argparse.Namespace) -> int:
         print(json.dumps(dataclasses.asdict(plan), indent=2))
         return 0
     print(plan)
-    if plan.device != "cpu" and not torch.get_device_module(plan.device).is_available():
+    if not is_present(plan.device):
         capacity = format_bytes(facts_for(torch.device(plan.device)).capacity)
         print(f"This machine has no {plan.device} device. The plan assumes one with {capacity}.")
     return 0

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from torch_tiled.overrides.registry import DISPATCH_KEYS, OVERRIDES, Switch, install
+from torch_tiled.tiling.devices import is_present
 
 Device = str | torch.device
 Names = str | Iterable[str] | None
@@ -22,7 +23,7 @@ def patch(*devices: Device, ops: Names = None) -> None:
     """
     kinds, names = _kinds("patch", devices or ("mps",)), _names("patch", ops)
     with _lock:
-        for kind in filter(_is_present, kinds):
+        for kind in filter(is_present, kinds):
             for name in names:
                 _switch_for(kind, name).on = True
 
@@ -63,12 +64,6 @@ def _switch_for(kind: str, name: str) -> Switch:
             if entry.name == name and kind in entry.devices:
                 install(entry, kind, switch)
     return _switches[kind, name]
-
-
-def _is_present(kind: str) -> bool:
-    if kind == "cuda":
-        return torch.cuda.is_available()
-    return kind == "cpu" or torch.backends.mps.is_available()
 
 
 def _kinds(source: str, devices: Sequence[Device]) -> list[str]:

@@ -22,11 +22,16 @@ class DeviceFacts:
     name: str | None = None  # Of an Apple GPU.
 
 
+def is_present(kind: str) -> bool:
+    """Whether this machine has a device of this kind: "mps", "cuda" or "cpu"."""
+    if kind == "cuda":
+        return torch.cuda.is_available()
+    return kind == "cpu" or torch.backends.mps.is_available()
+
+
 def default_device() -> torch.device:
     """This machine's GPU, or else its CPU."""
-    if torch.backends.mps.is_available():
-        return torch.device("mps")
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return torch.device(next(filter(is_present, ("mps", "cuda", "cpu"))))
 
 
 @cache

@@ -1,0 +1,36 @@
+from dataclasses import replace
+
+import pytest
+
+from tests.support.processes import run_python
+from tests.support.tiling import expect_tiling, tiny
+from torch_tiled.cli import demo, main
+
+
+def shrink(monkeypatch, **changes):
+    shapes = (2, 70, 8), (2, 300, 8)
+    small = [replace(each, shapes=shapes, **changes) for each in demo.SHOWPIECES]
+    monkeypatch.setattr(demo, "SHOWPIECES", small)
+
+
+def test_prints_plan_time_memory_and_verdict(device, monkeypatch, capsys):
+    shrink(monkeypatch)
+    with tiny(device, 6000), expect_tiling("iter_bmm", "iter_cdist"):
+        assert main(["demo", "--device", device.type]) == 0
+    printed = capsys.readouterr().out
+    for word in ("  tiles ", "  time ", "  memory ", ": right"):
+        assert printed.count(word) == 2
+
+
+def test_a_wrong_value_fails_it(monkeypatch, capsys):
+    shrink(monkeypatch, exact_row=lambda row, others: others @ row * 1.001)
+    assert main(["demo", "--device", "cpu"]) == 1
+    assert "WRONG" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_at_real_size():
+    printed = run_python(
+        "from torch_tiled.cli import main; raise SystemExit(main(['demo']))"
+    ).stdout
+    assert "4,428,205,056 elements" in printed and "4,295,000,000 elements" in printed

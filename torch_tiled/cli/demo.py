@@ -1,0 +1,105 @@
+"""Stream a product and a cdist of over 2**32 elements each, and check them against float64.
+
+It needs under 1 GiB of memory, though each result is 16 GiB.
+
+exit codes: 0 if the sampled values are right, 1 if not, 2 for wrong usage.
+"""
+
+import argparse
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+import torch_tiled
+from torch_tiled.ops.streaming import Index
+from torch_tiled.peak_memory import peak_memory
+from torch_tiled.tiling import devices
+from torch_tiled.tiling.sampling import fetch
+from torch_tiled.units import format_bytes
+
+_TOLERANCE = 1e-5  # Of the largest value in a row.
+
+
+@dataclass(frozen=True)
+class Showpiece:
+    """An op in which each row of one batch of matrices meets each row of another."""
+
+    title: str
+    shapes: tuple[tuple[int, int, int], tuple[int, int, int]]
+    stream: Callable[[Tensor, Tensor], Iterator[tuple[Index, Tensor]]]
+    plan: Callable[[Tensor, Tensor], object]
+    exact_row: Callable[[Tensor, Tensor], Tensor]
+
+
+SHOWPIECES = [
+    Showpiece(
+        "Attention scores, q @ k.mT",
+        ((11, 20064, 128), (11, 20064, 128)),
+        lambda q, k: torch_tiled.iter_bmm(q, k.mT),
+        lambda q, k: torch_tiled.explain("iter_bmm", q, k.mT),
+        lambda row, k: k @ row,
+    ),
+    Showpiece(
+        "Distances, cdist(x, y)",
+        ((1, 21475, 100), (1, 200_000, 100)),
+        torch_tiled.iter_cdist,
+        lambda x, y: torch_tiled.explain("iter_cdist", x, y),
+        lambda row, y: (y - row).norm(dim=1),
+    ),
+]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device",
+        choices=("mps", "cpu", "cuda"),
+        help="default: this machine's GPU, or else its CPU",
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    device = torch.device(options.device) if options.device else devices.default_device()
+    if not devices.is_present(device.type):
+        raise argparse.ArgumentError(None, f"this machine has no {device.type} device")
+    torch.manual_seed(0)
+    verdicts = [_show(showpiece, device) for showpiece in SHOWPIECES]
+    return 0 if all(verdicts) else 1
+
+
+def _show(showpiece: Showpiece, device: torch.device) -> bool:
+    first, second = (torch.randn(shape) for shape in showpiece.shapes)
+    operands = first.to(device), second.to(device)
+    shape = [*first.shape[:2], second.shape[1]]
+    size = format_bytes(math.prod(shape) * first.itemsize)
+    print(f"{showpiece.title}: {shape}, {math.prod(shape):,} elements, {size}")
+    print(showpiece.plan(*operands), flush=True)
+
+    samples = {}
+    with peak_memory(device.type) as peak:
+        start = time.perf_counter()
+        for (matrices, rows, columns), tile in showpiece.stream(*operands):
+            # The end of each tile, so of the result too.
+            place = matrices.stop - 1, rows.stop - 1, columns.stop
+            samples[place] = fetch(tile[-1, -1, -256:])
+            del tile
+        seconds = time.perf_counter() - start
+
+    errors = []
+    for (matrix, row, stop), found in samples.items():
+        others = second[matrix, stop - len(found) : stop]
+        exact = showpiece.exact_row(first[matrix, row].double(), others.double())
+        errors.append((found - exact).abs().max() / exact.abs().max())
+    error = torch.stack(errors).max().item()
+    is_right = error <= _TOLERANCE
+    count = sum(map(len, samples.values()))
+    print(f"  time     {seconds:.1f} s")
+    print(f"  memory   {format_bytes(peak.bytes)} at the peak, beyond the inputs")
+    print(
+        f"  check    {count:,} sampled values are within {error:.1e} of float64: "
+        f"{'right' if is_right else 'WRONG'}\n"
+    )
+    return is_right
