@@ -6,6 +6,7 @@ every other name and submodule is internal.
 
 from torch_tiled import overrides as _overrides
 from torch_tiled import quant
+from torch_tiled.batching import auto_batch, map_chunks
 from torch_tiled.errors import ResultTooLargeError
 from torch_tiled.explanation import explain
 from torch_tiled.ops.distances import cdist, iter_cdist
@@ -20,6 +21,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ResultTooLargeError",
     "addmm",
+    "auto_batch",
     "baddbmm",
     "bmm",
     "cdist",
@@ -30,6 +32,7 @@ __all__ = [
     "iter_bmm",
     "iter_cdist",
     "linear",
+    "map_chunks",
     "matmul",
     "mm",
     "patch",

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from torch_tiled.tiling import inside_op
-from torch_tiled.tiling.context import flagged, state
+from torch_tiled.tiling.context import flagged, hide_from_dynamo, state
 
 DISPATCH_KEYS = {"mps": "MPS", "cpu": "CPU", "cuda": "CUDA"}
 
@@ -115,12 +115,5 @@ def _guard(
             with inside_op():
                 return replacement(*args, **kwargs)
 
-    _hide_from_dynamo(guarded_kernel)
+    hide_from_dynamo(guarded_kernel)
     return guarded_kernel
-
-
-def _hide_from_dynamo(function: Callable[..., Any]) -> None:
-    """As `torch.compiler.disable`, without importing the compiler or slowing each call."""
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))

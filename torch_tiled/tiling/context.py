@@ -1,12 +1,14 @@
 """What the current thread is in the middle of."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from torch_tiled.tiling.ledger import Ledger
 
 
 class _State(threading.local):
@@ -14,6 +16,7 @@ class _State(threading.local):
     via_patch = False  # The user called a stock op, and expects no progress bar.
     showing_progress = False
     rehearsal_device: torch.device | None = None  # Set by `explain`: plan, but run nothing.
+    ledger: Ledger | None = None  # Set by `auto_batch`: results and scratch must fit it.
 
 
 state = _State()
@@ -53,3 +56,10 @@ def device_of(tensor: Tensor) -> torch.device:
     if tensor.is_meta and state.rehearsal_device is not None:
         return state.rehearsal_device
     return tensor.device
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """As `torch.compiler.disable`, without importing the compiler or slowing each call."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))

@@ -10,6 +10,7 @@ from torch_tiled.errors import is_too_big
 from torch_tiled.tiling import devices, statistics
 from torch_tiled.tiling.context import inside_op, state
 from torch_tiled.tiling.job import Accumulator, Job, Output, axes_of
+from torch_tiled.tiling.ledger import Ledger
 from torch_tiled.tiling.limits import limits_for
 from torch_tiled.tiling.planner import Plan, plan_job, require_tiling, shrink_tiling
 from torch_tiled.tiling.progress import Progress
@@ -17,6 +18,7 @@ from torch_tiled.tiling.tile import Box, Tile, Workspace, split, volume
 
 # MPS frees a graph's scratch only at a wait, and a long queue would outlive Ctrl-C.
 _MOST_QUEUED_TILES = 2
+_MOST_HALVINGS_FOR_A_BATCH = 3
 
 
 class Rehearsed(BaseException):
@@ -68,6 +70,8 @@ class _Execution:
         self._job = job
         self._limits = limits_for(job.device)
         self._tiling = require_tiling(op, job, self._limits)
+        if state.ledger is not None:
+            self._fit_into(state.ledger)
         self._outer_axes = [axis for axis in job.axes if axis not in job.reduced]
         self._accumulators = [each for each in job.operands if isinstance(each, Accumulator)]
         self._everything = {axis: (0, axis.extent) for axis in job.axes}
@@ -107,6 +111,15 @@ class _Execution:
             self._progress.close()
             if not job.preparatory:
                 statistics.record(self._op, job.route, self.tiles_run, self._was_cut())
+
+    def _fit_into(self, ledger: Ledger) -> None:
+        """Takes smaller tiles to leave room for the batch, but not so small that they crawl."""
+        job = self._job
+        room = ledger.room(job.device, self._tiling.scratch_bytes)
+        for _ in range(_MOST_HALVINGS_FOR_A_BATCH):
+            if self._tiling.scratch_bytes > room:
+                self._tiling = shrink_tiling(job, self._limits, self._tiling) or self._tiling
+        ledger.require(self._op, job.device, self._tiling.scratch_bytes)
 
     def _begin(self, workspace: Workspace) -> Iterator[Box]:
         for accumulator in self._accumulators:

@@ -25,12 +25,16 @@ def allocate(op: str, shape: Sequence[int], dtype: torch.dtype, device: torch.de
     if state.rehearsal_device is not None:
         return torch.empty(shape, dtype=dtype, device="meta")
     require_room(op, shape, dtype, device)
+    if state.ledger is not None:
+        state.ledger.require(op, device, math.prod(shape) * dtype.itemsize)
     try:
         result = torch.empty(shape, dtype=dtype, device=device)
     except RuntimeError as error:
         if not is_too_big(error):
             raise
         raise _too_large(op, shape, dtype, f"{device.type} refused it") from error
+    if state.ledger is not None:
+        state.ledger.enter(result)
     native.advise_huge_pages(result)
     return result
 

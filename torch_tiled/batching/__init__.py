@@ -1,0 +1,10 @@
+"""Batches that size themselves: try, and on "too big" free the try and halve.
+
+`sizing` runs the tries and remembers what worked. During a try, `guard` checks each torch op's
+`forecast` against a `tiling.ledger.Ledger`, to which the tiled ops report by themselves.
+"""
+
+from torch_tiled.batching.chunks import map_chunks
+from torch_tiled.batching.decorator import auto_batch
+
+__all__ = ["auto_batch", "map_chunks"]

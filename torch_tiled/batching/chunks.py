@@ -1,0 +1,131 @@
+"""`map_chunks`: a function of slices, gathered into one result."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from torch_tiled.batching.sizing import Sizer, Sizes
+from torch_tiled.ops import checks
+from torch_tiled.tiling import layout, limits_for, staging
+from torch_tiled.tiling.results import require_room
+
+_OP = "map_chunks"
+_sizer = Sizer()
+
+
+def map_chunks(fn: Callable[..., Any], *tensors: Tensor, dim: int = 0) -> Any:
+    """`fn(*tensors)`, computed on slices along `dim` that size themselves as in `auto_batch`.
+
+    `fn` must treat each position along `dim` independently, and return a tensor, or tuples, lists
+    and dicts of tensors, as long along `dim` as its slices. Only a slice that failed is repeated.
+    """
+    length = _common_length(fn, tensors, dim)
+    longest = min(_longest_slice(tensor, dim) for tensor in tensors)
+    # By its code, since a lambda or a closure is a new object at each call.
+    inputs = (getattr(fn, "__code__", type(fn)), dim, *tensors)
+    gathered, start = None, 0
+    while gathered is None or start < length:
+        attempt = functools.partial(_apply, fn, tensors, dim, start)
+        count, piece = _sizer.run(inputs, (max(min(longest, length - start), 1),), attempt)
+        gathered = gathered or _Gathered(piece, dim, count, length)
+        if count == length:
+            return piece
+        gathered.store(piece, start, count)
+        del piece
+        start += count
+    return gathered.result()
+
+
+def _common_length(fn: Any, tensors: Sequence[Tensor], dim: int) -> int:
+    if not callable(fn) or not tensors:
+        raise TypeError(f"{_OP}: pass a function and at least one tensor: {_OP}(fn, x, ...).")
+    named = {f"tensor {index}": tensor for index, tensor in enumerate(tensors)}
+    checks.dense_tensors(_OP, **named)
+    checks.least_rank(_OP, 1, **named)
+    lengths = [tensor.shape[checks.dimension(_OP, dim, tensor)] for tensor in tensors]
+    if len(set(lengths)) > 1:
+        raise RuntimeError(
+            f"{_OP}: the tensors must be equally long along dim {dim}, but have lengths {lengths}. "
+            "Let fn capture those that are not to be sliced."
+        )
+    return lengths[0]
+
+
+def _longest_slice(tensor: Tensor, dim: int) -> int:
+    each = tensor.numel() // max(tensor.shape[dim], 1)
+    return limits_for(tensor.device).max_elements // max(each, 1)
+
+
+def _apply(
+    fn: Callable[..., Any], tensors: Sequence[Tensor], dim: int, start: int, sizes: Sizes
+) -> tuple[int, Any]:
+    count = min(sizes[0], tensors[0].shape[dim])
+    return count, fn(*[_slice(tensor, dim, start, count) for tensor in tensors])
+
+
+def _slice(tensor: Tensor, dim: int, start: int, count: int) -> Tensor:
+    """A view, or a copy if the device would count all the storage behind a view against it."""
+    view, limits = tensor.narrow(dim, start, count), limits_for(tensor.device)
+    if not limits.restricts_tensors or layout.storage_behind(view) <= limits.max_elements:
+        return view
+    copy = view.new_empty(view.shape)
+    staging.copy(copy, view, limits)
+    return copy
+
+
+class _Gathered:
+    """The whole result, laid out after the first piece."""
+
+    def __init__(self, first: Any, dim: int, count: int, length: int) -> None:
+        self._dim = dim
+        leaves, self._structure = tree_flatten(first)
+        for leaf in leaves:
+            self._check_length(leaf, count)
+        wanted = leaves if count < length else []
+        self._wholes = [None if leaf is None else self._allocate(leaf, length) for leaf in wanted]
+
+    def store(self, piece: Any, start: int, count: int) -> None:
+        leaves, structure = tree_flatten(piece)
+        for leaf in leaves:
+            self._check_length(leaf, count)
+        parts = [w if w is None else w.narrow(self._dim, start, count) for w in self._wholes]
+        expected, found = [_describe(part) for part in parts], [_describe(leaf) for leaf in leaves]
+        if structure != self._structure or found != expected:
+            raise RuntimeError(
+                f"{_OP}: fn must return the same kind of result for every slice. At {start} that "
+                f"is {tree_unflatten(expected, self._structure)}, but it returned "
+                f"{tree_unflatten(found, structure)}."
+            )
+        for part, leaf in zip(parts, leaves, strict=True):
+            if part is not None:
+                staging.copy(part, leaf, limits_for(leaf.device))
+
+    def result(self) -> Any:
+        return tree_unflatten(self._wholes, self._structure)
+
+    def _check_length(self, leaf: Any, count: int) -> None:
+        if leaf is None:
+            return
+        if not isinstance(leaf, Tensor):
+            raise TypeError(
+                f"{_OP}: fn must return tensors, alone or in tuples, lists and dicts, but returned "
+                f"a {type(leaf).__name__}."
+            )
+        if not -leaf.dim() <= self._dim < leaf.dim() or leaf.shape[self._dim] != count:
+            raise RuntimeError(
+                f"{_OP}: fn got slices of length {count} along dim {self._dim}, but returned shape "
+                f"{list(leaf.shape)}. Keep that dimension, and reduce the gathered result."
+            )
+
+    def _allocate(self, leaf: Tensor, length: int) -> Tensor:
+        shape = list(leaf.shape)
+        shape[self._dim] = length
+        require_room(_OP, shape, leaf.dtype, leaf.device)
+        return leaf.new_empty(shape)
+
+
+def _describe(leaf: Tensor | None) -> str | None:
+    return None if leaf is None else f"{leaf.dtype} {list(leaf.shape)} on {leaf.device}"

@@ -1,0 +1,139 @@
+"""How much an aten op will allocate, learnt by running it on meta tensors."""
+
+import math
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
+
+from torch_tiled.backends.portable.topk import sorting_bytes
+
+_MOST_REMEMBERED = 8192
+
+
+class Forecast(NamedTuple):
+    device: torch.device
+    peak_bytes: int  # The results, and the temporaries that are known.
+    has_new_results: bool
+
+
+def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, (list, tuple)):
+            yield from tensors_in(value)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
+def device_for(tensors: Iterable[Tensor]) -> torch.device:
+    """Where an op on these runs. Scalars and indices on the host may come along to a GPU."""
+    return next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+
+
+def storages_of(tensors: Iterable[Tensor]) -> dict[int, int]:
+    """The size of each storage, by its identity."""
+    storages = [tensor.untyped_storage() for tensor in tensors if is_dense(tensor)]
+    return {storage._cdata: storage.nbytes() for storage in storages}
+
+
+_remembered: dict[Hashable, Forecast | None] = {}
+
+
+def forecast(
+    op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], *, is_pointwise: bool
+) -> Forecast | None:
+    """None if only running the op would tell."""
+    try:
+        key = (id(op), _signature(args, is_pointwise), *kwargs)
+        if kwargs:
+            key += _signature(kwargs.values(), is_pointwise)
+        return _remembered[key]
+    except KeyError:
+        pass
+    except (RuntimeError, TypeError):  # A nested tensor has no shape, and a symbol no hash.
+        return None
+    if len(_remembered) >= _MOST_REMEMBERED:
+        _remembered.clear()
+    answer = _remembered[key] = _rehearse(op, args, kwargs)
+    return answer
+
+
+def _signature(values: Iterable[Any], is_pointwise: bool) -> tuple[Hashable, ...]:
+    parts: list[Hashable] = []
+    for value in values:
+        if isinstance(value, Tensor):
+            parts += value.shape, value.dtype, value.device, value.layout
+        elif isinstance(value, (list, tuple)):
+            parts.append(_signature(value, is_pointwise))
+        elif is_pointwise or isinstance(value, torch.Generator):
+            parts.append(type(value))  # A learning rate changes at each step, and sizes nothing.
+        else:
+            parts += value, type(value)
+    return tuple(parts)
+
+
+def _rehearse(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Forecast | None:
+    tensors = list(tensors_in([args, *kwargs.values()]))
+    device = kwargs.get("device") or device_for(tensors)
+    if device.type not in ("cpu", "mps", "cuda") or not all(map(is_dense, tensors)):
+        return None
+    with _disable_current_modes(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The real call will give them.
+        try:
+            meta_args, meta_kwargs = tree_map_only(Tensor, _on_meta, (args, kwargs))
+            if any(argument.name == "device" for argument in op._schema.arguments):
+                meta_kwargs |= {"device": torch.device("meta"), "pin_memory": None}
+            before = storages_of(tensors_in([meta_args, *meta_kwargs.values()]))
+            after = storages_of(tensors_in([op(*meta_args, **meta_kwargs)]))
+        except Exception:  # Its size depends on the data, or the real call will fail too.
+            return None
+    results = sum(size - before.get(key, 0) for key, size in after.items())
+    estimate = _TEMPORARIES.get((op._schema.name, device.type))
+    temporaries = estimate(*args) if estimate else 0
+    return Forecast(device, results + temporaries, results > 0)
+
+
+def _on_meta(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def _pairs(first: Tensor, second: Tensor) -> int:
+    """Of a row of one and a row of the other. Grouped heads need not broadcast."""
+    batch = max(math.prod(first.shape[:-2]), math.prod(second.shape[:-2]))
+    return batch * first.shape[-2] * second.shape[-2]
+
+
+def _differences(x1: Tensor, x2: Tensor, *others: Any) -> int:
+    return _pairs(x1, x2) * x1.shape[-1] * x1.itemsize
+
+
+def _differences_in_backward(grad: Tensor, x1: Tensor, x2: Tensor, *others: Any) -> int:
+    return _differences(x1, x2)
+
+
+def _scores(query: Tensor, key: Tensor, *others: Any) -> int:
+    return 2 * _pairs(query, key) * torch.float32.itemsize  # Before the softmax, and after.
+
+
+def _sorted_copies(tensor: Tensor, *others: Any) -> int:
+    return sorting_bytes(tensor.dtype) * tensor.numel()
+
+
+# What stock kernels allocate beside their results, in bytes, from their positional arguments.
+_TEMPORARIES: dict[tuple[str, str], Callable[..., int]] = {
+    ("aten::_cdist_forward", "mps"): _differences,
+    ("aten::_cdist_backward", "mps"): _differences_in_backward,
+    ("aten::_cdist_backward", "cuda"): _differences_in_backward,
+    ("aten::_scaled_dot_product_attention_math_for_mps", "mps"): _scores,
+    ("aten::sort", "mps"): _sorted_copies,
+    ("aten::topk", "mps"): _sorted_copies,
+}
