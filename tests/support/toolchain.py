@@ -23,13 +23,13 @@ def clang():
     raise FileNotFoundError("needs Clang 16 or newer: apt-get install clang-16 libclang-rt-16-dev")
 
 
-def run(*command, stdin=None, **options):
+def run(*command, stdin=None, with_stderr=False, **options):
     """The output of a command that must succeed."""
     command = [str(part) for part in command]
     done = subprocess.run(command, input=stdin, capture_output=True, text=True, **options)
     if done.returncode:
         raise ToolError(f"{' '.join(command)}\n{done.stdout}{done.stderr}")
-    return done.stdout
+    return done.stdout + done.stderr if with_stderr else done.stdout
 
 
 def cached(name, inputs, build):

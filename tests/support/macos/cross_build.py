@@ -1,5 +1,6 @@
 """Builds for Apple silicon with zig, against our own declarations of Apple's frameworks."""
 
+import importlib.util
 import os
 import re
 import shlex
@@ -7,9 +8,7 @@ import struct
 import sys
 from pathlib import Path
 
-import pybind11
-
-from ..toolchain import CACHE, ROOT, cached, run
+from ..toolchain import ROOT, cached, run
 
 INCLUDE = Path(__file__).parent / "include"
 ZIG = [sys.executable, "-m", "ziglang"]
@@ -25,6 +24,24 @@ _OBJC_RUNTIME = (
     "__objc_personality_v0"
 )
 
+# zig links no bundles. A dynamic library has the same symbols.
+_COMPILER = """#!/usr/bin/env bash
+case " $* " in *" -c "*) exec {command} "$@" ;; esac
+exec {command} {search} "${{@/#-bundle/-shared}}"
+"""
+
+
+def zig_libc():
+    """The folder of zig's C headers for macOS."""
+    package = Path(importlib.util.find_spec("ziglang").origin).parent
+    return package / "lib" / "libc" / "include" / "any-darwin-any"
+
+
+def sdk_version(major):
+    """Source that makes the headers after it behave as that SDK's."""
+    name = "__MAC_OS_X_VERSION_MAX_ALLOWED"
+    return f"#include <Availability.h>\n#undef {name}\n#define {name} {major}0000\n"
+
 
 def compile_file(source, *flags, output):
     """Compiles one file of the module as the real build does, with warnings as errors."""
@@ -33,24 +50,28 @@ def compile_file(source, *flags, output):
     run(*ZIG, "c++", *TARGET, *options, "-c", source, "-o", output)
 
 
-def build_module(*, root=ROOT, folder=CACHE / "macos-module"):
-    """Runs the project's own CMake for macOS. Returns the module. A repeat is incremental."""
-    tools = _tools()
+def configure(folder, include=INCLUDE):
+    """Runs the project's own CMake for macOS, and returns what it printed."""
     options = {
         "CMAKE_SYSTEM_NAME": "Darwin",
         "CMAKE_SYSTEM_PROCESSOR": "arm64",
         "CMAKE_BUILD_TYPE": "Release",
-        "CMAKE_CXX_COMPILER": tools / "c++",
+        "CMAKE_CXX_COMPILER": _tools() / "c++",
         "CMAKE_CXX_COMPILER_LAUNCHER": "",
-        "CMAKE_CXX_FLAGS": shlex.join([*WARNINGS, f"-I{INCLUDE}"]),
+        "CMAKE_CXX_FLAGS": shlex.join([*WARNINGS, f"-I{include}"]),
         "CMAKE_CXX_FLAGS_RELEASE": "-O1 -g0 -DNDEBUG",
         "CMAKE_INSTALL_NAME_TOOL": "true",
         "CMAKE_LINK_DEPENDS_USE_LINKER": "OFF",
         "Python_EXECUTABLE": sys.executable,
-        "pybind11_DIR": pybind11.get_cmake_dir(),
+        "pybind11_DIR": run(sys.executable, "-m", "pybind11", "--cmakedir").strip(),
     }
     defines = [f"-D{name}={value}" for name, value in options.items()]
-    run("cmake", "--fresh", "-G", "Ninja", "-S", root, "-B", folder, *defines)
+    command = ["cmake", "--fresh", "-G", "Ninja", "-S", ROOT, "-B", folder, *defines]
+    return run(*command, with_stderr=True)
+
+
+def build(folder):
+    """The module of a configured folder. zig remembers files that it has compiled before."""
     run("cmake", "--build", folder)
     (module,) = folder.glob("_C*.so")
     return module
@@ -85,7 +106,7 @@ def _tools():
     """A compiler script, and stub libraries that export just what we declare."""
     headers = sorted(INCLUDE.glob("*/*.h"))
 
-    def build(folder):
+    def write(folder):
         symbols = _OBJC_RUNTIME.split()
         (folder / "libobjc.tbd").write_text(_stub("/usr/lib/libobjc.A.dylib", symbols, []))
         for header in headers:
@@ -98,11 +119,10 @@ def _tools():
             (folder / f"{name}.framework" / f"{name}.tbd").write_text(stub)
         command = shlex.join([*ZIG, "c++", *TARGET])
         search = shlex.join([f"-F{folder}", f"-L{folder}"])
-        script = f'case " $* " in *" -c "*) exec {command} "$@";; esac\n'
-        (folder / "c++").write_text(f'#!/bin/sh\n{script}exec {command} {search} "$@"\n')
+        (folder / "c++").write_text(_COMPILER.format(command=command, search=search))
         (folder / "c++").chmod(0o755)
 
-    return cached("macos-tools", [sys.executable, Path(__file__), *headers], build)
+    return cached("macos-tools", [sys.executable, Path(__file__), *headers], write)
 
 
 def _stub(install_name, functions, classes):
