@@ -18,8 +18,9 @@ from torch_tiled.tiling.tile import Box
 _CPU = torch.device("cpu")
 _WINDOW_ROWS, _WINDOW_COLUMNS = 2, 64
 _WINDOW_PLACES = (1.0, 0.6, 0.0)  # How far along each axis: the end, past the middle, the start.
-# About a second of one CPU thread. A window that is most of its job, as a histogram's, is skipped.
-_MOST_WINDOW_WORK = 2**35
+# A window is skipped if it takes over about a second of one CPU thread and is also more than this
+# share of its job, as a histogram's is: checking it would undo the gain of the GPU.
+_QUICK_WINDOW_WORK, _MOST_WINDOW_SHARE = 2**35, 1 / 1024
 
 
 class Sample(NamedTuple):
@@ -53,7 +54,9 @@ def fetch(view: Tensor) -> Tensor:
 def _windows(job: Job, axes: tuple[Axis, ...]) -> list[Box]:
     wishes = [*[_WINDOW_ROWS] * len(axes), _WINDOW_COLUMNS][1:]
     lengths = {axis: _length(axis, wish) for axis, wish in zip(axes, wishes, strict=True)}
-    if math.prod([lengths.get(a, a.extent) for a in job.axes]) * job.cost > _MOST_WINDOW_WORK:
+    work = math.prod([lengths.get(axis, axis.extent) for axis in job.axes]) * job.cost
+    share = math.prod([length / axis.extent for axis, length in lengths.items()])
+    if work > _QUICK_WINDOW_WORK and share > _MOST_WINDOW_SHARE:
         return []
     windows: list[Box] = []
     for place in _WINDOW_PLACES:
