@@ -74,6 +74,8 @@ def _on_meta(value: Any) -> Any:
     """A meta tensor with the same view of an equally large storage."""
     if not isinstance(value, Tensor) or value.is_meta:
         return value
+    if hasattr(value, "__tensor_flatten__"):  # A subclass that wraps others has no storage.
+        return value.to("meta")
     count = value.untyped_storage().nbytes() // value.itemsize
     storage = torch.empty(count, dtype=value.dtype, device="meta")
     return storage.as_strided(value.shape, value.stride(), value.storage_offset())

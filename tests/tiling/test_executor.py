@@ -4,7 +4,7 @@ import torch
 import torch_tiled
 from tests.support import simulated_mps
 from tests.support.tiling import expect_tiling, tiny
-from torch_tiled.tiling import Accumulator, Axis, Input, Job, Output, progress, run, stream
+from torch_tiled.tiling import Accumulator, Axis, Input, Job, Output, Pace, progress, run, stream
 
 CPU = torch.device("cpu")
 
@@ -125,3 +125,18 @@ def test_patched_calls_show_no_automatic_progress(mps, capsys, monkeypatch):
     with tiny(mps, 64), expect_tiling("bmm"):
         torch.bmm(a, a)
     assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize("pace", [Pace(5), Pace(5, 2), Pace(3, 8, first=7), Pace(4, 2, first=1)])
+def test_a_paced_operand_gives_each_tile_the_entries_that_it_needs(pace):
+    axis = Axis("points", 9, most=2)
+    items = torch.arange(pace.first, pace.first + 9 * pace.items).view(9, -1)
+    entries = Input((items // pace.per_entry).unique(), [axis], pace=pace)
+
+    def kernel(tile):
+        needed = (items[tile.span(axis)] // pace.per_entry).unique()
+        assert len(needed) <= tile.length(axis) * pace.most_entries
+        assert torch.equal(tile.read(entries), needed)
+
+    job = Job(route="test", device=CPU, axes=[axis], operands=[entries], kernel=kernel)
+    assert run("paced", job) == 5

@@ -15,6 +15,7 @@ from torch_tiled.tiling.job import (
     Input,
     Job,
     Output,
+    Pace,
     Temporary,
     axes_of,
 )
@@ -33,6 +34,7 @@ __all__ = [
     "Job",
     "Limits",
     "Output",
+    "Pace",
     "Plan",
     "Reduction",
     "Temporary",

@@ -1,8 +1,9 @@
 """How a backend describes its work: loops, the tensors along them, and a kernel for one tile."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,6 +35,30 @@ def axes_of(name: str, shape: Sequence[int]) -> list[Axis]:
     return [Axis(f"{name}{dim}", extent) for dim, extent in enumerate(shape)]
 
 
+class Pace(NamedTuple):
+    """How a flat tensor runs along an axis whose points are not its entries, as packed data does.
+
+    Point i stands for `items` items from `first + i * items`, and one entry holds `per_entry`
+    items. The tensor starts with the entry that the axis's first point needs, and may end early.
+    """
+
+    items: int
+    per_entry: int = 1
+    first: int = 0
+
+    def entries(self, axis: Axis, start: int, stop: int) -> slice:
+        """Those that the points from `start` to `stop` need."""
+        lead = (self.first + axis.origin * self.items) % self.per_entry
+        begin, end = lead + start * self.items, lead + stop * self.items
+        return slice(begin // self.per_entry, -(-end // self.per_entry))
+
+    @property
+    def most_entries(self) -> int:
+        """That one point needs."""
+        lead = self.per_entry - math.gcd(self.items, self.per_entry, self.first)
+        return -(-(lead + self.items) // self.per_entry)
+
+
 @dataclass(eq=False, slots=True)
 class Operand:
     """A tensor, on any device, with the axis that each of its dimensions runs along.
@@ -46,6 +71,7 @@ class Operand:
     dtype: torch.dtype | None = None  # What the kernel works in, if not the tensor's own.
     _: KW_ONLY
     contiguous: bool = False  # The kernel cannot take strides.
+    pace: Pace | None = None  # Of a flat tensor, unless it has one entry for each point.
     cuts: list[Axis | None] = field(init=False)  # `axes`, with None where it is broadcast.
 
     def __post_init__(self) -> None:
@@ -57,6 +83,12 @@ class Operand:
     @property
     def working_dtype(self) -> torch.dtype:
         return self.dtype or self.tensor.dtype
+
+    def index(self, box: Mapping[Axis, tuple[int, int]]) -> tuple[slice, ...]:
+        """The tensor's part between each axis's start and stop in `box`."""
+        if self.pace and (axis := self.cuts[0]) and axis in box:
+            return (self.pace.entries(axis, *box[axis]),)
+        return tuple([slice(*box[a]) if a and a in box else slice(None) for a in self.cuts])
 
 
 class Input(Operand):

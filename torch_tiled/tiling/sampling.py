@@ -71,10 +71,7 @@ def _length(axis: Axis, wish: int) -> int:
 
 
 def _part(operand: Operand, window: Box) -> Tensor:
-    spans = [
-        slice(*window[axis]) if axis and axis in window else slice(None) for axis in operand.cuts
-    ]
-    return operand.tensor[tuple(spans)]
+    return operand.tensor[operand.index(window)]
 
 
 @contextmanager

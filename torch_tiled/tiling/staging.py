@@ -113,7 +113,9 @@ class Stage:
         self._limits = limits_for(view.device) if view.is_mps else limits  # Even for a CPU job.
         self._working = buffers.lend(operand, self._view.shape, operand.working_dtype)
         self._uncast: Tensor | None = None
-        if view.dtype != operand.working_dtype and not is_reachable(view, operand, job, limits):
+        if view.dtype == torch.float64 and job.device.type == "mps":  # It has no such dtype.
+            self._uncast = torch.empty_like(self._working, device=view.device)
+        elif view.dtype != operand.working_dtype and not is_reachable(view, operand, job, limits):
             self._uncast = buffers.lend((operand, "uncast"), self._view.shape, view.dtype)
         self.tensor = self._working.permute([order.index(dim) for dim in range(view.dim())])
 

@@ -71,7 +71,7 @@ class Tile:
 
     def read(self, operand: Input) -> Tensor:
         """The operand's values here, on the job's device. The kernel must not change them."""
-        index, loaded = self._index(operand), self._workspace.loaded
+        index, loaded = operand.index(self._box), self._workspace.loaded
         if operand in loaded and loaded[operand][0] == index:
             return loaded[operand][1]
         loaded.pop(operand, None)
@@ -102,9 +102,6 @@ class Tile:
         self._workspace.is_overwriting_input = False
         self._unstored.clear()
 
-    def _index(self, operand: Operand) -> tuple[slice, ...]:
-        return tuple([slice(*self._box[axis]) if axis else slice(None) for axis in operand.cuts])
-
     def _stage(self, view: Tensor, operand: Operand) -> Stage | None:
         workspace = self._workspace
         if is_usable(view, operand, workspace.job, workspace.limits):
@@ -112,7 +109,7 @@ class Tile:
         return Stage(view, operand, workspace.job, workspace.limits, workspace.buffers)
 
     def _open(self, operand: Output, *, load: bool) -> Tensor:
-        view = operand.tensor[self._index(operand)]
+        view = operand.tensor[operand.index(self._box)]
         stage = self._stage(view, operand)
         if stage is None:
             return view
