@@ -1,7 +1,6 @@
 """An observer for torch.ao that keeps an exact histogram in constant memory."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch_tiled.backends.binning import rounded_to
 from torch_tiled.ops import checks
 from torch_tiled.ops.histograms import INPUT_DTYPES, extremes
 from torch_tiled.quant import observer_state as state
+from torch_tiled.quant.casting import KeepsDtypes
 from torch_tiled.quant.histogram import LEAST_BINS, Histogram
 from torch_tiled.quant.plot import plot_histogram
 from torch_tiled.quant.ranges import METHODS, Quantizer, choose_range
@@ -19,7 +19,7 @@ from torch_tiled.quant.ranges import METHODS, Quantizer, choose_range
 _OP = "HistogramObserver"
 
 
-class HistogramObserver(UniformQuantizationObserverBase):
+class HistogramObserver(KeepsDtypes, UniformQuantizationObserverBase):
     """Records the values that pass through it, and chooses a scale and zero point for them.
 
     Args:
@@ -160,15 +160,6 @@ class HistogramObserver(UniformQuantizationObserverBase):
     def _write(self, histogram: Histogram) -> None:
         for name, value in state.as_tensors(histogram).items():
             getattr(self, name).copy_(value)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """`model.half()` must not round the extremes, which the grid was made from."""
-
-        def keeping_dtype(tensor: Tensor) -> Tensor:
-            changed = fn(tensor)
-            return changed if changed.dtype == tensor.dtype else tensor.to(changed.device)
-
-        return super()._apply(keeping_dtype, recurse)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: Any, *others: Any

@@ -1,0 +1,266 @@
+"""The differentiable primitives of fake quantization. `quant.fake_quantize` chooses among them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_tiled.backends.cpu import fake_quant as cpu
+from torch_tiled.backends.dtypes import accumulation_dtype
+from torch_tiled.backends.fake_quant import Gradients, Grid, Quantized, memory_order
+from torch_tiled.backends.mps import fake_quant as mps
+from torch_tiled.backends.portable import fake_quant as portable
+from torch_tiled.backends.routes import Routes
+from torch_tiled.ops.primitive import Primitive, define
+from torch_tiled.ops.quant_grid import check_host_values
+from torch_tiled.tiling import allocate, device_of, inside_op
+
+_QUANTIZE = Routes(portable=portable.quantize, cpu=cpu.quantize, mps=mps.quantize)
+_GRADIENTS = Routes(portable=portable.gradients, cpu=cpu.gradients, mps=mps.gradients)
+_TANGENT = Routes(portable=portable.tangent)
+_APPLY_MASK = Routes(portable=portable.apply_mask, cpu=cpu.apply_mask, mps=mps.apply_mask)
+_DECODE = Routes(portable=portable.decode, cpu=cpu.decode, mps=mps.decode)
+_EXTREMES = Routes(portable=portable.extremes)
+
+_GRID = "Tensor scale, Tensor zero_point, int quant_min, int quant_max, int? axis"
+
+
+def _laid_out_like(x: Tensor, empty: Callable[[list[int]], Tensor]) -> Tensor:
+    """As in torch, a result keeps its input's memory format, such as channels last."""
+    order = memory_order(x)
+    result = empty([x.shape[dim] for dim in order])
+    if order == sorted(order):
+        return result
+    # Detached, since autograd forbids in-place changes to a view that an op returns.
+    return result.permute([order.index(dim) for dim in range(x.dim())]).detach()
+
+
+def _allocate_like(op: str, x: Tensor, dtype: torch.dtype) -> Tensor:
+    return _laid_out_like(x, lambda shape: allocate(op, shape, dtype, device_of(x)))
+
+
+def _fake_like(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return _laid_out_like(x, lambda shape: x.new_empty(shape, dtype=dtype))
+
+
+def run_forward(
+    op: str,
+    x: Tensor,
+    grid: Grid,
+    *,
+    mask: bool = False,
+    codes: bool = False,
+    enabled: Tensor | None = None,
+    fractional: bool = False,
+) -> Quantized:
+    """The forward pass, without autograd."""
+    check_host_values(op, grid)
+    wanted = ((x.dtype, True), (torch.bool, mask), (torch.uint8, codes))
+    out = Quantized._make(_allocate_like(op, x, dtype) if on else None for dtype, on in wanted)
+    _QUANTIZE.run(op, device_of(x), x, grid, out, enabled, fractional)
+    return out
+
+
+def decode(op: str, codes: Tensor, mask: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
+    """The values that came with these codes and this mask, without autograd."""
+    with inside_op():
+        out = _allocate_like(op, codes, dtype)
+        _DECODE.run(op, device_of(codes), codes, mask, grid, out)
+    return out
+
+
+def extremes(op: str, x: Tensor, axis: int | None) -> tuple[Tensor, Tensor]:
+    """The least and the greatest value of each channel, without autograd."""
+    shape, dtype = [1 if axis is None else x.shape[axis]], accumulation_dtype(x.dtype)
+    with inside_op():
+        lowest, highest = (allocate(op, shape, dtype, device_of(x)) for _ in range(2))
+        _EXTREMES.run(op, device_of(x), x, axis, lowest, highest)
+    return lowest, highest
+
+
+def _save(ctx: Any, op: str, x: Tensor, grid: Grid, factor: float, *more: Tensor) -> None:
+    ctx.op, ctx.levels_and_axis, ctx.factor = op, grid[2:], factor
+    ctx.save_for_backward(x, grid.scale, grid.zero_point, *more)
+    ctx.save_for_forward(x, grid.scale, grid.zero_point, *more)
+
+
+def _saved(ctx: Any) -> tuple[Tensor, Grid, list[Tensor]]:
+    x, scale, zero_point, *more = ctx.saved_tensors
+    return x, Grid(scale, zero_point, *ctx.levels_and_axis), more
+
+
+def _as_gradient_of(tensor: Tensor, grad: Tensor) -> Tensor | None:
+    return grad.to(tensor.device, tensor.dtype) if tensor.is_floating_point() else None
+
+
+def _or_zeros(change: Tensor | None, like: Tensor) -> Tensor:
+    return like.new_zeros((), dtype=torch.float32).expand(like.shape) if change is None else change
+
+
+class _FakeQuantize(Primitive):
+    """Keeps its input for backward. `factor` scales the gradients of the scale and zero point."""
+
+    schema = f"(str op, Tensor x, {_GRID}, float factor) -> Tensor"
+
+    @classmethod
+    def forward(cls, op: str, *arguments: Any) -> Tensor:
+        x, *grid, _ = arguments
+        return run_forward(op, x, Grid(*grid)).values
+
+    @classmethod
+    def fake(cls, op: str, *arguments: Any) -> Tensor:
+        return _fake_like(arguments[0], arguments[0].dtype)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        op, x, *grid, factor = inputs
+        _save(ctx, op, x, Grid(*grid), factor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, grid, _ = _saved(ctx)
+        by_x, *by_grid = gradients(f"{ctx.op}_backward", x, *grid, ctx.factor, grad)
+        return None, by_x, *map(_as_gradient_of, grid[:2], by_grid), None, None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *changes: Tensor | None) -> Tensor:
+        x, grid, _saved_too = _saved(ctx)
+        return _tangent(ctx.op, x, *grid, ctx.factor, *map(_or_zeros, changes, (x, *grid[:2])))
+
+
+class _FakeQuantizeGradients(Primitive):
+    """Linear in `grad`. With rounding as the identity, its only other derivatives are those that
+    tie the scale to the zero point where values are clamped."""
+
+    schema = f"(str op, Tensor x, {_GRID}, float factor, Tensor grad) -> (Tensor, Tensor, Tensor)"
+
+    @classmethod
+    def forward(cls, op: str, *arguments: Any) -> tuple[Tensor, ...]:
+        x, *fields, factor, grad = arguments
+        grid, device = Grid(*fields), device_of(x)
+        sums = (allocate(op, grid.scale.shape, accumulation_dtype(x.dtype), device) for _ in "sz")
+        out = Gradients(_allocate_like(op, x, x.dtype), *sums)
+        _GRADIENTS.run(op, device, grad, x, grid, factor, out)
+        return tuple(out)
+
+    @classmethod
+    def fake(cls, op: str, *arguments: Any) -> tuple[Tensor, ...]:
+        x, scale = arguments[:2]
+        sums = x.new_empty(scale.shape, dtype=accumulation_dtype(x.dtype))
+        return _fake_like(x, x.dtype), sums, torch.empty_like(sums)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        op, x, *grid, factor, _ = inputs
+        _save(ctx, op, x, Grid(*grid), factor, output[2])
+
+    @staticmethod
+    def backward(ctx: Any, *changes: Tensor) -> tuple[Tensor | None, ...]:
+        x, grid, (by_zero_point,) = _saved(ctx)
+        tie = by_zero_point / grid.scale.to(x.device)
+        by_grid = map(_as_gradient_of, grid[:2], (tie * changes[2], tie * changes[1]))
+        by_grad = _tangent(ctx.op, x, *grid, ctx.factor, *changes)
+        return None, None, *by_grid, None, None, None, None, by_grad
+
+    @staticmethod
+    def jvp(ctx: Any, *changes: Any) -> tuple[Tensor, ...]:
+        x, grid, (by_zero_point,) = _saved(ctx)
+        tie = by_zero_point / grid.scale.to(x.device)
+        scale, zero_point = (each.to(x.device) for each in map(_or_zeros, changes[2:4], grid[:2]))
+        moved = gradients(ctx.op, x, *grid, ctx.factor, _or_zeros(changes[-1], x))
+        return moved[0], moved[1] + tie * zero_point, moved[2] + tie * scale
+
+
+class _FakeQuantizeTangent(Primitive):
+    """The transpose of `gradients`."""
+
+    schema = (
+        f"(str op, Tensor x, {_GRID}, float factor, Tensor dx, Tensor dscale, Tensor dzero_point)"
+        " -> Tensor"
+    )
+    fake = _FakeQuantize.fake  # type: ignore[assignment]
+
+    @classmethod
+    def forward(cls, op: str, *arguments: Any) -> Tensor:
+        x, *grid, factor, dx, dscale, dzero_point = arguments
+        changes = Gradients(dx, dscale * factor, dzero_point * factor)
+        out = _allocate_like(op, x, x.dtype)
+        _TANGENT.run(op, device_of(x), changes, x, Grid(*grid), out)
+        return out
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        op, x, *grid, factor = inputs[:-3]
+        _save(ctx, op, x, Grid(*grid), factor, *inputs[-2:])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, grid, changes = _saved(ctx)
+        by_x, *by_grid = gradients(ctx.op, x, *grid, ctx.factor, grad)
+        by_changes = list(map(_as_gradient_of, changes, by_grid))
+        tie = by_grid[1] / grid.scale.to(x.device)
+        tied = map(_as_gradient_of, grid[:2], (tie * each.to(x.device) for each in changes[::-1]))
+        return None, None, *tied, None, None, None, None, by_x, *by_changes
+
+
+class _FakeQuantizeWithMask(Primitive):
+    """For a fixed grid: keeps a byte an element for backward. The codes are empty unless wanted."""
+
+    schema = f"(str op, Tensor x, {_GRID}, bool with_codes) -> (Tensor, Tensor, Tensor)"
+
+    @classmethod
+    def forward(cls, op: str, *arguments: Any) -> tuple[Any, ...]:
+        x, *grid, with_codes = arguments
+        values, mask, codes = run_forward(op, x, Grid(*grid), mask=True, codes=with_codes)
+        return values, mask, codes if with_codes else x.new_empty(0, dtype=torch.uint8)
+
+    @classmethod
+    def fake(cls, op: str, *arguments: Any) -> tuple[Tensor, ...]:
+        x, *_, with_codes = arguments
+        codes = _fake_like(x if with_codes else x.new_empty(0), torch.uint8)
+        return _fake_like(x, x.dtype), _fake_like(x, torch.bool), codes
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.op = inputs[0]
+        ctx.set_materialize_grads(False)  # The mask and codes would each get one, full size.
+        ctx.save_for_backward(output[1])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, *others: None) -> tuple[Tensor | None, ...]:
+        if grad is not None:
+            grad = _apply_mask(f"{ctx.op}_backward", grad, *ctx.saved_tensors)
+        return None, grad, *[None] * 6
+
+
+class _ApplyMask(Primitive):
+    schema = "(str op, Tensor grad, Tensor mask) -> Tensor"
+
+    @classmethod
+    def forward(cls, op: str, *arguments: Any) -> Tensor:
+        grad, mask = arguments
+        out = _allocate_like(op, mask, grad.dtype)
+        _APPLY_MASK.run(op, device_of(mask), grad, mask, out)
+        return out
+
+    @classmethod
+    def fake(cls, op: str, *arguments: Any) -> Tensor:
+        grad, mask = arguments
+        return _fake_like(mask, grad.dtype)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.op = inputs[0]
+        ctx.save_for_backward(inputs[2])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, _apply_mask(ctx.op, grad, *ctx.saved_tensors), None
+
+
+quantize = define(_FakeQuantize)
+quantize_with_mask = define(_FakeQuantizeWithMask)
+gradients = define(_FakeQuantizeGradients)
+_tangent = define(_FakeQuantizeTangent)
+_apply_mask = define(_ApplyMask)

@@ -1,0 +1,124 @@
+"""Keeps what autograd saves of fake-quantized tensors small."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_tiled.backends.fake_quant import Grid
+from torch_tiled.ops import fake_quant
+from torch_tiled.tiling import inside_op
+
+Rebuild = Callable[[], Tensor]
+
+_OP = "packed_activations"
+_BYTE_LEVELS = 256
+
+
+@contextlib.contextmanager
+def packed_activations() -> Iterator[None]:
+    """In this context, autograd keeps no float copy of a fake-quantized tensor.
+
+    Backward recomputes it if its input is kept anyway, and else decodes it from one-byte codes.
+    Gradients have the same bits as without the context. Only the forward pass needs to be inside.
+    """
+    with torch.autograd.graph.saved_tensors_hooks(Packer(), _unpack):
+        yield
+
+
+def active_packer() -> "Packer | None":
+    """None also under other hooks, such as those of a checkpoint, which runs again without ours."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    packer = hooks and hooks[0]
+    return packer if isinstance(packer, Packer) and torch.is_grad_enabled() else None
+
+
+def _unpack(rebuild: Rebuild) -> Tensor:
+    return rebuild()
+
+
+class _Kept:
+    """A tensor without its graph. Hooks turn off autograd's check for changes, so this has one."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._version = tensor.detach(), tensor._version
+
+    def __call__(self) -> Tensor:
+        if self._tensor._version != self._version:
+            raise RuntimeError(
+                f"{_OP}: one of the variables needed for gradient computation has been modified "
+                f"by an inplace operation: a {self._tensor.dtype} tensor is at version "
+                f"{self._tensor._version}; expected version {self._version} instead. Change a "
+                "clone of it, or change it after backward."
+            )
+        return self._tensor
+
+
+class _Recipe(NamedTuple):
+    rebuild: Rebuild
+    version: int
+    dtype: torch.dtype
+
+
+def _has_plain_storage(tensor: Tensor) -> bool:
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return is_plain and not tensor.is_nested and torch._C._has_storage(tensor)
+
+
+class Packer:
+    """The pack hook. It goes by storages, so that it knows the views that `linear` saves."""
+
+    def __init__(self) -> None:
+        self._kept: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._recipes: weakref.WeakKeyDictionary[torch.UntypedStorage, _Recipe]
+        self._recipes = weakref.WeakKeyDictionary()
+
+    def __call__(self, tensor: Tensor) -> Rebuild:
+        if not _has_plain_storage(tensor):
+            return _Kept(tensor)
+        recipe = self._recipes.get(tensor.untyped_storage())
+        if recipe is None or recipe[1:] != (tensor._version, tensor.dtype) or tensor.is_neg():
+            self._kept.add(tensor.untyped_storage())
+            return _Kept(tensor)
+        view = tensor.shape, tensor.stride(), tensor.storage_offset()
+        return lambda: recipe.rebuild().as_strided(*view)
+
+    def quantize(self, op: str, x: Tensor, grid: Grid, factor: float, learns: bool) -> Tensor:
+        """Fake-quantizes, and notes the cheapest way to get the result again."""
+        if not learns:
+            # An observer may move a fixed grid before backward, which torch's own ops allow.
+            grid = grid._replace(scale=grid.scale.clone(), zero_point=grid.zero_point.clone())
+        if learns or self._is_kept(x):
+            values = fake_quant.quantize(op, x, *grid, factor)
+            rebuild = _recomputed(self(x), grid)
+        elif grid.quant_max - grid.quant_min >= _BYTE_LEVELS:
+            return fake_quant.quantize_with_mask(op, x, *grid, False)[0]
+        else:
+            values, mask, codes = fake_quant.quantize_with_mask(op, x, *grid, True)
+            rebuild = functools.partial(fake_quant.decode, _OP, codes, mask, grid, x.dtype)
+        self._recipes[values.untyped_storage()] = _Recipe(rebuild, values._version, values.dtype)
+        return values
+
+    def takes(self, x: Tensor) -> bool:
+        return _has_plain_storage(x) and not x.is_inference()
+
+    def _is_kept(self, x: Tensor) -> bool:
+        storage = x.untyped_storage()
+        return (
+            isinstance(x, torch.nn.Parameter) or storage in self._kept or storage in self._recipes
+        )
+
+
+def _recomputed(source: Rebuild, grid: Grid) -> Rebuild:
+    scale, zero_point, levels_and_axis = _Kept(grid.scale), _Kept(grid.zero_point), grid[2:]
+
+    def rebuild() -> Tensor:
+        grid = Grid(scale(), zero_point(), *levels_and_axis)
+        with inside_op():
+            return fake_quant.run_forward(_OP, source(), grid).values
+
+    return rebuild

@@ -1,0 +1,205 @@
+"""The module that fake-quantizes one tensor of a model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_tiled.ops import checks
+from torch_tiled.ops.fake_quant import extremes
+from torch_tiled.ops.quant_grid import check_input, make_grid
+from torch_tiled.quant.casting import KeepsDtypes
+from torch_tiled.quant.fake_quant import round_to_grid
+from torch_tiled.quant.observer import HistogramObserver
+
+# Of the state dict, which docs/quantization-aware-training.md describes.
+FORMAT_VERSION = 1
+
+_OP = "FakeQuantize"
+_LEAST_SCALE = torch.finfo(torch.float32).eps  # As in torch.ao.
+_BITS = range(2, 17)
+
+
+class FakeQuantize(KeepsDtypes):
+    """Rounds its input to a grid that `quant.calibrate` chooses, and that training may refine.
+
+    Args:
+        bits: From 2 to 16.
+        symmetric: Whether the levels are signed, with a zero point of 0. Else they start at 0.
+        axis: The dimension of the channels, if each has its own scale and zero point.
+        learnable: Whether the scale, and the zero point unless it is symmetric, are parameters.
+        method, percentile: How `HistogramObserver` chooses the range, by default "mse". Each
+            channel takes its full range, so with `axis` the method is "minmax".
+    """
+
+    scale: Tensor
+    zero_point: Tensor
+
+    def __init__(
+        self,
+        bits: int = 8,
+        *,
+        symmetric: bool = False,
+        axis: int | None = None,
+        learnable: bool = True,
+        method: str | None = None,
+        percentile: float = 99.99,
+    ) -> None:
+        super().__init__()
+        if not isinstance(bits, int) or bits not in _BITS:
+            raise ValueError(f"{_OP}: bits must be an int from 2 to 16, but got {bits!r}.")
+        if axis is not None and method not in (None, "minmax"):
+            raise ValueError(
+                f"{_OP}: each channel takes its full range, but got method={method!r}. Leave out "
+                "the method or the axis."
+            )
+        self.quant_min = -(2 ** (bits - 1)) if symmetric else 0
+        self.quant_max = self.quant_min + 2**bits - 1
+        self.symmetric, self.axis = symmetric, axis
+        self.enabled = True  # If not, it returns its input.
+        self.is_calibrated = self._is_calibrating = False
+
+        learnt = {"scale": learnable, "zero_point": learnable and not symmetric}
+        for name, start in (("scale", 1.0), ("zero_point", 0.0)):
+            value = torch.tensor([start], dtype=torch.float32)
+            setattr(self, name, nn.Parameter(value) if learnt[name] else nn.Buffer(value))
+
+        # A symmetric range leaves the lowest level spare, so that neither end is clamped.
+        levels = -self.quant_max if symmetric else 0, self.quant_max
+        observer: HistogramObserver | _ChannelObserver
+        if axis is None:
+            observer = HistogramObserver(
+                dtype=torch.int32,
+                qscheme=torch.per_tensor_symmetric if symmetric else torch.per_tensor_affine,
+                quant_min=levels[0],
+                quant_max=levels[1],
+                factory_kwargs={"device": "cpu"},
+                method=method or "mse",
+                percentile=percentile,
+            )
+        else:
+            observer = _ChannelObserver(axis, symmetric, self.quant_max)
+        # Not a submodule: it stays on the host, and out of checkpoints.
+        self.__dict__["observer"] = observer
+        self._has_observed = False
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self._is_calibrating:
+            check_input(_OP, x)
+            self.observer(x)
+            self._has_observed |= x.numel() > 0
+            return x
+        if not self.enabled:
+            return x
+        self._require_calibration()
+        # Through .data, since an earlier call may have saved the scale for its backward.
+        self.scale.data.clamp_(min=_LEAST_SCALE)
+        levels = self.quant_min, self.quant_max
+        grid = make_grid(_OP, x, self.scale, self.zero_point, *levels, self.axis)
+        # The factor of "Learned Step Size Quantization" (Esser et al., 2020), as in torch.ao.
+        sharing = max(x.numel() // self.scale.numel(), 1)
+        return round_to_grid(x, grid, (sharing * self.quant_max) ** -0.5)
+
+    def start_calibration(self) -> None:
+        """Until `finish_calibration`, it returns its input, and records it from scratch."""
+        self.observer.reset_min_max_vals()
+        self._is_calibrating, self._has_observed = True, False
+
+    def finish_calibration(self) -> None:
+        """Fits the grid to what was recorded. If that is nothing, the grid stays as it was."""
+        self._is_calibrating = False
+        if self._has_observed:
+            self._set_grid(*self.observer.calculate_qparams())
+            self.is_calibrated = True
+
+    def calculate_qparams(self) -> tuple[Tensor, Tensor]:
+        """The scale and the int32 zero point in use, as torch's own fake-quant ops take them."""
+        self._require_calibration()
+        zero_point = self.zero_point.detach().round().clamp_(self.quant_min, self.quant_max)
+        return self.scale.detach().clamp(min=_LEAST_SCALE), zero_point.int()
+
+    def extra_repr(self) -> str:
+        levels = f"levels={self.quant_min}..{self.quant_max}"
+        return f"{levels}, axis={self.axis}, calibrated={self.is_calibrated}"
+
+    def get_extra_state(self) -> Tensor:
+        fields = [FORMAT_VERSION, self.quant_min, self.quant_max, self.is_calibrated]
+        return torch.tensor(fields, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.is_calibrated = bool(state[3])
+
+    def _require_calibration(self) -> None:
+        if not self.is_calibrated:
+            raise RuntimeError(
+                f"{_OP}: it is not calibrated, so it has no scale. Run quant.calibrate(model, "
+                "batches) on batches that reach it, or load a calibrated state dict."
+            )
+
+    def _set_grid(self, scale: Tensor, zero_point: Tensor) -> None:
+        """Keeps the tensors, which an optimizer may hold, even if their length changes."""
+        with torch.inference_mode(False), torch.no_grad():
+            for own, new in ((self.scale, scale), (self.zero_point, zero_point)):
+                if own.shape != new.shape:
+                    own.data, own.grad = own.new_empty(new.shape), None
+                own.copy_(new)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        header, scale = (state_dict.get(prefix + key) for key in ("_extra_state", "scale"))
+        if header is not None and (problem := self._mismatch(*map(int, header[:3]))):
+            others[-1].append(f"{prefix}{_OP} was stored {problem}")
+            return
+        if scale is not None and self.axis is not None and not self.is_calibrated:
+            self._set_grid(scale, torch.zeros_like(scale))  # Only now are the channels known.
+        super()._load_from_state_dict(state_dict, prefix, *others)
+
+    def _mismatch(self, version: int, quant_min: int, quant_max: int) -> str | None:
+        if version > FORMAT_VERSION:
+            return (
+                f"in format {version}, but this release reads up to {FORMAT_VERSION}. Upgrade "
+                "torch_tiled."
+            )
+        if (quant_min, quant_max) != (self.quant_min, self.quant_max):
+            return (
+                f"with levels {quant_min}..{quant_max}, but has {self.quant_min}..{self.quant_max}."
+                " Prepare the model with the same bits."
+            )
+        return None
+
+
+class _ChannelObserver:
+    """The full range of each channel. Unlike torch.ao's, it copies nothing and takes any size."""
+
+    def __init__(self, axis: int, symmetric: bool, quant_max: int) -> None:
+        self._axis, self._symmetric, self._quant_max = axis, symmetric, quant_max
+        self._ends: Tensor | None = None  # How far each channel reaches below and above zero.
+
+    def reset_min_max_vals(self) -> None:
+        self._ends = None
+
+    def __call__(self, x: Tensor) -> None:
+        checks.least_rank(_OP, 1, x=x)
+        axis = checks.dimension(_OP, self._axis, x)
+        if x.numel() == 0:
+            return
+        if self._ends is not None and self._ends.shape[1] != x.shape[axis]:
+            raise RuntimeError(
+                f"{_OP}: x of shape {list(x.shape)} has {x.shape[axis]} channels along axis "
+                f"{axis}, but earlier batches had {self._ends.shape[1]}. Check the axis."
+            )
+        lowest, highest = extremes(_OP, x.detach(), axis)
+        ends = torch.stack([-lowest.cpu(), highest.cpu()]).float().clamp_(min=0)
+        if not ends.isfinite().all():
+            raise RuntimeError(
+                f"{_OP}: got NaN or infinity in a tensor of shape {list(x.shape)}. It was left "
+                "out, and the earlier state is kept. Fix the batch or the layer before it."
+            )
+        self._ends = ends if self._ends is None else torch.maximum(self._ends, ends)
+
+    def calculate_qparams(self) -> tuple[Tensor, Tensor]:
+        assert self._ends is not None
+        steps = self._ends / self._quant_max
+        scale = (steps.amax(0) if self._symmetric else steps.sum(0)).clamp_(min=_LEAST_SCALE)
+        return scale, torch.zeros_like(scale) if self._symmetric else (
+            self._ends[0] / scale
+        ).round()
