@@ -31,7 +31,7 @@ def _same_start_for_every_test():
 def mps():
     """The real device on a Mac, and the simulated one elsewhere."""
     if not torch.backends.mps.is_available():
-        pytest.skip("this Mac has no usable mps device")
+        pytest.skip("this machine has no usable mps device")
     return torch.device("mps", 0)
 
 
@@ -55,7 +55,9 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.toolchain)
 
 
-@pytest.fixture(params=["cpu", "mps"])
+@pytest.fixture(params=["cpu", "cuda" if torch.cuda.is_available() else "mps"])
 def device(request):
-    """Runs a test on the CPU and on `mps`."""
-    return request.getfixturevalue("mps") if request.param == "mps" else torch.device("cpu")
+    """Runs a test on the CPU and on the GPU, which is `mps` unless the machine has CUDA."""
+    if request.param == "mps":
+        return request.getfixturevalue("mps")
+    return torch.empty(0, device=request.param).device

@@ -3,6 +3,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/detail/MPSHooksInterface.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
@@ -314,6 +315,8 @@ C10_REGISTER_CLASS(MPSHooksRegistry, MPSHooks, Hooks)
 }
 
 extern "C" void install() {
+  // Torch allows one accelerator, so a CUDA build gets the hooks of a build without CUDA.
+  new (&const_cast<at::CUDAHooksInterface&>(at::detail::getCUDAHooks())) at::CUDAHooksInterface;
   c10::SetAllocator(c10::kMPS, &allocator);
   c10::impl::DeviceGuardImplRegistrar(c10::kMPS, new Guard);
   aten.impl("empty.memory_format", boxed<empty>());

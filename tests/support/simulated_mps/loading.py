@@ -1,4 +1,4 @@
-"""Turns a CPU build of torch into one with an `mps` device."""
+"""Gives torch an `mps` device on a machine without a GPU."""
 
 import importlib.resources
 import re
@@ -34,11 +34,11 @@ def is_loaded():
 
 
 def load():
-    """Install the device, unless torch has a real one. Returns whether the simulation is in use.
+    """Install the device, unless there is a real GPU. Returns whether the simulation is in use.
 
     Call it before importing torch_tiled, and before any MPS query or backward pass.
     """
-    if is_loaded() or torch.backends.mps.is_built():
+    if is_loaded() or torch.backends.mps.is_built() or torch.cuda.is_available():
         return is_loaded()
     for name, value in REAL_LIMITS.items():
         setattr(state(), name, value)
