@@ -72,7 +72,7 @@ def define(primitive: type[Primitive]) -> Callable[..., Any]:
     def vmap(info: Any, in_dims: Sequence[Any], *arguments: Any) -> Any:
         if hasattr(primitive, "vmap"):
             return primitive.vmap(info, in_dims, *arguments)
-        return _loop_over_samples(call, info.batch_size, in_dims, arguments)
+        return loop_over_samples(call, info.batch_size, in_dims, arguments)
 
     operator = _register(name, primitive.schema, forward, primitive.fake)
     torch.library.register_vmap(operator, vmap, lib=_library)
@@ -152,7 +152,7 @@ def _define_out(primitive: type[Primitive], name: str) -> Callable[..., Tensor]:
     return write_into
 
 
-def _loop_over_samples(
+def loop_over_samples(
     call: Callable[..., Any], count: int, in_dims: Sequence[Any], arguments: Sequence[Any]
 ) -> tuple[Any, Any]:
     def sample(index: int) -> list[Any]:
