@@ -1,4 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
+if(NOT DEFINED ENV{MACOSX_DEPLOYMENT_TARGET})
+  set(CMAKE_OSX_DEPLOYMENT_TARGET 14.0 CACHE STRING "The oldest macOS on which the module loads")
+endif()
 project(torch_tiled LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 20)

@@ -8,7 +8,7 @@ INSTALL := $(RUN) pip install --quiet $(TORCH)
 NATIVE := $(shell find csrc cmake -type f) CMakeLists.txt setup.py
 FORMATTED := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.mm')
 
-.PHONY: demo test test-native test-slow benchmarks lint clean
+.PHONY: demo test test-native test-slow benchmarks lint lint-workflows clean
 .PRECIOUS: $(VENV)/with-%
 
 demo: $(VENV)/built
@@ -32,6 +32,9 @@ lint: $(VENV)/with-lint
 	$(RUN) ruff format --check .
 	$(RUN) mypy
 	$(BIN)/clang-format --dry-run --Werror $(FORMATTED) $(wildcard csrc/metal/*.metal)
+
+lint-workflows:
+	tools/actionlint .github/workflows/*.yml
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info torch_tiled/*.so

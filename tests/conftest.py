@@ -29,18 +29,26 @@ def _same_start_for_every_test():
 
 @pytest.fixture
 def mps():
-    """The real device on a Mac, and the simulated one elsewhere."""
-    if not torch.backends.mps.is_available():
+    """The real device on a Mac, and the simulated one elsewhere. Native routes are off on both."""
+    device = torch.device("mps", 0)
+    if simulated_mps.is_loaded():
+        yield device
+        return
+    from tests.support import native_routes
+
+    try:
+        torch.empty(1, device=device)
+    except RuntimeError:  # Some virtual machines show a GPU that cannot allocate.
         pytest.skip("this machine has no usable mps device")
-    return torch.device("mps", 0)
+    with native_routes.switched_off():
+        yield device
 
 
 @pytest.fixture
 def native_mps(mps):
-    """`mps` with its native routes on. Elsewhere they are off on the simulated device.
+    """`mps` with its native routes on. A route that gets switched off fails the test.
 
-    There, Metal kernels run under sanitizers, which makes the test a `toolchain` one. A route that
-    gets switched off fails the test.
+    On the simulated device Metal kernels run under sanitizers, which makes it a `toolchain` test.
     """
     from tests.support import native_routes
 

@@ -41,4 +41,12 @@ def switched_on():
         if simulated_mps.is_loaded():
             restore.enter_context(stand_ins())
             verdicts._known.update(dict.fromkeys(all_routes(), verdicts._PASSED))
+        else:
+            restore.enter_context(patch.object(verdicts, "_known", {}))
         yield
+
+
+def switched_off():
+    """Makes a Mac take the routes that the simulated device takes, so that tests hold on both."""
+    verdict = verdicts.Verdict("unavailable", "switched off by the tests")
+    return patch.object(verdicts, "_known", dict.fromkeys(all_routes(), verdict))
