@@ -11,6 +11,7 @@ from torch_tiled.backends.mps import spot_check, verdicts
 from torch_tiled.backends.mps.route import NativeRoute, RouteError
 from torch_tiled.tiling import Job, Output, fits, plan_job, run
 from torch_tiled.tiling.context import state
+from torch_tiled.tiling.sampling import can_sample_results
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +72,11 @@ class Routes:
         if not spot_check.is_oversize(job):
             return
         portable = self.portable(*arguments)
-        if mismatch := spot_check.first_mismatch(op, portable):
+        if not can_sample_results(portable):
+            if spot_check.misreads_its_inputs(op, job):
+                verdicts.switch_off(route, f"a large {op} misread the end of its input")
+                run(op, portable)
+        elif mismatch := spot_check.first_mismatch(op, portable):
             run(op, portable)
             # If the portable route strays too, the data is ill-conditioned and no route to blame.
             if spot_check.agrees(mismatch):

@@ -1,7 +1,7 @@
-"""Runs small windows of a job on the CPU, to check a result that was computed some other way."""
+"""Runs small windows of a job, to check a result that was computed some other way."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from torch_tiled.tiling.tile import Box
 
 _CPU = torch.device("cpu")
 _WINDOW_ROWS, _WINDOW_COLUMNS = 2, 64
+_END_LENGTH = 4096
 _WINDOW_PLACES = (1.0, 0.6, 0.0)  # How far along each axis: the end, past the middle, the start.
 # A window is skipped if it takes over about a second of one CPU thread and is also more than this
 # share of its job, as a histogram's is: checking it would undo the gain of the GPU.
@@ -30,18 +31,32 @@ class Sample(NamedTuple):
 
 def sample_results(op: str, job: Job) -> Iterator[Sample]:
     """A few rows of each output, its last included. The outputs themselves are not written."""
-    by_axes: dict[tuple[Axis, ...], list[Output]] = {}
-    for output in job.operands:
-        if isinstance(output, Output) and output.tensor.numel():
-            axes = tuple(axis for axis in output.cuts if axis and axis not in job.reduced)
-            by_axes.setdefault(axes, []).append(output)
-    for axes, outputs in by_axes.items():
+    for axes, outputs in _outputs_by_axes(job).items():
         for window in _windows(job, axes):
             results = [_part(output, window) for output in outputs]
             with _narrowed(job, window):
                 run(op, replace(job, device=_CPU, preparatory=True))
                 expected = [output.tensor for output in outputs]
             yield from map(Sample, results, expected)
+
+
+def can_sample_results(job: Job) -> bool:
+    return all(_windows(job, axes) for axes in _outputs_by_axes(job))
+
+
+def sample_reading(op: str, job: Job) -> Iterator[Sample]:
+    """What the job makes of the very end of its inputs: read in place, and read from a copy.
+
+    The two differ if the job cannot reach that far. The outputs themselves are not written.
+    """
+    window = {a: (a.extent - n, a.extent) for a, n in _lengths(job.reduced, _END_LENGTH).items()}
+    outputs = [each for each in job.operands if isinstance(each, Output)]
+    results = []
+    for copies_inputs in (False, True):
+        with _narrowed(job, window, copies_inputs=copies_inputs):
+            run(op, replace(job, preparatory=True))
+            results.append([output.tensor for output in outputs])
+    return map(Sample, *results)
 
 
 def fetch(view: Tensor) -> Tensor:
@@ -51,9 +66,17 @@ def fetch(view: Tensor) -> Tensor:
     return copy
 
 
+def _outputs_by_axes(job: Job) -> dict[tuple[Axis, ...], list[Output]]:
+    by_axes: dict[tuple[Axis, ...], list[Output]] = {}
+    for output in job.operands:
+        if isinstance(output, Output) and output.tensor.numel():
+            axes = tuple(axis for axis in output.cuts if axis and axis not in job.reduced)
+            by_axes.setdefault(axes, []).append(output)
+    return by_axes
+
+
 def _windows(job: Job, axes: tuple[Axis, ...]) -> list[Box]:
-    wishes = [*[_WINDOW_ROWS] * len(axes), _WINDOW_COLUMNS][1:]
-    lengths = {axis: _length(axis, wish) for axis, wish in zip(axes, wishes, strict=True)}
+    lengths = _lengths(axes, _WINDOW_COLUMNS)
     work = math.prod([lengths.get(axis, axis.extent) for axis in job.axes]) * job.cost
     share = math.prod([length / axis.extent for axis, length in lengths.items()])
     if work > _QUICK_WINDOW_WORK and share > _MOST_WINDOW_SHARE:
@@ -66,8 +89,9 @@ def _windows(job: Job, axes: tuple[Axis, ...]) -> list[Box]:
     return windows
 
 
-def _length(axis: Axis, wish: int) -> int:
-    return min(max(wish, axis.least), axis.extent)
+def _lengths(axes: Sequence[Axis], last: int) -> dict[Axis, int]:
+    wishes = zip(axes, [*[_WINDOW_ROWS] * len(axes), last][1:], strict=True)
+    return {axis: min(max(wish, axis.least), axis.extent) for axis, wish in wishes}
 
 
 def _part(operand: Operand, window: Box) -> Tensor:
@@ -75,7 +99,7 @@ def _part(operand: Operand, window: Box) -> Tensor:
 
 
 @contextmanager
-def _narrowed(job: Job, window: Box) -> Iterator[None]:
+def _narrowed(job: Job, window: Box, *, copies_inputs: bool = False) -> Iterator[None]:
     """Changes the job's axes and operands in place, because its kernel holds those very objects."""
     with ExitStack() as restore:
 
@@ -87,6 +111,8 @@ def _narrowed(job: Job, window: Box) -> Iterator[None]:
             part = _part(operand, window)
             if isinstance(operand, Output):
                 part = torch.empty(part.shape, dtype=part.dtype, device=_CPU)
+            elif copies_inputs and any(axis in window for axis in operand.cuts):
+                part = fetch(part)
             change(operand, "tensor", part)
         for axis, (start, stop) in window.items():
             change(axis, "origin", start)

@@ -10,7 +10,7 @@ import torch
 
 import torch_tiled
 from torch_tiled import _C
-from torch_tiled.backends.mps import spot_check, verdicts
+from torch_tiled.backends.mps import metal, spot_check, verdicts
 from torch_tiled.backends.mps.route import RouteWarning
 from torch_tiled.tiling import Axis, Input, Job, Output, sampling
 
@@ -98,3 +98,24 @@ def test_costly_rows_are_sampled_unless_they_are_much_of_the_job(count, is_sampl
     assert bool(samples) == is_sampled
     assert all(map(spot_check.agrees, samples))
     assert not samples or samples[0].expected[-1] == count - 1
+
+
+@pytest.mark.parametrize("wraps", [False, True])
+def test_a_histogram_is_checked_by_reading_the_end_of_its_input(
+    native_mps, far_views, monkeypatch, wraps
+):
+    launch = metal.Kernel.__call__
+
+    def wrapping(kernel, values, *others, **grid):
+        offset = values.storage_offset() % (2**32 if wraps else 2**63)
+        launch(kernel, values.as_strided(values.shape, values.stride(), offset), *others, **grid)
+
+    monkeypatch.setattr(metal.Kernel, "__call__", wrapping)
+    monkeypatch.setattr(sampling, "_QUICK_WINDOW_WORK", 0)
+    values = torch.randint(1, 9, (5000,))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        counts = torch_tiled.histc(far_views(values.half()), 9, 0, 9, dtype=torch.int64)
+    assert torch.equal(counts.cpu(), values.bincount())
+    assert torch_tiled.stats()["histc"].route == ("portable" if wraps else "metal")
+    assert ["misread the end" in str(each.message) for each in caught] == [True] * wraps

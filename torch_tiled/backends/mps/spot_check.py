@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_tiled.tiling import Job, layout, limits_for
-from torch_tiled.tiling.sampling import Sample, fetch, sample_results
+from torch_tiled.tiling.sampling import Sample, fetch, sample_reading, sample_results
 
 _LARGE_OFFSET_BYTES = 2**31
 # A fault at an offset gives unrelated values, so these leave rounding a wide berth.
@@ -26,6 +26,14 @@ def is_oversize(job: Job) -> bool:
 def first_mismatch(op: str, portable: Job) -> Sample | None:
     """A sample of the job's outputs, already filled by another route, that looks wrong."""
     return next((each for each in sample_results(op, portable) if not agrees(each)), None)
+
+
+def misreads_its_inputs(op: str, native: Job) -> bool:
+    """The check for a job, such as a histogram, of which one row takes all the input."""
+    return not all(
+        _are_close(*sample) if sample.result.is_floating_point() else torch.equal(*sample)
+        for sample in sample_reading(op, native)
+    )
 
 
 def agrees(sample: Sample) -> bool:
