@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiled.tiling import Plan, inside_op
+from torch_tiled.tiling import Plan, inside_op, layout
 from torch_tiled.tiling.context import flagged
 from torch_tiled.tiling.devices import default_device
 from torch_tiled.tiling.executor import Rehearsed
@@ -71,11 +71,8 @@ def _home_of(tensors: list[Tensor]) -> torch.device:
 
 
 def _on_meta(value: Any) -> Any:
-    """A meta tensor with the same view of an equally large storage."""
     if not isinstance(value, Tensor) or value.is_meta:
         return value
     if hasattr(value, "__tensor_flatten__"):  # A subclass that wraps others has no storage.
         return value.to("meta")
-    count = value.untyped_storage().nbytes() // value.itemsize
-    storage = torch.empty(count, dtype=value.dtype, device="meta")
-    return storage.as_strided(value.shape, value.stride(), value.storage_offset())
+    return layout.on_meta(value)

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 from torch_tiled.backends.portable.topk import sorting_bytes
+from torch_tiled.tiling.layout import on_meta
 
 _MOST_REMEMBERED = 8192
 
@@ -89,7 +90,7 @@ def _rehearse(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     with _disable_current_modes(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The real call will give them.
         try:
-            meta_args, meta_kwargs = tree_map_only(Tensor, _on_meta, (args, kwargs))
+            meta_args, meta_kwargs = tree_map_only(Tensor, on_meta, (args, kwargs))
             if any(argument.name == "device" for argument in op._schema.arguments):
                 meta_kwargs |= {"device": torch.device("meta"), "pin_memory": None}
             before = storages_of(tensors_in([meta_args, *meta_kwargs.values()]))
@@ -100,10 +101,6 @@ def _rehearse(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     estimate = _TEMPORARIES.get((op._schema.name, device.type))
     temporaries = estimate(*args) if estimate else 0
     return Forecast(device, results + temporaries, results > 0)
-
-
-def _on_meta(tensor: Tensor) -> Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 def _pairs(first: Tensor, second: Tensor) -> int:

@@ -3,7 +3,19 @@
 Each family declares its overrides with `registry.override`, and importing it here enlists them.
 """
 
-from torch_tiled.overrides import distances, fake_quant, histograms, products, sums, topk  # noqa: F401
+from torch_tiled.overrides import (  # noqa: F401  # noqa: F401
+    convolution,
+    copies,
+    distances,
+    fake_quant,
+    histograms,
+    indexing,
+    normalization,
+    products,
+    sums,
+    topk,
+    upsampling,
+)
 from torch_tiled.overrides.switches import is_patched, patch, patch_from_environment, unpatch
 
 __all__ = ["is_patched", "patch", "patch_from_environment", "unpatch"]

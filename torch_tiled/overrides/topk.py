@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.portable import topk as portable
-from torch_tiled.ops import checks, destination
+from torch_tiled.ops import checks
+from torch_tiled.overrides import results
 from torch_tiled.overrides.registry import override
-from torch_tiled.tiling import allocate, layout, limits_for, run
+from torch_tiled.tiling import layout, limits_for, run
 
 _TILE_COLUMNS_PER_K = 32  # A tile's scratch is about that of sorting this many, for each of the k.
 
@@ -42,18 +43,10 @@ def _topk(
     if tensor.is_complex() or tensor.dtype == torch.bool:
         raise RuntimeError(f"topk does not support {tensor.dtype}. Cast it to a real number type.")
     shape = [k if each == dim else n for each, n in enumerate(tensor.shape)]
-    values = _result(values, shape, tensor.dtype, tensor)
-    indices = _result(indices, shape, torch.int64, tensor)
+    values = results.out_or_new("topk", values, shape, tensor.dtype, [tensor])
+    indices = results.out_or_new("topk", indices, shape, torch.int64, [tensor])
     if values.numel():
         views = [torch.atleast_1d(each).movedim(dim, -1) for each in (tensor, values, indices)]
         source, best, where = layout.coalesce(views, stop=source.dim() - 1)
         run("topk", portable.topk(source, best, where, largest))
     return values, indices
-
-
-def _result(out: Tensor | None, shape: list[int], dtype: torch.dtype, tensor: Tensor) -> Tensor:
-    if out is None:
-        return allocate("topk", shape, dtype, tensor.device)
-    destination.prepare("topk", out, shape, dtype, [tensor])
-    destination.check_memory("topk", out, [tensor])
-    return out

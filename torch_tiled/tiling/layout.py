@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 
@@ -25,6 +26,13 @@ def storage_behind(tensor: Tensor) -> int:
 def reach(tensor: Tensor) -> int:
     """How many elements MPS must index to use the tensor: for a view, all storage behind it."""
     return tensor.numel() if is_plain(tensor) else max(tensor.numel(), storage_behind(tensor))
+
+
+def on_meta(tensor: Tensor) -> Tensor:
+    """A meta tensor with the same view of an equally large storage."""
+    count = tensor.untyped_storage().nbytes() // tensor.itemsize
+    storage = torch.empty(count, dtype=tensor.dtype, device="meta")
+    return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def is_expanded(tensor: Tensor) -> bool:
