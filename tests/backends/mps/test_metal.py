@@ -1,12 +1,14 @@
 """The loader, and the checks that every file in csrc/metal must pass."""
 
 import re
+import sys
 from unittest.mock import Mock
 
 import pytest
 import torch
 
 from tests.support.metal import checks
+from tests.support.toolchain import ROOT, run
 from torch_tiled.backends.mps import metal
 from torch_tiled.backends.mps.route import RouteError
 
@@ -56,3 +58,11 @@ def test_launches_are_whole_groups_that_metal_can_count():
 def test_a_gpu_with_wider_simd_groups_is_refused():
     with pytest.raises(RouteError, match="64 lanes"):
         metal.Kernel(Mock(thread_execution_width=64))
+
+
+@pytest.mark.toolchain
+def test_a_wheel_ships_every_source(tmp_path):
+    steps = ["egg_info", "--egg-base", tmp_path, "build_py", "--build-lib", tmp_path]
+    run(sys.executable, "setup.py", *steps, cwd=ROOT)
+    shipped = {path.name for path in (tmp_path / "torch_tiled" / "metal").iterdir()}
+    assert shipped == {path.name for path in metal.SOURCES.iterdir()} > {"common.metal"}

@@ -91,6 +91,8 @@ def test_a_missing_barrier_gives_a_wrong_answer():
         ("threadgroup float* last", "device float* last", ToolError, "__global"),
         ("threadgroup float* last", "float* last", MetalSourceError, "address space"),
         ("float(x[", "double(x[", MetalSourceError, "no such type"),
+        ("last", "fragment", MetalSourceError, "reserves"),
+        ("kernel void", "float step(float x) {} kernel void", MetalSourceError, "has this name"),
         ("buffer(3)", "buffer(2)", MetalSourceError, "number the buffers"),
         ("position_in_grid", "position_in_gird", MetalSourceError, "unknown attribute"),
         ("uint own", "uint2 own", MetalSourceError, "same number of axes"),

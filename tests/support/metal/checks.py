@@ -25,7 +25,16 @@ _SCALAR_ATTRIBUTES = {
 }
 _MAX_BUFFERS = 31
 _TYPE = r"(?:u?(?:char|short|int|long)|float|half)[234]?|bfloat|bool|void|\w+_t|atomic_u?int"
+# Functions and types of Metal's that the stand-in lacks, and that a kernel's author might choose.
+_LIBRARY_NAMES = (
+    "all any array cross distance distance_squared extract_bits fract insert_bits length "
+    "length_squared matrix median3 mix normalize reflect reverse_bits rotate sampler saturate "
+    "smoothstep step transpose vec"
+)
+_TAKEN = "|".join(_LIBRARY_NAMES.split())
 _FORBIDDEN = {
+    r"\b(?:vertex|fragment|object_data|ray_data)\b": "Metal reserves this word",
+    rf"\bstruct\s+(?:{_TAKEN})\b|\b\w+\s+(?:{_TAKEN})\s*\([^;{{}}]*\)\s*\{{": "Metal has this name",
     r"\bdouble\b|\blong\s+long\b": "Metal has no such type",
     r"\b(?:goto|new|delete|try|throw|virtual)\b": "Metal has no such keyword",
     r"[=(,]\s*\[[&=]?\]\s*[({]": "lambdas need macOS 15",
