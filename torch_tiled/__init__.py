@@ -12,6 +12,7 @@ from torch_tiled.explanation import explain
 from torch_tiled.ops.distances import cdist, iter_cdist
 from torch_tiled.ops.histograms import histc
 from torch_tiled.ops.products import addmm, baddbmm, bmm, iter_bmm, linear, matmul, mm
+from torch_tiled.ops.quantiles import nanquantile, quantile
 from torch_tiled.overrides import is_patched, patch, unpatch
 from torch_tiled.settings import config
 from torch_tiled.tiling.statistics import stats
@@ -35,8 +36,10 @@ __all__ = [
     "map_chunks",
     "matmul",
     "mm",
+    "nanquantile",
     "patch",
     "quant",
+    "quantile",
     "stats",
     "unpatch",
 ]

@@ -12,6 +12,7 @@ from torch_tiled.overrides import (  # noqa: F401  # noqa: F401
     indexing,
     normalization,
     products,
+    quantiles,
     sums,
     topk,
     upsampling,

@@ -1,0 +1,358 @@
+// The kernels of backends/selection.py, on the keys of backends/ranking.py.
+#include "cpu/kernel.h"
+
+namespace torch_tiled::cpu::TORCH_TILED_LEVEL {
+namespace {
+
+constexpr int64_t kTaskLength = 1 << 15;
+constexpr int64_t kPrefetchDistance = 1024;
+constexpr int kMostTargets = 2048;
+
+template <typename T>
+using KeyOf = std::conditional_t<std::is_same_v<T, double>, int64_t, int32_t>;
+
+template <typename Key>
+constexpr int kKeyBits = 8 * sizeof(Key);
+template <typename Key>
+constexpr Key kNanKey = Key{0x7fff} << (kKeyBits<Key> - 16);
+
+// Past `count`, lanes are 0.
+template <typename T>
+TORCH_TILED_INLINE Vector<KeyOf<T>> load_keys(const T* values, int64_t count) {
+  __builtin_prefetch(values + kPrefetchDistance);
+  using Keys = Vector<KeyOf<T>>;
+  const auto x = load_some(values, count);
+  const Keys magnitude = bit_cast<Keys>(abs(x));
+  const Keys key = bit_cast<Keys>(x) < 0 ? -magnitude : magnitude;
+  return x == x ? key : Keys{} + kNanKey<KeyOf<T>>;
+}
+
+template <typename T>
+T* row_of(const TensorView& matrix, int64_t row) {
+  return matrix.data<T>() + row * matrix.strides[0];
+}
+
+// Checks a matrix of int32 or int64 whose rows are contiguous.
+template <typename T>
+void require_matrix(const TensorView& matrix, int64_t rows, int64_t least_columns) {
+  require(matrix.dtype == (sizeof(T) == 4 ? DType::kInt32 : DType::kInt64) && matrix.dims == 2 &&
+              matrix.sizes[0] == rows && matrix.sizes[1] >= least_columns &&
+              (matrix.sizes[1] == 1 || matrix.strides[1] == 1),
+          "a matrix has the wrong dtype, shape or strides");
+}
+
+template <typename Body>
+void visit_values(const TensorView& values, const Body& body) {
+  require(values.dims == 2 && values.contiguous() && values.numel() > 0 &&
+              values.sizes[1] <= UINT32_MAX,
+          "values must be a contiguous matrix whose rows have 32-bit lengths");
+  visit_float_or_double(values.dtype, body);
+}
+
+// Calls body(row, worker) for each row, in tasks of about kTaskLength values.
+template <typename Body>
+void parallel_rows(const TensorView& values, int64_t workers, const Body& body) {
+  const int64_t rows = values.sizes[0], grain = divide_up(kTaskLength, values.sizes[1]);
+  parallel_tasks(divide_up(rows, grain), workers, [&](int64_t task, int64_t worker) {
+    for (int64_t row = task * grain; row < min(rows, (task + 1) * grain); ++row) body(row, worker);
+  });
+}
+
+// ---- Passes over long rows
+
+// A rising list of keys or prefixes, to be found among values.
+template <typename Key>
+class Wanted {
+ public:
+  Wanted(const Key* keys, int count) : keys_(keys), slot_bits_(34 - __builtin_clz(count)) {
+    slot_bits_ = min(slot_bits_, kMostSlotBits);
+    __builtin_memset(targets_, -1, sizeof(int16_t) << slot_bits_);
+    for (int target = 0; target < count; ++target) {
+      if (target > 0 && keys[target] == keys[target - 1]) continue;
+      targets_[slot_of(keys[target])] = static_cast<int16_t>(target);
+      if (distinct_ < kFew) few_[distinct_] = keys[target];
+      ++distinct_;
+    }
+  }
+
+  // Calls body(position, key, target), in order, where key >> shift is wanted. Of equal targets
+  // it names the first.
+  template <typename T, typename Body>
+  void for_each_match(const T* values, int64_t count, int shift, const Body& body) const {
+    constexpr int kCount = kLanesOf<Key>, kBitsPerLane = kLanes / kCount;
+    constexpr uint32_t kEveryLane = kBitsPerLane == 1 ? kAllLanes : kAllLanes / 3;
+    const int distinct = distinct_;
+    for (int64_t start = 0; start < count; start += kCount) {
+      const Vector<Key> keys = load_keys(values + start, count - start), prefixes = keys >> shift;
+      uint32_t lanes = kEveryLane;
+      if (distinct <= kFew) {
+        auto is_wanted = prefixes == few_[0];
+        for (int i = 1; i < distinct; ++i) is_wanted |= prefixes == few_[i];
+        lanes &= mask_bits(bit_cast<Ints>(is_wanted));
+      }
+      if (lanes == 0) continue;
+      Key each[kCount];
+      store_bits(each, keys);
+      for (; lanes != 0; lanes &= lanes - 1) {
+        const int lane = __builtin_ctz(lanes) / kBitsPerLane;
+        const int target = targets_[slot_of(each[lane] >> shift)];
+        if (target >= 0 && start + lane < count) body(start + lane, each[lane], target);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kFew = 12;  // So many are compared with whole vectors.
+  static constexpr int kMostSlotBits = 13;
+  static_assert(1 << kMostSlotBits > kMostTargets);
+
+  // In a hash table: the key's slot, or the free one that it would get.
+  uint32_t slot_of(Key key) const {
+    uint32_t slot = static_cast<uint64_t>(key) * 0x9e3779b97f4a7c15u >> (64 - slot_bits_);
+    while (targets_[slot] >= 0 && keys_[targets_[slot]] != key) {
+      slot = (slot + 1) & ((1u << slot_bits_) - 1);
+    }
+    return slot;
+  }
+
+  const Key* keys_;
+  int slot_bits_, distinct_ = 0;
+  Key few_[kFew] = {};
+  int16_t targets_[1 << kMostSlotBits];
+};
+
+// Adds to one row of `counts`. count_part(begin, count, tally) counts in its worker's row of
+// `tallies`, which has kCopies neighbouring slots for each count.
+template <int kCopies, typename CountPart>
+void tally_row(int64_t length, const TensorView& counts, int64_t row, const TensorView& tallies,
+               const CountPart& count_part) {
+  const int64_t workers = tallies.sizes[0], slots = counts.sizes[1] * kCopies;
+  require_matrix<int32_t>(tallies, max<int64_t>(workers, 1), slots);
+  for (int64_t worker = 0; worker < workers; ++worker) {
+    __builtin_memset(row_of<uint32_t>(tallies, worker), 0, slots * sizeof(uint32_t));
+  }
+  const int64_t grain = max(kTaskLength, round_up(length / (16 * workers), kLanes));
+  parallel_tasks(divide_up(length, grain), workers, [&](int64_t task, int64_t worker) {
+    count_part(task * grain, min(grain, length - task * grain), row_of<uint32_t>(tallies, worker));
+  });
+  int64_t* const totals = row_of<int64_t>(counts, row);
+  for (int64_t worker = 0; worker < workers; ++worker) {
+    const uint32_t* const tally = row_of<uint32_t>(tallies, worker);
+    for (int64_t slot = 0; slot < slots; slot += kCopies) {
+      for (int copy = 0; copy < kCopies; ++copy) totals[slot / kCopies] += tally[slot + copy];
+    }
+  }
+}
+
+void count_first_digits(const TensorView& values, int bits, const TensorView& counts,
+                        const TensorView& tallies) {
+  // Neighbours count in different copies, so that equal ones need not wait for each other.
+  constexpr int kCopies = 4, kBlock = 512;
+  require(bits > 0 && bits <= 16, "a digit has 1 to 16 bits");
+  visit_values(values, [&]<typename T>(T) {
+    using Key = KeyOf<T>;
+    require_matrix<int64_t>(counts, values.sizes[0], (1 << bits) + 1);
+    const int shift = kKeyBits<Key> - bits;
+    Vector<Key> offset{};
+    for (int lane = 0; lane < kLanesOf<Key>; ++lane) {
+      offset[lane] = (kCopies << (bits - 1)) + lane % kCopies;
+    }
+    for (int64_t row = 0; row < values.sizes[0]; ++row) {
+      const T* const first = row_of<T>(values, row);
+      const auto count_part = [=](int64_t begin, int64_t count, uint32_t* tally) {
+        for (const T* block = first + begin; count > 0; block += kBlock, count -= kBlock) {
+          alignas(64) Key slots[kBlock];
+          const int64_t held = min<int64_t>(count, kBlock);
+          for (int64_t i = 0; i < held; i += kLanesOf<Key>) {
+            const Vector<Key> keys = load_keys(block + i, held - i);
+            store_bits(slots + i, ((keys >> shift) - (keys == kNanKey<Key>)) * kCopies + offset);
+          }
+#pragma GCC unroll 8
+          for (int64_t i = 0; i < held; ++i) ++tally[slots[i]];
+        }
+      };
+      tally_row<kCopies>(values.sizes[1], counts, row, tallies, count_part);
+    }
+  });
+}
+
+void count_digits(const TensorView& values, const TensorView& prefixes, int shift, int bits,
+                  const TensorView& counts, const TensorView& tallies) {
+  visit_values(values, [&]<typename T>(T) {
+    using Key = KeyOf<T>;
+    require_matrix<Key>(prefixes, values.sizes[0], 1);
+    const int64_t targets = prefixes.sizes[1];
+    require(targets <= kMostTargets && bits > 0 && bits <= 16 && shift >= 0 &&
+                shift + bits < kKeyBits<Key>,
+            "too many targets, or a digit outside the key");
+    require_matrix<int64_t>(counts, values.sizes[0], targets << bits);
+    for (int64_t row = 0; row < values.sizes[0]; ++row) {
+      const Wanted<Key> wanted(row_of<Key>(prefixes, row), targets);
+      const auto count_part = [&](int64_t begin, int64_t count, uint32_t* tally) {
+        const auto count_one = [=](int64_t, Key key, int target) {
+          ++tally[target << bits | (key >> shift & ((1 << bits) - 1))];
+        };
+        wanted.for_each_match(row_of<T>(values, row) + begin, count, shift + bits, count_one);
+      };
+      tally_row<1>(values.sizes[1], counts, row, tallies, count_part);
+    }
+  });
+}
+
+void locate_keys(const TensorView& values, const TensorView& keys, const TensorView& occurrences,
+                 const TensorView& positions) {
+  visit_values(values, [&]<typename T>(T) {
+    using Key = KeyOf<T>;
+    require_matrix<Key>(keys, values.sizes[0], 1);
+    const int64_t targets = keys.sizes[1];
+    require(targets <= kMostTargets, "too many targets");
+    require_matrix<int64_t>(occurrences, values.sizes[0], targets);
+    require_matrix<int64_t>(positions, values.sizes[0], targets);
+    parallel_rows(values, thread_count(), [&](int64_t row, int64_t) {
+      const Key* const own = row_of<Key>(keys, row);
+      int64_t* const left = row_of<int64_t>(occurrences, row);
+      // For the first of equal targets: how many such keys have passed, and the target due next.
+      uint32_t seen[kMostTargets];
+      int16_t due[kMostTargets];
+      for (int target = 0; target < targets; ++target) seen[target] = 0, due[target] = target;
+      const auto visit = [&](int64_t position, Key key, int first) {
+        for (int16_t& next = due[first];
+             next < targets && own[next] == key && left[next] <= seen[first]; ++next) {
+          if (left[next] >= 0) row_of<int64_t>(positions, row)[next] = position;
+        }
+        ++seen[first];
+      };
+      Wanted<Key>(own, targets).for_each_match(row_of<T>(values, row), values.sizes[1], 0, visit);
+      for (int target = 0, first = 0; target < targets; ++target) {
+        if (own[target] != own[first]) first = target;
+        left[target] -= seen[first];
+      }
+    });
+  });
+}
+
+// ---- Short rows
+
+void count_nans(const TensorView& values, const TensorView& counts) {
+  visit_values(values, [&]<typename T>(T) {
+    require_matrix<int64_t>(counts, values.sizes[0], 1);
+    const int64_t length = values.sizes[1];
+    parallel_rows(values, thread_count(), [&](int64_t row, int64_t) {
+      Vector<KeyOf<T>> found{};
+      for (int64_t i = 0; i < length; i += kLanesOf<KeyOf<T>>) {
+        found -= load_keys(row_of<T>(values, row) + i, length - i) == kNanKey<KeyOf<T>>;
+      }
+      *row_of<int64_t>(counts, row) = sum_lanes(found);
+    });
+  });
+}
+
+// Selects by splitting a run of keys into even buckets, and goes on only in those with a target.
+template <typename Key>
+struct Selector {
+  using Unsigned = std::make_unsigned_t<Key>;
+  static constexpr int kMostBucketBits = 11, kFewKeys = 32;
+
+  const int64_t* ranks;
+  Key* found;
+  int64_t* occurrences;
+
+  // `keys` are those of ranks from `offset` on, which include targets [first, stop).
+  void select(Key* keys, Key* spare, int count, int64_t offset, int first, int stop) const {
+    if (count <= kFewKeys) return select_among_few(keys, count, offset, first, stop);
+    Key least = keys[0], most = keys[0];
+    for (int i = 1; i < count; ++i) least = min(least, keys[i]), most = max(most, keys[i]);
+    if (least == most) {
+      for (int t = first; t < stop; ++t) found[t] = least, occurrences[t] = ranks[t] - offset;
+      return;
+    }
+
+    const Unsigned range = Unsigned(most) - Unsigned(least);
+    const int bucket_bits = min(31 - __builtin_clz(count), kMostBucketBits);
+    const int shift = max(64 - __builtin_clzll(range) - bucket_bits, 0);
+    const auto bucket_of = [=](Key key) { return int((Unsigned(key) - Unsigned(least)) >> shift); };
+    const int buckets = bucket_of(most) + 1;
+    int starts[(1 << kMostBucketBits) + 1];
+    __builtin_memset(starts, 0, (buckets + 1) * sizeof(int));
+    for (int i = 0; i < count; ++i) ++starts[bucket_of(keys[i]) + 1];
+    for (int bucket = 0; bucket < buckets; ++bucket) starts[bucket + 1] += starts[bucket];
+    const auto bucket_at = [&](int target) {
+      int bucket = 0;
+      for (int left = buckets; left > 1; left -= left / 2) {
+        bucket += starts[bucket + left / 2] <= ranks[target] - offset ? left / 2 : 0;
+      }
+      return bucket;
+    };
+
+    // Targets that lie close together need only their part of the keys.
+    const int low = bucket_at(first), high = bucket_at(stop - 1);
+    if (low == high || starts[high + 1] - starts[low] <= count / 2) {
+      int kept = 0;
+      for (int i = 0; i < count; ++i) {
+        spare[kept] = keys[i];
+        kept += unsigned(bucket_of(keys[i]) - low) <= unsigned(high - low);
+      }
+      return select(spare, keys, kept, offset + starts[low], first, stop);
+    }
+
+    int next[1 << kMostBucketBits];
+    __builtin_memcpy(next, starts, buckets * sizeof(int));
+    for (int i = 0; i < count; ++i) spare[next[bucket_of(keys[i])]++] = keys[i];
+    for (int end = first; first < stop; first = end) {
+      const int bucket = bucket_at(first), start = starts[bucket];
+      while (end < stop && ranks[end] - offset < starts[bucket + 1]) ++end;
+      select(spare + start, keys + start, starts[bucket + 1] - start, offset + start, first, end);
+    }
+  }
+
+  // Comparing all pairs takes no branch that depends on the keys.
+  void select_among_few(const Key* keys, int count, int64_t offset, int first, int stop) const {
+    Key by_rank[kFewKeys];
+    uint64_t is_filled = 0;  // Equal keys all go to the first of their ranks.
+    for (int i = 0; i < count; ++i) {
+      int below = 0;
+      for (int j = 0; j < count; ++j) below += keys[j] < keys[i];
+      by_rank[below] = keys[i];
+      is_filled |= uint64_t{1} << below;
+    }
+    for (int target = first; target < stop; ++target) {
+      const int rank = static_cast<int>(ranks[target] - offset);
+      occurrences[target] = __builtin_clzll(is_filled << (63 - rank));
+      found[target] = by_rank[rank - occurrences[target]];
+    }
+  }
+};
+
+// Each row of `scratch` is a worker's, with room for twice a row's keys and a vector.
+void select_ranks(const TensorView& values, const TensorView& ranks, const TensorView& keys,
+                  const TensorView& occurrences, const TensorView& scratch) {
+  visit_values(values, [&]<typename T>(T) {
+    using Key = KeyOf<T>;
+    const int64_t rows = values.sizes[0], length = values.sizes[1];
+    require(length <= INT32_MAX, "the rows are too long to select from whole");
+    require_matrix<int64_t>(ranks, rows, 1);
+    const int64_t targets = ranks.sizes[1], half = round_up(length, kLanes);
+    require_matrix<Key>(keys, rows, targets);
+    require_matrix<int64_t>(occurrences, rows, targets);
+    require_matrix<Key>(scratch, max<int64_t>(scratch.sizes[0], 1), 2 * half);
+    parallel_rows(values, scratch.sizes[0], [&](int64_t row, int64_t worker) {
+      Key* const own = row_of<Key>(scratch, worker);
+      for (int64_t i = 0; i < length; i += kLanesOf<Key>) {
+        store_bits(own + i, load_keys(row_of<T>(values, row) + i, length - i));
+      }
+      const Selector<Key> selector{row_of<int64_t>(ranks, row), row_of<Key>(keys, row),
+                                   row_of<int64_t>(occurrences, row)};
+      selector.select(own, own + half, length, 0, 0, targets);
+    });
+  });
+}
+
+}  // namespace
+
+TORCH_TILED_KERNEL(count_first_digits);
+TORCH_TILED_KERNEL(count_digits);
+TORCH_TILED_KERNEL(locate_keys);
+TORCH_TILED_KERNEL(count_nans);
+TORCH_TILED_KERNEL(select_ranks);
+
+}  // namespace torch_tiled::cpu::TORCH_TILED_LEVEL

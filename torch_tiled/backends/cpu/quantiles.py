@@ -1,0 +1,76 @@
+"""Quantiles by the kernels of csrc/cpu/quantiles.cpp."""
+
+import torch
+from torch import Tensor
+
+from torch_tiled import native
+from torch_tiled.backends import quantile_jobs
+from torch_tiled.backends.quantile_jobs import Rows
+from torch_tiled.backends.ranking import Quantiles, key_dtype
+from torch_tiled.backends.selection import Kernels, Needs, Search
+from torch_tiled.tiling import Job, Temporary
+
+_VALUES_PER_WORKER = 2**15
+_COPIES = 4  # Of each first digit's count, as kCopies in the kernel.
+_PADDING = 16  # Numbers between the scratch of workers, which keep them off each other's lines.
+
+
+class _CpuKernels(Kernels):
+    route = "cpu"
+    longest_short_row = 2**18
+    largest_table = 2**19
+    most_values = 2**32 - 1
+
+    def __init__(self, rows: Rows) -> None:
+        shares = rows.tensor.numel() // _VALUES_PER_WORKER
+        self._workers = max(min(torch.get_num_threads(), shares), 1)
+
+    def needs(self, search: Search) -> Needs:
+        workers, bits = self._workers, search.digit_bits
+        if bits is None:
+            key_bytes = key_dtype(search.source.tensor.dtype).itemsize
+            return Needs(300, [], workers * (2 * search.length + 2 * _PADDING) * key_bytes)
+        tables = Temporary([search.quantile_axis], torch.int32, workers * 2 << bits)
+        cost = 60 if search.quantile_axis.extent <= 4 else 300
+        return Needs(cost, [tables], workers * 4 * (_COPIES * (2**bits + 1) + _PADDING))
+
+    def count_nans(self, values: Tensor) -> Tensor:
+        counts = values.new_empty(len(values), 1, dtype=torch.int64)
+        native.run("count_nans", values, counts)
+        return counts
+
+    def select(self, values: Tensor, ranks: Tensor) -> tuple[Tensor, Tensor]:
+        keys = ranks.new_empty(ranks.shape, dtype=key_dtype(values.dtype))
+        occurrences = ranks.new_empty(ranks.shape)
+        workers = min(self._workers, len(values))
+        scratch = keys.new_empty(workers, 2 * (values.shape[1] + _PADDING))
+        native.run("select_ranks", values, ranks, keys, occurrences, scratch)
+        return keys, occurrences
+
+    def count_first_digits(self, values: Tensor, bits: int, counts: Tensor) -> None:
+        scratch = self._tallies(values, _COPIES * counts.shape[1])
+        native.run("count_first_digits", values, bits, counts, scratch)
+
+    def count_digits(
+        self, values: Tensor, prefixes: Tensor, shift: int, bits: int, counts: Tensor
+    ) -> None:
+        scratch = self._tallies(values, counts.shape[1])
+        native.run("count_digits", values, prefixes, shift, bits, counts, scratch)
+
+    def locate(self, values: Tensor, keys: Tensor, occurrences: Tensor) -> Tensor:
+        positions = torch.full_like(occurrences, -1)
+        native.run("locate_keys", values, keys, occurrences, positions)
+        return positions
+
+    def _tallies(self, values: Tensor, slots: int) -> Tensor:
+        shares = values.shape[1] // max(_VALUES_PER_WORKER, slots)
+        workers = max(min(self._workers, shares), 1)
+        return values.new_empty(workers, slots + _PADDING, dtype=torch.int32)
+
+
+def pick(rows: Rows, quantiles: Quantiles, other: Tensor | None, out: Tensor) -> Job:
+    return quantile_jobs.pick(_CpuKernels(rows), rows, quantiles, other, out)
+
+
+def spread(rows: Rows, quantiles: Quantiles, grad: Tensor, out: Tensor) -> Job:
+    return quantile_jobs.spread(_CpuKernels(rows), rows, quantiles, grad, out)

@@ -1,0 +1,178 @@
+"""The jobs of quantiles and their derivatives, which all backends share.
+
+Derivatives select again, so nothing is kept for them but the input.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from torch_tiled.backends.dtypes import accumulation_dtype
+from torch_tiled.backends.ranking import KEY_BITS, Quantiles, values_of
+from torch_tiled.backends.selection import Kernels, Search, ledger_device
+from torch_tiled.tiling import (
+    UNLIMITED,
+    Accumulator,
+    Axis,
+    Bound,
+    Input,
+    Job,
+    Output,
+    Temporary,
+    Tile,
+    axes_of,
+    device_of,
+    fits,
+    limits_for,
+)
+from torch_tiled.tiling.job import Operand
+
+_MOST_QUANTILES = 1024  # In a tile: kMostTargets of csrc/cpu/quantiles.cpp, at two ends each.
+_LEAST_BITS, _MOST_BITS = 8, 16
+_EFFICIENT_VALUES = 2**16
+_ROWS_IN_A_CACHE_LINE = 16
+_NUMBERS_PER_TARGET = 14  # Ranks, weights, keys, positions and such that are alive at once.
+_BUDGET_PER_COUNT = 256  # Leaves most of a small budget to the values.
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A tensor whose first `dims` dimensions number the rows, and whose others make up each."""
+
+    tensor: Tensor
+    dims: int
+
+    @property
+    def length(self) -> int:
+        return self.tensor.shape[self.dims :].numel()
+
+
+Kind = TypeVar("Kind", bound=Operand)
+Work = tuple[Sequence[Operand], Callable[[Tile], None]]
+
+
+def pick(
+    kernels: Kernels, rows: Rows, quantiles: Quantiles, other: Tensor | None, out: Tensor
+) -> Job:
+    """out[row, quantile] = the rows' quantiles, or else those of `other` in the rows' order."""
+
+    def describe(search: Search) -> Work:
+        result = Output(out, [*search.rows, search.quantile_axis])
+        taken = None if other is None else _dense(Input, other, search.source.axes)
+
+        def kernel(tile: Tile) -> None:
+            selection = search.select(tile)
+            ends = selection.by_quantile(values_of(selection.keys))
+            if taken is not None:
+                for step, positions in search.positions(tile, selection):
+                    values = search.as_rows(step.read(taken))
+                    found = values.gather(1, positions.clamp(min=0).to(values.device))
+                    ends = torch.where(positions >= 0, found.to(search.ledger), ends)
+            target = tile.write(result)
+            blended = quantiles.blend(ends, selection.weights).to(target.dtype)
+            target.copy_(blended.view(target.shape))
+
+        return [result, *filter(None, [taken])], kernel
+
+    return _job(kernels, rows, quantiles, describe)
+
+
+def spread(kernels: Kernels, rows: Rows, quantiles: Quantiles, grad: Tensor, out: Tensor) -> Job:
+    """The transpose of `pick`: out has the rows' shape, and is zero but where it picked."""
+
+    def describe(search: Search) -> Work:
+        given = _dense(Input, grad, [*search.rows, search.quantile_axis])
+        total = _dense(Accumulator, out, search.source.axes)
+
+        def kernel(tile: Tile) -> None:
+            selection = search.select(tile)
+            grads = search.as_rows(tile.read(given)).to(search.ledger).double()
+            shares = quantiles.share_out(grads, selection.weights).to(total.working_dtype)
+            for step, positions in search.positions(tile, selection):
+                target = search.as_rows(step.update(total))
+                own = shares.masked_fill(positions < 0, 0).to(target.device)
+                target.scatter_add_(1, positions.clamp_(min=0).to(target.device), own)
+
+        return [given, total], kernel
+
+    return _job(kernels, rows, quantiles, describe)
+
+
+def _dense(kind: type[Kind], tensor: Tensor, axes: Sequence[Axis | None]) -> Kind:
+    return kind(tensor, axes, accumulation_dtype(tensor.dtype), contiguous=True)
+
+
+def _job(
+    kernels: Kernels, rows: Rows, quantiles: Quantiles, describe: Callable[[Search], Work]
+) -> Job:
+    def job_for(search: Search) -> Job:
+        operands, kernel = describe(search)
+        needs = kernels.needs(search)
+        targets = [*search.rows, search.quantile_axis, quantiles.ends]
+        ledger = [Temporary(targets, torch.int64, _NUMBERS_PER_TARGET)]
+        if search.digit_bits is not None:
+            table = max(quantiles.ends << search.digit_bits, 2**search.digit_bits + 1)
+            ledger.append(Temporary([*search.rows, search.quantile_axis, table], torch.int64, 3))
+        return Job(
+            route=kernels.route,
+            device=device_of(rows.tensor),
+            axes=[*search.rows, *search.values, search.quantile_axis],
+            reduced=search.values,
+            untimed=[search.quantile_axis],
+            operands=[search.source, *operands],
+            temporaries=[*ledger, *needs.temporaries],
+            bounds=[Bound("a count", [*search.rows, *search.values], kernels.most_values)],
+            kernel=kernel,
+            cost=needs.cost,
+            native=kernels.route != "portable",
+            fixed_scratch_bytes=needs.fixed_scratch_bytes,
+        )
+
+    if rows.length <= kernels.longest_short_row:
+        job = job_for(_search(kernels, rows, quantiles, is_short=True))
+        if fits(job):
+            return job
+    return job_for(_search(kernels, rows, quantiles, is_short=False))
+
+
+def _search(kernels: Kernels, rows: Rows, quantiles: Quantiles, *, is_short: bool) -> Search:
+    tensor, count = rows.tensor, len(quantiles.q)
+    row_axes = axes_of("rows", tensor.shape[: rows.dims])
+    value_axes = axes_of("values", tensor.shape[rows.dims :])
+    value_axes[-1].efficient = _EFFICIENT_VALUES
+    for axis in value_axes:
+        axis.least = UNLIMITED if is_short else 1
+    for axis, stride in zip(row_axes, tensor.stride(), strict=False):
+        axis.efficient = min(_ROWS_IN_A_CACHE_LINE, axis.extent) if stride == 1 else 1
+    tables = math.prod([axis.efficient for axis in row_axes]) * min(count, _MOST_QUANTILES)
+
+    if kernels.route == "portable":
+        source = _dense(Input, tensor, [*row_axes, *value_axes])
+    else:  # The planner cuts a contiguous tensor into contiguous tiles, so it needs no staging.
+        source = Input(tensor, [*row_axes, *value_axes], contiguous=not tensor.is_contiguous())
+    return Search(
+        kernels=kernels,
+        quantiles=quantiles,
+        source=source,
+        rows=row_axes,
+        values=value_axes,
+        quantile_axis=Axis("quantiles", count, efficient=count, most=_MOST_QUANTILES),
+        length=rows.length,
+        digit_bits=None if is_short else _digit_bits(kernels, rows, quantiles.ends, tables),
+        ledger=ledger_device(device_of(tensor)),
+    )
+
+
+def _digit_bits(kernels: Kernels, rows: Rows, ends: int, tables: int) -> int:
+    """For the fewest passes whose counts are small beside the rows and within the limits."""
+    limits = limits_for(device_of(rows.tensor))
+    wished = min(kernels.largest_table, rows.length // 4) // max(tables * ends, 1)
+    allowed = min(limits.max_elements - 1, limits.budget // _BUDGET_PER_COUNT) // ends
+    counts = min(max(wished, 2**_LEAST_BITS), 2**_MOST_BITS, max(allowed, 2))
+    key_bits = KEY_BITS[rows.tensor.dtype]
+    passes = math.ceil(key_bits / (counts.bit_length() - 1))
+    return math.ceil(key_bits / passes)

@@ -1,0 +1,285 @@
+"""quantile and nanquantile.
+
+Once the order of the values is fixed, a quantile is linear in them. One primitive is that map and
+the other its transpose, so that each is the other's derivative.
+"""
+
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_tiled.backends.cpu import quantiles as cpu
+from torch_tiled.backends.dtypes import FLOAT_TYPES, HALF_TYPES, accumulation_dtype
+from torch_tiled.backends.mps import quantiles as mps
+from torch_tiled.backends.portable import quantiles as portable
+from torch_tiled.backends.quantile_jobs import Rows
+from torch_tiled.backends.ranking import INTERPOLATIONS, Quantiles
+from torch_tiled.backends.routes import Routes
+from torch_tiled.ops import checks, destination
+from torch_tiled.ops.primitive import Primitive, Result, define, loop_over_samples
+from torch_tiled.ops.sums import sum_to
+from torch_tiled.tiling import device_of, layout
+
+_PICK = Routes(portable=portable.pick, cpu=cpu.pick, mps=mps.pick)
+_SPREAD = Routes(portable=portable.spread, cpu=cpu.spread)
+
+Q = float | Sequence[float] | Tensor
+
+
+def quantile(
+    input: Tensor,
+    q: Q,
+    dim: int | None = None,
+    keepdim: bool = False,
+    *,
+    interpolation: str = "linear",
+    out: Tensor | None = None,
+) -> Tensor:
+    """As `torch.quantile`, for any size and for half types too, without sorting or copying.
+
+    Ranks are computed in float64. `q` may also be a list of numbers, which keeps their precision.
+    """
+    return _quantile("quantile", input, q, dim, keepdim, interpolation, out)
+
+
+def nanquantile(
+    input: Tensor,
+    q: Q,
+    dim: int | None = None,
+    keepdim: bool = False,
+    *,
+    interpolation: str = "linear",
+    out: Tensor | None = None,
+) -> Tensor:
+    """As `quantile`, of the values that are not NaN."""
+    return _quantile("nanquantile", input, q, dim, keepdim, interpolation, out)
+
+
+def _quantile(
+    op: str, input: Tensor, q: Q, dim: Any, keepdim: bool, interpolation: str, out: Tensor | None
+) -> Tensor:
+    _check(op, input, dim, interpolation)
+    q = _as_tensor(op, q, input)
+    dims = list(range(input.dim()))
+    if dim is not None:
+        dims = [checks.dimension(op, dim, input)][: input.dim()]
+    kept = _kept_shape(input, dims)
+    ones_kept = [1 if d in dims else n for d, n in enumerate(input.shape)]
+    shape = [*q.shape, *(ones_kept if keepdim else kept)]
+    is_autocast = out is None and input.is_cpu and torch.is_autocast_enabled("cpu")
+    dtype = accumulation_dtype(input.dtype) if is_autocast else input.dtype
+
+    q = (q if interpolation == "linear" else q.detach()).reshape(-1)
+    arguments = op, input, q, None, dims, interpolation, op == "nanquantile", False, dtype
+    if out is None:
+        return _pick(*arguments).view(shape)
+    destination.prepare(op, out, shape, dtype, [input, q])
+    _pick(*arguments, out=out.view(q.shape[0], *kept))
+    return out
+
+
+def _check(op: str, input: Tensor, dim: Any, interpolation: str) -> None:
+    checks.dense_tensors(op, input=input)
+    if input.dtype not in FLOAT_TYPES:
+        raise RuntimeError(
+            f"{op}: input must have a floating point dtype, but is {input.dtype}. Cast it with "
+            ".float() or .double()."
+        )
+    if input.numel() == 0:
+        raise RuntimeError(f"{op}: input must be non-empty, but has shape {list(input.shape)}.")
+    if dim is not None and not isinstance(dim, Integral):
+        raise TypeError(
+            f"{op}: dim must be an int or None, but got {type(dim).__name__}. Flatten several "
+            "dimensions into one first."
+        )
+    if interpolation not in INTERPOLATIONS:
+        raise RuntimeError(
+            f"{op}: interpolation must be one of {', '.join(INTERPOLATIONS)}, but got "
+            f"{interpolation!r}."
+        )
+
+
+def _as_tensor(op: str, q: Q, input: Tensor) -> Tensor:
+    if not isinstance(q, Tensor):
+        numbers = q if isinstance(q, list | tuple) else [q]
+        if not all(isinstance(each, float | torch.SymFloat | Real) for each in numbers):
+            raise TypeError(
+                f"{op}: q must be a number, a list of numbers or a Tensor, but got {q!r}."
+            )
+        _check_range(op, numbers)
+        return torch.tensor(q, dtype=torch.float64, device="cpu")
+    checks.dense_tensors(op, q=q)
+    checks.same_device(op, input=input, q=q)
+    if q.dim() > 1:
+        raise RuntimeError(f"{op}: q must be a scalar or 1-D, but has shape {list(q.shape)}.")
+    if not (input.dtype in HALF_TYPES and q.dtype == torch.float32):
+        checks.same_dtype(op, input=input, q=q)
+    return q
+
+
+def _check_range(op: str, q: Sequence[Any]) -> None:
+    for each in q:
+        if not 0 <= each <= 1:
+            raise RuntimeError(
+                f"{op}: q must be in the range [0, 1], but got {each}. Divide a percentage by 100."
+            )
+
+
+def _kept_shape(input: Tensor, dims: Sequence[int]) -> list[int]:
+    return [size for dim, size in enumerate(input.shape) if dim not in dims]
+
+
+def _rows(tensor: Tensor, dims: Sequence[int]) -> Rows:
+    kept = [dim for dim in range(tensor.dim()) if dim not in dims]
+    moved = tensor.permute([*kept, *dims])
+    return Rows(moved if dims else moved[..., None], len(kept))
+
+
+def _quantiles(op: str, q: Tensor, interpolation: str, ignore_nan: bool, slope: bool) -> Quantiles:
+    numbers = (0.0,) * len(q) if q.is_meta else tuple(q.tolist())
+    _check_range(op, numbers)
+    return Quantiles(q=numbers, interpolation=interpolation, ignore_nan=ignore_nan, slope=slope)
+
+
+class _Selecting(Primitive):
+    """A map that is linear in `operand`, at the places where `input` has its quantiles.
+
+    Each `dims` is reduced, and the quantiles come first. With `slope`, it is the derivative by q.
+    """
+
+    schema = (
+        "(str op, Tensor input, Tensor q, Tensor? operand, int[] dims, str interpolation, "
+        "bool ignore_nan, bool slope, ScalarType dtype) -> Tensor"
+    )
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.op, input, q, operand, *ctx.rule, ctx.slope, ctx.dtype = inputs
+        ctx.save_for_backward(input, q, operand)
+        ctx.save_for_forward(input, q, operand)
+        ctx.set_materialize_grads(False)
+
+
+class _PickQuantiles(_Selecting):
+    """The quantiles of `input`, or those of `operand` in its order."""
+
+    takes_out = True
+
+    @staticmethod
+    def result(op: str, input: Tensor, q: Tensor, _: Any, dims: list[int], *rule: Any) -> Result:
+        return Result([q.shape[0], *_kept_shape(input, dims)], rule[-1])
+
+    @staticmethod
+    def compute(
+        op: str, input: Tensor, q: Tensor, operand: Any, dims: list[int], *rule: Any, out: Tensor
+    ) -> None:
+        if operand is None:  # The order of equal values does not matter.
+            dims = [dim for dim in layout.storage_order(input) if dim in dims]
+        other = None if operand is None else _rows(operand, dims).tensor
+        arguments = _rows(input, dims), _quantiles(op, q, *rule[:-1]), other, out.movedim(0, -1)
+        _PICK.run(op, device_of(input), *arguments)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        input, q, operand = ctx.saved_tensors
+        grads: list[Tensor | None] = [None] * 9
+        op, position = _backward_name(ctx.op), 1 if operand is None else 3
+        if grad is not None and ctx.needs_input_grad[position]:
+            dtype = (input if operand is None else operand).dtype
+            grads[position] = _spread(op, input, q, grad, *ctx.rule, ctx.slope, dtype)
+        if grad is not None and ctx.needs_input_grad[2] and not ctx.slope:
+            grads[2] = _grad_of_q(op, input, q, operand, grad, ctx.rule)
+        return tuple(grads)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, of_input: Any, of_q: Any, of_operand: Any, *others: None) -> Tensor:
+        input, q, operand = ctx.saved_tensors
+        tangent = of_input if operand is None else of_operand
+        total = input.new_zeros(q.shape[0], *_kept_shape(input, ctx.rule[0]), dtype=ctx.dtype)
+        if tangent is not None:
+            total = _pick(ctx.op, input, q, tangent, *ctx.rule, ctx.slope, ctx.dtype)
+        if of_q is not None and not ctx.slope:
+            slopes = _pick(ctx.op, input, q, operand, *ctx.rule, True, ctx.dtype)
+            total = total + (slopes * _along_quantiles(of_q, slopes)).to(ctx.dtype)
+        return total
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, *arguments: Any) -> Any:
+        return _vmap(_pick, info.batch_size, in_dims, arguments, operand_at=0), 1
+
+
+class _SpreadQuantiles(_Selecting):
+    """Gives each quantile's `operand` to the values that it came from, and zero to the others."""
+
+    @staticmethod
+    def result(op: str, input: Tensor, *others: Any) -> Result:
+        return Result(input.shape, others[-1])
+
+    @staticmethod
+    def compute(
+        op: str, input: Tensor, q: Tensor, operand: Tensor, dims: list[int], *rule: Any, out: Tensor
+    ) -> None:
+        tensors = operand.movedim(0, -1), _rows(out, dims).tensor
+        quantiles = _quantiles(op, q, *rule[:-1])
+        _SPREAD.run(op, device_of(input), _rows(input, dims), quantiles, *tensors)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        input, q, operand = ctx.saved_tensors
+        grads: list[Tensor | None] = [None] * 9
+        if grad is not None and ctx.needs_input_grad[3]:
+            grads[3] = _pick(ctx.op, input, q, grad, *ctx.rule, ctx.slope, operand.dtype)
+        if grad is not None and ctx.needs_input_grad[2] and not ctx.slope:
+            grads[2] = _grad_of_q(ctx.op, input, q, grad, operand, ctx.rule)
+        return tuple(grads)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, of_input: Any, of_q: Any, of_operand: Any, *others: None) -> Tensor:
+        input, q, operand = ctx.saved_tensors
+        tangent = torch.zeros_like(operand) if of_operand is None else of_operand
+        total = _spread(ctx.op, input, q, tangent, *ctx.rule, ctx.slope, ctx.dtype)
+        if of_q is not None and not ctx.slope:
+            moved = operand * _along_quantiles(of_q, operand)
+            total = total + _spread(ctx.op, input, q, moved, *ctx.rule, True, ctx.dtype)
+        return total
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, *arguments: Any) -> Any:
+        return _vmap(_spread, info.batch_size, in_dims, arguments, operand_at=1), 0
+
+
+_pick, _spread = define(_PickQuantiles), define(_SpreadQuantiles)
+
+
+def _backward_name(op: str) -> str:
+    return op.removesuffix("_backward") + "_backward"
+
+
+def _along_quantiles(vector: Tensor, like: Tensor) -> Tensor:
+    return vector[(slice(None), *[None] * (like.dim() - 1))]
+
+
+def _grad_of_q(
+    op: str, input: Tensor, q: Tensor, values: Tensor | None, grad: Tensor, rule: Sequence[Any]
+) -> Tensor:
+    terms = _pick(op, input, q, values, *rule, True, accumulation_dtype(input.dtype)) * grad
+    return sum_to(op, terms, _along_quantiles(q, terms).shape, 1, q.dtype).view(q.shape)
+
+
+def _vmap(call: Any, count: int, in_dims: Any, arguments: Sequence[Any], operand_at: int) -> Tensor:
+    """Samples become rows. They are dimension 1 of what has quantiles first, and else 0."""
+    op, input, q, operand, dims, *rule = arguments
+    if in_dims[2] is not None:
+        return loop_over_samples(call, count, in_dims, arguments)[0].movedim(0, 1 - operand_at)
+
+    def with_samples(tensor: Tensor, dim: int | None, place: int) -> Tensor:
+        if dim is None:
+            tensor, dim = tensor.expand(count, *tensor.shape), 0
+        return tensor.movedim(dim, place)
+
+    if operand is not None:
+        operand = with_samples(operand, in_dims[3], operand_at)
+    return call(op, with_samples(input, in_dims[1], 0), q, operand, [d + 1 for d in dims], *rule)
