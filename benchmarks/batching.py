@@ -1,0 +1,51 @@
+"""What the guard of `auto_batch` costs. Single ops run on the CPU, where it shows most."""
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+
+import torch_tiled
+from torch_tiled.batching.guard import guarded
+from torch_tiled.tiling.ledger import Ledger
+
+from .case import Case, Options, Peer, close
+
+OPS = {
+    "add": lambda x: x + x,
+    "mm": lambda x: x @ x,
+    "topk": lambda x: x.topk(2),
+    "cat": lambda x: torch.cat([x, x, x]),
+    "view": lambda x: x.view(-1),
+}
+
+
+def cases(options: Options) -> Iterator[Case]:
+    for name, op in OPS.items():
+        yield Case(
+            f"guarded {name} 8x8",
+            lambda: [torch.randn(8, 8)],
+            op,
+            [Peer("torch", op, max_added_seconds=20e-6)],
+            check=close(rtol=0, atol=0),
+            context=_in_a_try,
+        )
+
+    queries, points = 2000 * options.scale, 50_000
+    yield Case(
+        f"cdist and topk under auto_batch, {queries}x{points}x100 in 64 MiB",
+        lambda: [torch.randn(count, 100, device=options.device) for count in (queries, points)],
+        torch_tiled.auto_batch(_nearest),
+        [Peer("torch, batches of 125", partial(_nearest, batch_size=125))],
+        context=partial(torch_tiled.config, memory_budget="64 MiB"),
+    )
+
+
+def _in_a_try() -> contextlib.AbstractContextManager[None]:
+    return guarded(Ledger())
+
+
+def _nearest(queries: torch.Tensor, points: torch.Tensor, batch_size: int) -> torch.Tensor:
+    parts = queries.split(batch_size)
+    return torch.cat([torch.cdist(part, points).topk(3, largest=False).values for part in parts])
