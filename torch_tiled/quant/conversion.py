@@ -1,6 +1,7 @@
 """Turns a trained model's quantizers into torch's own fake-quant ops."""
 
 import copy
+import functools
 from typing import Any, TypeVar
 
 import torch
@@ -24,7 +25,25 @@ def convert(model: Model) -> Model:
             f"convert: this {type(model).__name__} has no quantizers. Run quant.prepare_qat first."
         )
     replacements: dict[int, Any] = {id(each): _stock(name, each) for name, each in found.items()}
+    _allow_dynamic_shapes()
     return copy.deepcopy(model, memo=replacements)
+
+
+@functools.cache  # Also keeps the library, and with it the kernels, alive.
+def _allow_dynamic_shapes() -> torch.library.Library:
+    """Torch's fake-quant ops have no meta kernel, so export would take fixed shapes only."""
+
+    def values_and_mask(x: Tensor, *grid: object) -> tuple[Tensor, Tensor]:
+        return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
+
+    library = torch.library.Library("aten", "IMPL")
+    for name in (
+        "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams",
+        "fake_quantize_per_channel_affine_cachemask",
+    ):
+        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "Meta"):
+            library.impl(name, values_and_mask, "Meta")
+    return library
 
 
 def _stock(name: str, quantizer: FakeQuantize) -> nn.Module:
