@@ -1,0 +1,143 @@
+"""NF4 weights, beside bitsandbytes, torchao and the dense layer."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_tiled import quant
+
+from .case import Case, Check, Options, Peer
+
+SIDE = 4096
+
+
+def _near(share: float) -> Check:
+    """The difference is at most this share of the result's norm."""
+
+    def values(result: Any) -> Tensor:
+        if isinstance(result, tuple):
+            result = quant.NF4Tensor.from_bitsandbytes(*result)
+        elif hasattr(result, "get_original_weight"):
+            result = quant.NF4Tensor.from_torchao(result)
+        return (result.dequantize() if isinstance(result, quant.NF4Tensor) else result).float()
+
+    def check(ours: Any, theirs: Any) -> None:
+        mine, other = values(ours), values(theirs)
+        error = ((mine - other).norm() / other.norm()).item()
+        assert error <= share, f"they differ by {error:.2g} of the norm"
+
+    return check
+
+
+def cases(options: Options) -> Iterator[Case]:
+    features = SIDE * options.scale
+    shape, count = f"bfloat16 {features}x{SIDE}", features * SIDE
+    bitsandbytes = partial(Peer, "bitsandbytes", requires="bitsandbytes")
+    # torchao divides and compares in bfloat16, so some of its codes are not the nearest.
+    torchao = partial(Peer, "torchao", requires="torchao", floor=60, check=_near(0.03))
+
+    def weight() -> Tensor:
+        return torch.randn(features, SIDE, dtype=torch.bfloat16, device=options.device)
+
+    for double_quant in (False, True):
+        yield Case(
+            f"to_nf4 {shape}" + ", double quantization" * double_quant,
+            lambda: [weight()],
+            partial(quant.to_nf4, double_quant=double_quant),
+            [bitsandbytes(partial(_quantize_4bit, nested=double_quant), floor=30)]
+            + [torchao(_torchao_nf4)] * double_quant,
+            check=_near(0.01 * double_quant),
+            bytes=2.5 * count,
+        )
+
+    yield Case(
+        f"NF4Tensor.copy_ {shape}, double quantization",
+        lambda: [quant.to_nf4(weight(), double_quant=True), weight()],
+        Tensor.copy_,
+        [
+            bitsandbytes(lambda _, source: _quantize_4bit(source, nested=True), floor=30),
+            torchao(Tensor.copy_, prepare=lambda _, source: (_torchao_nf4(source), source)),
+        ],
+        check=_near(0.01),
+        bytes=2.5 * count,
+    )
+
+    yield Case(
+        f"dequantize {shape}",
+        lambda: [quant.to_nf4(weight())],
+        quant.dequantize,
+        [bitsandbytes(_dequantize_4bit, floor=0.95, prepare=quant.NF4Tensor.to_bitsandbytes)],
+        check=_near(0.004),
+        bytes=2.5 * count,
+    )
+
+    def layer_and_input(rows: int) -> tuple[nn.Module, Tensor]:
+        layer = nn.Linear(SIDE, features, device=options.device, dtype=torch.bfloat16)
+        x = torch.randn(rows, SIDE, device=options.device, dtype=torch.bfloat16)
+        return quant.linears_to_nf4(layer).requires_grad_(False), x
+
+    repacked = bitsandbytes(_call, prepare=_as_linear_4bit)
+    for rows, floor in {1: 2, 8: None, 512: 1 / 1.3}.items():
+        yield Case(
+            f"NF4Linear {shape}, {rows} row" + "s" * (rows > 1),
+            partial(layer_and_input, rows),
+            _call,
+            [Peer("dense", _call, floor=floor, prepare=_as_dense), repacked],
+            check=_near(0.01),
+            flops=2 * rows * count,
+        )
+    yield Case(
+        f"NF4Linear {shape}, 512 rows, forward and backward",
+        partial(layer_and_input, 512),
+        _input_gradient,
+        [Peer("dense", _input_gradient, prepare=_as_dense)],
+        check=_near(0.01),
+        flops=4 * 512 * count,
+    )
+
+
+def _call(layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return layer(x)
+
+
+def _input_gradient(layer: nn.Module, x: Tensor) -> Tensor:
+    result = layer(x.requires_grad_())
+    return torch.autograd.grad(result, x, result)[0]
+
+
+def _as_dense(layer: quant.NF4Linear, x: Tensor) -> tuple[nn.Module, Tensor]:
+    dense = nn.Linear(layer.in_features, layer.out_features, device=x.device, dtype=x.dtype)
+    dense.load_state_dict(layer.state_dict())
+    return dense.requires_grad_(False), x
+
+
+def _as_linear_4bit(layer: quant.NF4Linear, x: Tensor) -> tuple[nn.Module, Tensor]:
+    """In eval mode it repacks its weight for its fastest CPU kernel, on the first call."""
+    from bitsandbytes.nn import LinearNF4, Params4bit
+
+    theirs = LinearNF4(layer.in_features, layer.out_features, compute_dtype=x.dtype, device="meta")
+    data, state = layer.weight.clone().to_bitsandbytes()
+    theirs.weight = Params4bit.from_prequantized(data, state.as_dict(True), False, x.device, theirs)
+    theirs.bias = nn.Parameter(layer.bias.detach(), requires_grad=False)
+    return theirs.eval(), x
+
+
+def _quantize_4bit(weight: Tensor, nested: bool) -> Any:
+    from bitsandbytes.functional import quantize_4bit
+
+    return quantize_4bit(weight, quant_type="nf4", compress_statistics=nested)
+
+
+def _dequantize_4bit(data: Tensor, state: Any) -> Tensor:
+    from bitsandbytes.functional import dequantize_4bit
+
+    return dequantize_4bit(data, state)
+
+
+def _torchao_nf4(weight: Tensor) -> Tensor:
+    from torchao.quantization import to_nf4
+
+    return to_nf4(weight)

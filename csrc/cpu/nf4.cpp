@@ -1,0 +1,218 @@
+// To and from NF4, with the same bits as backends/portable/nf4.py.
+#include "cpu/nf4.h"
+
+namespace torch_tiled::cpu::TORCH_TILED_LEVEL {
+namespace {
+
+using namespace nf4;
+
+constexpr int64_t kElementsPerTask = 1 << 16;  // A multiple of every block size.
+constexpr float kSmallestDivisor = 0x1p-126f;
+constexpr int kExponents = 256;
+
+// Compared as integers, so that NaN wins over infinity, and infinity over every number.
+template <typename T>
+TORCH_TILED_INLINE float largest_magnitude(const T* values, int64_t count) {
+  Ints largest{};
+  for (int64_t i = 0; i < count; i += kLanes) {
+    largest = max(largest, bit_cast<Ints>(abs(load_some(values + i, count - i))));
+  }
+  return bit_cast<float>(int32_t{max_lanes(largest)});
+}
+
+// Adds the significand of each block's largest magnitude to the entry of `sums` for its exponent.
+void nf4_survey(const TensorView& values, int64_t block_size, const TensorView& sums) {
+  block_shift(block_size);
+  require(values.contiguous(), "nf4_survey takes contiguous values");
+  require_flat(sums, DType::kInt64, kExponents);
+  visit_float(values.dtype, [&]<typename T>(T) {
+    parallel_ranges(values.numel(), 4 * kElementsPerTask, [&](int64_t begin, int64_t end) {
+      int64_t own[kExponents] = {};
+      for (int64_t i = begin; i < end; i += block_size) {
+        const auto bits =
+            bit_cast<int32_t>(largest_magnitude(values.data<T>() + i, min(block_size, end - i)));
+        own[bits >> 23] += (bits & 0x7fffff) | (bits >> 23 ? 0x800000 : 0);
+      }
+      for (int exponent = 0; exponent < kExponents; ++exponent) {
+        if (!own[exponent]) continue;
+        __atomic_fetch_add(sums.data<int64_t>() + exponent, own[exponent], __ATOMIC_RELAXED);
+      }
+    });
+  });
+}
+
+template <int kCount>
+struct Midpoints {
+  explicit Midpoints(const float* levels) {
+    for (int i = 0; i + 1 < kCount; ++i) values[i] = (levels[i] + levels[i + 1]) / 2;
+  }
+  float values[kCount] = {};
+};
+
+// How many midpoints lie below each lane.
+TORCH_TILED_INLINE UInts nearest_level(Floats x, const Midpoints<kLevels>& midpoints) {
+  UInts code{};
+  if constexpr (kLanes == kLevels) {  // A lookup is one instruction, so bisect.
+    const Table table(midpoints.values);
+#pragma GCC unroll 4
+    for (uint32_t step = kLevels / 2; step > 0; step /= 2) {
+      code = x > table[code + (step - 1)] ? code + step : code;
+    }
+  } else {
+#pragma GCC unroll 15
+    for (int i = 0; i + 1 < kLevels; ++i) code -= bit_cast<UInts>(x > midpoints.values[i]);
+  }
+  return code;
+}
+
+TORCH_TILED_INLINE auto pack_pairs(UInts codes) {
+  const auto pairs = bit_cast<Vector<uint64_t>>(codes);
+  return convert<Vector<uint8_t, kLanes / 2>>(pairs << 4 | pairs >> 32);
+}
+
+template <typename T>
+void encode_blocks(const T* values, int64_t count, int64_t block_size, const float* levels,
+                   uint8_t* codes, float* scales) {
+  const Midpoints<kLevels> midpoints(levels);
+  const int64_t blocks = count / block_size;
+  // Two loops, so that no block waits for its own reduction and division.
+  for (int64_t block = 0; block < blocks; ++block) {
+    scales[block] = largest_magnitude(values + block * block_size, block_size);
+  }
+  for (int64_t block = 0; block < blocks; ++block) {
+    const float reciprocal = 1 / max(scales[block], kSmallestDivisor);
+    for (int64_t i = block * block_size; i < (block + 1) * block_size; i += kLanes) {
+      store_bits(codes + i / 2,
+                 pack_pairs(nearest_level(load(values + i) * reciprocal, midpoints)));
+    }
+  }
+  const int64_t done = blocks * block_size;
+  if (done == count) return;
+  // bitsandbytes divides a short last block, where it multiplies the others.
+  scales[blocks] = largest_magnitude(values + done, count - done);
+  for (int64_t i = done; i < count; i += kLanes) {
+    const Floats x = load_some(values + i, count - i) / max(scales[blocks], kSmallestDivisor);
+    const auto bytes = pack_pairs(nearest_level(x, midpoints));
+    __builtin_memcpy(codes + i / 2, &bytes, min<int64_t>(kLanes / 2, divide_up(count - i, 2)));
+  }
+}
+
+void nf4_encode(const TensorView& values, const TensorView& levels, int64_t block_size,
+                const TensorView& codes, const TensorView& scales) {
+  const int shift = block_shift(block_size);
+  require(values.contiguous(), "nf4_encode takes contiguous values");
+  require_flat(codes, DType::kUInt8, divide_up(values.numel(), 2));
+  require_flat(scales, DType::kFloat32, divide_up(values.numel(), block_size));
+  visit_float(values.dtype, [&]<typename T>(T) {
+    parallel_ranges(values.numel(), kElementsPerTask, [&](int64_t begin, int64_t end) {
+      encode_blocks(values.data<T>() + begin, end - begin, block_size, levels_of(levels),
+                    codes.data<uint8_t>() + begin / 2, scales.data<float>() + (begin >> shift));
+    });
+  });
+}
+
+void nf4_encode_scales(const TensorView& scales, const TensorView& offset, const TensorView& levels,
+                       const TensorView& scale_codes, const TensorView& group_scales) {
+  const int64_t count = scales.numel();
+  require_flat(scales, DType::kFloat32, count);
+  require_flat(offset, DType::kFloat32, 1);
+  require_flat(scale_codes, DType::kUInt8, count);
+  require_flat(group_scales, DType::kFloat32, divide_up(count, kGroupSize));
+  const Midpoints<kScaleLevels> midpoints(levels_of(levels) + kLevels);
+  const auto encode_group = [&](int64_t start, int64_t length) {
+    float centred[kGroupSize];
+    for (int64_t i = 0; i < length; ++i) {
+      centred[i] = scales.data<float>()[start + i] - *offset.data<float>();
+    }
+    const float largest = largest_magnitude(centred, length);
+    const float reciprocal = 1 / max(largest, kSmallestDivisor);
+    group_scales.data<float>()[start / kGroupSize] = largest;
+    for (int64_t i = 0; i < length; ++i) {
+      const float x = centred[i] * reciprocal;
+      int code = 0;
+#pragma GCC unroll 8
+      for (int step = kScaleLevels / 2; step > 0; step /= 2) {
+        code += step * (x > midpoints.values[code + step - 1]);
+      }
+      scale_codes.data<uint8_t>()[start + i] = static_cast<uint8_t>(code);
+    }
+  };
+  parallel_ranges(count, 16 * kGroupSize, [&](int64_t begin, int64_t end) {
+    for (int64_t start = begin; start < end; start += kGroupSize) {
+      encode_group(start, min<int64_t>(kGroupSize, end - start));
+    }
+  });
+}
+
+// One code in the low bits of each lane.
+TORCH_TILED_INLINE UInts unpack(const uint8_t* bytes) {
+  UInts words =
+      splat<uint32_t>(load_bits<std::conditional_t<kLanes == 4, uint16_t, uint32_t>>(bytes));
+  if constexpr (kLanes == 16) {
+    words = lane_numbers() < 8 ? words : splat(load_bits<uint32_t>(bytes + 4));
+  }
+  return words >> bit_cast<UInts>(nibble_shift(lane_numbers()));
+}
+
+template <typename T>
+void decode_range(const Window weight, int64_t at, int64_t end, T* out) {
+  const auto decode_one = [&] {
+    const int code = *weight.codes_at(at) >> (at % 2 ? 0 : 4) & 15;
+    *out++ = narrow<T>(weight.levels[code] * weight.scale_of(at >> weight.shift));
+    ++at;
+  };
+  while (at < end && at % kSmallestBlock) decode_one();
+  const Table table(weight.levels);
+  const uint8_t* codes = weight.codes_at(at);
+  for (; at + kSmallestBlock <= end; at += kSmallestBlock) {
+    const float scale = weight.scale_of(at >> weight.shift);
+#pragma GCC unroll 8
+    for (int i = 0; i < kSmallestBlock; i += kLanes, codes += kLanes / 2, out += kLanes) {
+      store(out, table[unpack(codes)] * scale);
+    }
+  }
+  while (at < end) decode_one();
+}
+
+void nf4_decode(const TensorView& codes, const TensorView& scales, const TensorView& group_scales,
+                const TensorView& offset, int64_t block_size, int64_t first,
+                const TensorView& levels, const TensorView& out) {
+  require(out.contiguous(), "nf4_decode fills a contiguous tensor");
+  const Window weight(codes, scales, group_scales, offset, levels, block_size, first, out.numel());
+  // Threads that fault in the same huge page would wait for each other.
+  const int64_t share = round_up(divide_up(out.numel(), 2 * thread_count()), kElementsPerTask);
+  visit_float(out.dtype, [&]<typename T>(T) {
+    parallel_ranges(out.numel(), max(share, kElementsPerTask), [&](int64_t begin, int64_t end) {
+      decode_range(weight, first + begin, first + end, out.data<T>() + begin);
+    });
+  });
+}
+
+// Fills `out` from `column` on, of rows that are `inner` long.
+void nf4_decode_panel(const TensorView& codes, const TensorView& scales,
+                      const TensorView& group_scales, const TensorView& offset, int64_t block_size,
+                      int64_t first, const TensorView& levels, int64_t inner, int64_t column,
+                      const TensorView& out) {
+  require(out.dims == 2 && out.contiguous(), "nf4_decode_panel fills a contiguous matrix");
+  const int64_t rows = out.sizes[0], width = out.sizes[1];
+  require(column >= 0 && width > 0 && column + width <= inner, "the panel lies outside the weight");
+  const Window weight(codes, scales, group_scales, offset, levels, block_size, first, rows * inner);
+  visit_float(out.dtype, [&]<typename T>(T) {
+    parallel_ranges(rows, divide_up(kElementsPerTask, width), [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        const int64_t start = first + row * inner + column;
+        decode_range(weight, start, start + width, out.data<T>() + row * width);
+      }
+    });
+  });
+}
+
+}  // namespace
+
+TORCH_TILED_KERNEL(nf4_survey);
+TORCH_TILED_KERNEL(nf4_encode);
+TORCH_TILED_KERNEL(nf4_encode_scales);
+TORCH_TILED_KERNEL(nf4_decode);
+TORCH_TILED_KERNEL(nf4_decode_panel);
+
+}  // namespace torch_tiled::cpu::TORCH_TILED_LEVEL

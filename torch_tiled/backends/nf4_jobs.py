@@ -1,0 +1,282 @@
+"""The jobs of NF4, which every backend shares. Backends differ in what they do to one tile."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_tiled.backends.dtypes import accumulation_dtype, has_fast_gemm
+from torch_tiled.backends.nf4_layout import GROUP_SIZE, Packed, divide_up
+from torch_tiled.tiling import (
+    UNLIMITED,
+    Axis,
+    Bound,
+    Input,
+    Job,
+    Output,
+    Pace,
+    Temporary,
+    Tile,
+    axes_of,
+    device_of,
+    fits,
+    limits_for,
+)
+
+EXPONENTS = 256  # Of float32.
+
+# Elements of the weight that are dense at once: enough for the GEMM's speed, and no more.
+_CPU_PANEL, _GPU_PANEL, _SMALL_PANEL = 2**22, 2**24, 2**18
+_LEAST_PANELS = 4
+_EFFICIENT_SIDE = 256
+
+
+class Product(NamedTuple):
+    """out = x @ weight.T + bias, or x @ weight if `is_reversed`."""
+
+    x: Tensor  # (*rows, depth), with at least one dimension of rows.
+    weight: Packed
+    bias: Tensor | None
+    out: Tensor
+    is_reversed: bool
+
+
+class PackedInput:
+    """The operands of a packed weight, with `each` elements for each point of `axis`."""
+
+    def __init__(self, packed: Packed, axis: Axis, each: int) -> None:
+        self._packed, self._axis, self._each = packed, axis, each
+        entries = (2, packed.block_size, packed.group_elements)
+        self.operands = [
+            Input(tensor, [axis], pace=Pace(each, per, packed.first))
+            for tensor, per in zip(packed[:3], entries, strict=True)
+            if tensor is not None
+        ]
+        if packed.offset is not None:
+            self.operands.append(Input(packed.offset, [None]))
+
+    def read(self, tile: Tile) -> Packed:
+        codes, scales, *nested = [tile.read(operand) for operand in self.operands]
+        group_scales, offset = nested or (None, None)
+        first = self._packed.first + tile.start(self._axis) * self._each
+        return Packed(codes, scales, group_scales, offset, self._packed.block_size, first)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Codec:
+    """One backend's kernels, on flat contiguous tiles, and the jobs that they make."""
+
+    route: str
+    native: bool
+    encode_tile: Callable[[Tensor, int, Tensor, Tensor], None]  # values, block size, codes, scales
+    encode_scales_tile: Callable[[Tensor, Tensor, Tensor, Tensor], None]  # scales, offset, results
+    decode_tile: Callable[[Packed, Tensor], None]
+    # Takes rows of the weight, their length, the first column to decode, and the matrix to fill.
+    decode_panel: Callable[[Packed, int, int, Tensor], None] | None = None
+    float_copies: int = 0  # How many float32 copies of a tile the kernels may allocate.
+    cost: int = 100  # Of one element.
+
+    def scratch(self, axis: Axis, each: int, block_size: int) -> list[Temporary]:
+        if not self.float_copies:
+            return []
+        # A tile that starts or ends inside a block is widened to whole ones.
+        width = each + (2 * block_size if each % block_size else 0)
+        return [Temporary([axis, width], torch.float32, self.float_copies)]
+
+    def encode(self, values: Tensor, dtype: torch.dtype, packed: Packed) -> Job:
+        """Quantizes flat `values`, cast to `dtype`, around the offset that `packed` has already."""
+        block_size, count = packed.block_size, values.numel()
+        each = packed.group_elements if packed.is_nested else block_size
+        axis = Axis("groups" if packed.is_nested else "blocks", divide_up(count, each))
+        source = Input(values, [axis], dtype, pace=Pace(each))
+        codes = Output(packed.codes, [axis], pace=Pace(each, 2))
+        scales = Output(packed.scales, [axis], pace=Pace(each, block_size))
+        operands = [source, codes, scales]
+        temporaries = self.scratch(axis, min(each, packed.scales.numel() * block_size), block_size)
+        if packed.group_scales is not None and packed.offset is not None:
+            offset, group_scales = Input(packed.offset, [None]), Output(packed.group_scales, [axis])
+            exact_scales = Temporary([axis, GROUP_SIZE], torch.float32)
+            operands += [offset, group_scales]
+            temporaries.append(exact_scales)
+
+        def kernel(tile: Tile) -> None:
+            stored = tile.write(scales)
+            if not packed.is_nested:
+                self.encode_tile(tile.read(source), block_size, tile.write(codes), stored)
+                return
+            exact = tile.temporary(exact_scales).view(-1)[: len(stored)]
+            self.encode_tile(tile.read(source), block_size, tile.write(codes), exact)
+            self.encode_scales_tile(exact, tile.read(offset), stored, tile.write(group_scales))
+
+        return Job(
+            route=self.route,
+            device=device_of(packed.codes),
+            axes=[axis],
+            operands=operands,
+            temporaries=temporaries,
+            kernel=kernel,
+            cost=self.cost * each,
+            native=self.native,
+        )
+
+    def decode(self, packed: Packed, out: Tensor) -> Job:
+        """Fills the flat `out`."""
+        each = packed.block_size
+        axis = Axis("blocks", divide_up(out.numel(), each))
+        weight, result = PackedInput(packed, axis, each), Output(out, [axis], pace=Pace(each))
+        return Job(
+            route=self.route,
+            device=device_of(packed.codes),
+            axes=[axis],
+            operands=[*weight.operands, result],
+            temporaries=self.scratch(axis, each + packed.first % each, each),
+            kernel=lambda tile: self.decode_tile(weight.read(tile), tile.write(result)),
+            cost=self.cost * each,
+            native=self.native,
+        )
+
+    def multiply(self, product: Product) -> Job:
+        """Dequantizes a panel of the weight at a time, for the device's own GEMM."""
+        dtype, device = product.x.dtype, device_of(product.x)
+        wide = accumulation_dtype(dtype)
+        # A half-precision GEMM sums in float32 itself, but rounds each partial result it returns.
+        job = self._multiply_in(dtype if has_fast_gemm(device, dtype) else wide, product, True)
+        if fits(job):
+            return job
+        # Only CUDA can return the float32 product of half types.
+        return self._multiply_in(dtype if device.type == "cuda" else wide, product, False)
+
+    def _multiply_in(self, dtype: torch.dtype, product: Product, is_one_sum: bool) -> Job:
+        device, is_reversed = device_of(product.x), product.is_reversed
+        rows = axes_of("rows", product.x.shape[:-1])
+        rows[-1].efficient = _EFFICIENT_SIDE
+        columns = Axis("columns", product.out.shape[-1], efficient=_EFFICIENT_SIDE, granule=64)
+        depth = Axis("inner", product.x.shape[-1], efficient=_EFFICIENT_SIDE, granule=64)
+        depth.least = UNLIMITED if is_one_sum else 1
+        features, inputs = (depth, columns) if is_reversed else (columns, depth)
+        count = product.x.shape[:-1].numel()
+        longest = limits_for(device).longest_inner(count, depth.extent, columns.extent, dtype)
+        bounds = [Bound("an inner dimension", [depth], longest)]
+
+        weight = PackedInput(product.weight, features, inputs.extent)
+        x = Input(product.x, [*rows, depth], dtype, contiguous=len(rows) > 1)
+        total_dtype = dtype if is_one_sum else accumulation_dtype(dtype)
+        out = Output(product.out, [*rows, columns], total_dtype, contiguous=True)
+        bias = None if product.bias is None else Input(product.bias, [columns], total_dtype)
+
+        most = _panel_elements(device, features.extent * inputs.extent)
+        if self.decode_panel is None:
+            panel = Temporary([features, inputs.extent], dtype)
+            bounds.append(Bound("a panel's height", [features], divide_up(most, inputs.extent)))
+        else:
+            panel = Temporary([features, inputs], dtype)
+            bounds.append(Bound("a dense panel", [features, inputs], most))
+        temporaries = [panel, *self.scratch(features, inputs.extent, product.weight.block_size)]
+        if self.decode_panel is None and (is_reversed or not is_one_sum):
+            temporaries.append(Temporary([features, inputs], dtype))  # A GEMM may pack a slice.
+        if total_dtype != dtype:
+            temporaries.append(Temporary([*rows, columns], total_dtype))
+
+        def dense(step: Tile) -> Tensor:
+            values = step.temporary(panel)
+            if self.decode_panel is None:
+                self.decode_tile(weight.read(step), values.view(-1))
+                values = values[:, step.span(inputs)]
+            else:
+                self.decode_panel(weight.read(step), inputs.extent, step.start(inputs), values)
+            return values if is_reversed else values.T
+
+        def kernel(tile: Tile) -> None:
+            total = tile.write(out).flatten(0, -2)
+            added = None if bias is None else tile.read(bias)
+            for step in tile.steps():
+                left, right = step.read(x).flatten(0, -2), dense(step)
+                _add_product(added, left, right, total)
+                added = total
+
+        return Job(
+            route=self.route,
+            device=device,
+            axes=[columns, *rows, depth],
+            reduced=[depth],
+            operands=[x, *weight.operands, out, *([bias] if bias else [])],
+            temporaries=temporaries,
+            bounds=bounds,
+            kernel=kernel,
+        )
+
+
+def _panel_elements(device: torch.device, count: int) -> int:
+    most = _CPU_PANEL if device.type == "cpu" else _GPU_PANEL
+    return max(min(count // _LEAST_PANELS, most), _SMALL_PANEL)
+
+
+def _add_product(added: Tensor | None, left: Tensor, right: Tensor, out: Tensor) -> None:
+    if left.dtype != out.dtype:
+        partial = torch.mm(left, right, out_dtype=out.dtype)
+        out.copy_(partial if added is None else partial.add_(added))
+    elif added is None:
+        torch.mm(left, right, out=out)
+    else:
+        torch.addmm(added, left, right, out=out)
+
+
+def survey_job(
+    codec: Codec,
+    add_tile: Callable[[Tensor, int, Tensor], None],
+    values: Tensor,
+    dtype: torch.dtype,
+    block_size: int,
+    sums: Tensor,
+) -> Job:
+    """Adds the significand of each block's scale to the host's `sums`, at its exponent.
+
+    Integers make the total the same for any tiling, on any device and over any number of ranks.
+    """
+    axis = Axis("blocks", divide_up(values.numel(), block_size))
+    source = Input(values, [axis], dtype, pace=Pace(block_size))
+    return Job(
+        route=codec.route,
+        device=device_of(values),
+        axes=[axis],
+        operands=[source],
+        temporaries=codec.scratch(axis, block_size, block_size),
+        kernel=lambda tile: add_tile(tile.read(source), block_size, sums),
+        cost=codec.cost * block_size,
+        native=codec.native,
+        fixed_scratch_bytes=2 * sums.nbytes,
+        preparatory=True,
+    )
+
+
+def fused_job(
+    route: str,
+    product: Product,
+    multiply_tile: Callable[[Packed, Tensor, Tensor | None, Tensor], None],
+    *,
+    cost: int,
+    fixed_scratch_bytes: int = 0,
+) -> Job:
+    """A product of a few rows, for a kernel that reads the packed weight itself."""
+    count, inner = product.x.shape
+    rows, columns = Axis("rows", count), Axis("columns", product.out.shape[1], granule=16)
+    weight = PackedInput(product.weight, columns, inner)
+    x, out = Input(product.x, [rows, None]), Output(product.out, [rows, columns])
+    bias = None if product.bias is None else Input(product.bias, [columns])
+
+    def kernel(tile: Tile) -> None:
+        added = None if bias is None else tile.read(bias)
+        multiply_tile(weight.read(tile), tile.read(x), added, tile.write(out))
+
+    return Job(
+        route=route,
+        device=device_of(product.x),
+        axes=[columns, rows],
+        operands=[x, *weight.operands, out, *([bias] if bias else [])],
+        kernel=kernel,
+        cost=cost * inner,
+        native=True,
+        fixed_scratch_bytes=fixed_scratch_bytes,
+    )

@@ -1,0 +1,228 @@
+"""Quantizes to NF4 and back, on the packed tensors. quant/nf4.py puts them behind a Tensor."""
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_tiled.backends.cpu import nf4 as cpu
+from torch_tiled.backends.mps import nf4 as mps
+from torch_tiled.backends.nf4_jobs import EXPONENTS
+from torch_tiled.backends.nf4_layout import ZERO_BYTE, Packed, divide_up, lay_out
+from torch_tiled.backends.portable import nf4 as portable
+from torch_tiled.backends.routes import Routes
+from torch_tiled.ops.primitive import Primitive, Result, define
+from torch_tiled.tiling import (
+    Axis,
+    Job,
+    Temporary,
+    Tile,
+    allocate,
+    device_of,
+    limits_for,
+    run,
+    staging,
+)
+
+PACKED_SCHEMA = (
+    "Tensor codes, Tensor scales, Tensor? group_scales, Tensor? offset, SymInt block_size,"
+    " SymInt first"
+)
+
+_SURVEY = Routes(portable=portable.survey, cpu=cpu.survey)
+_ENCODE = Routes(portable=portable.CODEC.encode, cpu=cpu.CODEC.encode, mps=mps.encode)
+_DECODE = Routes(portable=portable.CODEC.decode, cpu=cpu.CODEC.decode, mps=mps.decode)
+
+# The most scratch that the job on a gathered piece takes for each element, staging included.
+_PIECE_SCRATCH_BYTES = 40
+_SMALLEST_FLOAT = Fraction(1, 2**149)
+
+
+class Quantized(NamedTuple):
+    """A packed weight as a source of values."""
+
+    packed: Packed
+    length: int
+    dtype: torch.dtype
+
+
+Source = Tensor | Quantized
+
+
+def length_of(source: Source) -> int:
+    return source.length if isinstance(source, Quantized) else source.numel()
+
+
+def _copy_range(buffer: Tensor, source: Tensor, start: int) -> None:
+    """`buffer.copy_(source.flatten()[start : start + len(buffer)])`, without flattening."""
+    row = math.prod(source.shape[1:])
+    while len(buffer):
+        index, skip = divmod(start, row)
+        rows = 0 if skip else len(buffer) // row
+        count = rows * row or min(row - skip, len(buffer))
+        if rows:
+            part = source[index : index + rows]
+            staging.copy(buffer[:count].view(part.shape), part, limits_for(buffer.device))
+        else:
+            _copy_range(buffer[:count], source[index], skip)
+        buffer, start = buffer[count:], start + count
+
+
+def _in_pieces(
+    op: str, source: Source, unit: int, visit: Callable[[int, Tensor], None], *, is_survey: bool
+) -> None:
+    """Calls `visit(start, values)` for flat, contiguous pieces that start at multiples of `unit`.
+
+    A contiguous tensor is its own one piece. Any other source is gathered on its own device.
+    """
+    if isinstance(source, Tensor) and source.is_contiguous():
+        visit(0, source.view(-1))
+        return
+    count = length_of(source)
+    axis = Axis("blocks", divide_up(count, unit))
+    shape: list[Axis | int] = [axis, min(unit, count)]
+    piece = Temporary(shape, source.dtype)
+
+    def kernel(tile: Tile) -> None:
+        start = tile.start(axis) * unit
+        values = tile.temporary(piece).view(-1)[: count - start]
+        if isinstance(source, Quantized):
+            decode_into(op, source.packed.window(start, len(values)), values)
+        else:
+            _copy_range(values, source, start)
+        visit(start, values)
+
+    job = Job(
+        route="gathered",
+        device=device_of(source.packed.codes if isinstance(source, Quantized) else source),
+        axes=[axis],
+        operands=[],
+        temporaries=[piece, Temporary(shape, torch.uint8, _PIECE_SCRATCH_BYTES)],
+        kernel=kernel,
+        cost=portable.CODEC.cost * unit,
+        preparatory=is_survey,
+    )
+    run(op, job)
+
+
+def sum_of_scales(op: str, source: Source, dtype: torch.dtype, block_size: int) -> Fraction:
+    """The exact sum of the blocks' scales. Raises ValueError unless all is finite in `dtype`."""
+    sums = torch.zeros(EXPONENTS, dtype=torch.int64, device="cpu")
+
+    def add(start: int, values: Tensor) -> None:
+        own = torch.zeros_like(sums)  # Apart, since a piece that fails is visited again.
+        _SURVEY.run(op, device_of(values), values, dtype, block_size, own)
+        sums.add_(own)
+
+    _in_pieces(op, source, block_size, add, is_survey=True)
+    *finite, non_finite = sums.tolist()
+    if non_finite:
+        raise ValueError(
+            f"{op}: the source holds NaN or infinity, or a value too large for {dtype}, which NF4 "
+            "cannot store. Nothing was written. Find them with ~torch.isfinite(source)."
+        )
+    shifted = (total << max(exponent - 1, 0) for exponent, total in enumerate(finite) if total)
+    return sum(shifted) * _SMALLEST_FLOAT
+
+
+def encode_into(
+    op: str, source: Source, dtype: torch.dtype, packed: Packed, mean_scale: Fraction
+) -> None:
+    """Quantizes finite values on the device of `packed`."""
+    if packed.offset is not None:
+        packed.offset.fill_(float(mean_scale))
+
+    def encode(start: int, values: Tensor) -> None:
+        window = packed.window(start, len(values))
+        _ENCODE.run(op, device_of(packed.codes), values, dtype, window)
+
+    unit = packed.group_elements if packed.is_nested else packed.block_size
+    _in_pieces(op, source, unit, encode, is_survey=False)
+
+
+def quantize_into(op: str, source: Source, dtype: torch.dtype, packed: Packed) -> None:
+    """Writes nothing unless every value is finite."""
+    total = sum_of_scales(op, source, dtype, packed.block_size)
+    encode_into(op, source, dtype, packed, total / max(len(packed.scales), 1))
+
+
+def decode_into(op: str, packed: Packed, out: Tensor) -> None:
+    _DECODE.run(op, device_of(packed.codes), packed, out)
+
+
+def decode_scales_into(op: str, packed: Packed, out: Tensor) -> None:
+    if not out.is_meta:
+        run(op, portable.decode_scales(packed, out))
+
+
+def zeros(count: int, block_size: int, double_quant: bool, device: torch.device) -> Packed:
+    def make(length: int, dtype: torch.dtype) -> Tensor:
+        filling = 0 if dtype.is_floating_point else ZERO_BYTE
+        return torch.full((length,), filling, dtype=dtype, device=device)
+
+    return lay_out(count, block_size, double_quant, make)
+
+
+class _Nf4Quantize(Primitive):
+    schema = (
+        "(str op, Tensor weight, ScalarType dtype, SymInt block_size, bool double_quant,"
+        " Device device) -> (Tensor, Tensor, Tensor, Tensor)"
+    )
+
+    @classmethod
+    def forward(cls, op: str, weight: Tensor, dtype: torch.dtype, *arguments: Any) -> Any:
+        *layout, device = arguments
+        packed = lay_out(weight.numel(), *layout, lambda n, kind: allocate(op, [n], kind, device))
+        quantize_into(op, weight, dtype, packed)
+        return cls._four_tensors(packed)
+
+    @classmethod
+    def fake(cls, op: str, weight: Tensor, dtype: torch.dtype, *arguments: Any) -> Any:
+        *layout, device = arguments
+
+        def make(length: int, kind: torch.dtype) -> Tensor:
+            return weight.new_empty(length, dtype=kind, device=device)
+
+        return cls._four_tensors(lay_out(weight.numel(), *layout, make))
+
+    @staticmethod
+    def _four_tensors(packed: Packed) -> tuple[Tensor, ...]:
+        return tuple(packed.scales.new_empty(0) if each is None else each for each in packed[:4])
+
+
+_quantize = define(_Nf4Quantize)
+
+
+def quantize(
+    op: str,
+    weight: Tensor,
+    dtype: torch.dtype,
+    block_size: int,
+    double_quant: bool,
+    device: torch.device,
+) -> Packed:
+    """New packed tensors on `device`, for the weight cast to `dtype`."""
+    codes, scales, group_scales, offset = _quantize(
+        op, weight.detach(), dtype, block_size, double_quant, device
+    )
+    if double_quant:
+        return Packed(codes, scales, group_scales, offset, block_size)
+    return Packed(codes, scales, None, None, block_size)
+
+
+class _Nf4Dequantize(Primitive):
+    schema = f"(str op, {PACKED_SCHEMA}, SymInt[] shape, ScalarType dtype) -> Tensor"
+
+    @staticmethod
+    def result(op: str, *arguments: Any) -> Result:
+        return Result(*arguments[-2:])
+
+    @staticmethod
+    def compute(op: str, *arguments: Any, out: Tensor) -> None:
+        decode_into(op, Packed(*arguments[:-2]), out.view(-1))
+
+
+dequantize = define(_Nf4Dequantize)

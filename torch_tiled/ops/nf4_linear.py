@@ -1,0 +1,91 @@
+"""The product with a packed NF4 weight, which is frozen: gradients reach the input and the bias."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_tiled.backends.cpu import nf4 as cpu
+from torch_tiled.backends.mps import nf4 as mps
+from torch_tiled.backends.nf4_jobs import Product
+from torch_tiled.backends.nf4_layout import Packed
+from torch_tiled.backends.portable import nf4 as portable
+from torch_tiled.backends.routes import Routes
+from torch_tiled.ops.nf4 import PACKED_SCHEMA
+from torch_tiled.ops.primitive import Primitive, Result, define, samples_first
+from torch_tiled.ops.sums import sum_to
+from torch_tiled.tiling import device_of, layout
+
+_MULTIPLY = Routes(portable=portable.CODEC.multiply, cpu=cpu.multiply, mps=mps.multiply)
+
+
+def _as_rows(x: Tensor, out: Tensor) -> Sequence[Tensor]:
+    """Views with at least one dimension of rows, and as few as the strides allow."""
+    if x.is_contiguous():
+        return x.view(-1, x.shape[-1]), out.view(-1, out.shape[-1])
+    return layout.coalesce([x[None], out[None]], stop=x.dim())
+
+
+class _Nf4Linear(Primitive):
+    """`x @ weight.T + bias`, or `x @ weight` if `is_reversed`. The result has `width` columns."""
+
+    schema = (
+        f"(str op, Tensor x, Tensor? bias, SymInt width, bool is_reversed, {PACKED_SCHEMA})"
+        " -> Tensor"
+    )
+
+    @staticmethod
+    def result(op: str, x: Tensor, bias: Tensor | None, width: int, *others: Any) -> Result:
+        return Result([*x.shape[:-1], width], x.dtype)
+
+    @staticmethod
+    def compute(op: str, x: Tensor, bias: Tensor | None, *others: Any, out: Tensor) -> None:
+        _, is_reversed, *weight = others
+        if x.numel() and out.numel():
+            x, out = _as_rows(x, out)
+            _MULTIPLY.run(op, device_of(x), Product(x, Packed(*weight), bias, out, is_reversed))
+        elif bias is None:
+            out.zero_()
+        else:
+            out.copy_(bias)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.op, x, _, ctx.width, ctx.is_reversed, *tensors, block_size, first = inputs
+        ctx.depth, ctx.layout = x.shape[-1], (block_size, first)
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        op, weight = ctx.op.removesuffix("_backward") + "_backward", ctx.saved_tensors + ctx.layout
+        grad_x = grad_bias = None
+        if ctx.needs_input_grad[1]:
+            grad_x = multiply(op, grad, None, ctx.depth, not ctx.is_reversed, *weight)
+        if ctx.needs_input_grad[2]:
+            grad_bias = sum_to(op, grad, [ctx.width], 1, grad.dtype)
+        return None, grad_x, grad_bias, *[None] * (2 + len(weight))
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, dx: Tensor, d_bias: Tensor | None, *others: Any) -> Tensor:
+        weight = ctx.saved_tensors + ctx.layout
+        return multiply(ctx.op, dx, d_bias, ctx.width, ctx.is_reversed, *weight)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Sequence[Any], op: str, *arguments: Any) -> tuple[Tensor, int]:
+        x, bias, *others = arguments
+        x_dim, bias_dim, *other_dims = in_dims[1:]
+        if any(dim is not None for dim in other_dims):
+            raise NotImplementedError(
+                f"{op}: vmap cannot map over an NF4 weight. Map over weight.dequantize()."
+            )
+        x = samples_first(x, x_dim, x.dim() - (x_dim is not None))
+        if bias_dim is None:
+            return multiply(op, x, bias, *others), 0
+        return torch.add(
+            multiply(op, x, None, *others), samples_first(bias, bias_dim, x.dim() - 1)
+        ), 0
+
+
+multiply = define(_Nf4Linear)

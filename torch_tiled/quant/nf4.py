@@ -1,0 +1,265 @@
+"""NF4Tensor: a weight of 4-bit codes that stands for a float tensor."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_tiled.backends.nf4_layout import Packed
+from torch_tiled.ops import checks
+from torch_tiled.ops import nf4 as ops
+from torch_tiled.ops.nf4_linear import multiply
+from torch_tiled.ops.sums import autocast
+from torch_tiled.quant import _load_nf4, nf4_exchange, nf4_format, nf4_sharding
+from torch_tiled.quant.nf4_sharding import Shard
+from torch_tiled.tiling import device_of
+
+
+class NF4Tensor(Tensor):
+    """A tensor held as NF4 codes and scales, in bitsandbytes' layout. Make one with `to_nf4`.
+
+    Its `shape` and `dtype` are those of the values that it stands for. It can be moved, cloned,
+    saved, sharded, overwritten with `copy_` and used as the weight of a linear layer.
+    """
+
+    codes: Tensor
+    scales: Tensor
+    group_scales: Tensor | None
+    offset: Tensor | None
+    block_size: int
+    _first: int  # In a view, as in Packed.
+    _shares_scales: bool  # A view whose scales also serve elements outside it.
+    _shard: Shard | None
+
+    @staticmethod
+    def __new__(cls: type, codes: Tensor, *others: Any) -> Any:  # type: ignore[misc]
+        *_, shape, dtype, _, _ = others
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=codes.device)
+
+    def __init__(
+        self,
+        codes: Tensor,
+        scales: Tensor,
+        group_scales: Tensor | None,
+        offset: Tensor | None,
+        block_size: int,
+        first: int,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        shares_scales: bool,
+        shard: Shard | None,
+    ) -> None:
+        self.codes, self.scales = codes, scales
+        self.group_scales, self.offset = group_scales, offset
+        self.block_size, self._first = block_size, first
+        self._shares_scales, self._shard = shares_scales, shard
+
+    @property
+    def double_quant(self) -> bool:
+        """Whether the scales are quantized too."""
+        return self.group_scales is not None if self._shard is None else self._shard.double_quant
+
+    @property
+    def packed_bytes(self) -> int:
+        """The memory that the codes and scales take."""
+        return sum(tensor.nbytes for tensor in packed_of(self).tensors())
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The values as a dense tensor, by default in this one's dtype."""
+        return dequantize(self, dtype)
+
+    @staticmethod
+    def from_bitsandbytes(data: Tensor, quant_state: Any = None) -> "NF4Tensor":
+        """Shares the memory of a `Params4bit`, or of packed data and its `QuantState`.
+
+        The state may also be the dictionary that a bitsandbytes checkpoint holds.
+        """
+        return wrap(*nf4_exchange.from_bitsandbytes(data, quant_state))
+
+    def to_bitsandbytes(self) -> tuple[Tensor, Any]:
+        """`(data, QuantState)` over the same memory, as bitsandbytes' `quantize_4bit` returns."""
+        return nf4_exchange.to_bitsandbytes(standalone(self), self.shape, self.dtype)
+
+    @staticmethod
+    def from_torchao(tensor: Tensor) -> "NF4Tensor":
+        """Shares the codes of torchao's `NF4Tensor`, and holds its scales as float32."""
+        return wrap(*nf4_exchange.from_torchao(tensor))
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return (
+            f"NF4Tensor(shape={list(self.shape)}, dtype={self.dtype}, device={self.device}, "
+            f"block_size={self.block_size}, double_quant={self.double_quant})"
+        )
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        stored = nf4_format.describe(standalone(self), self.shape, self.dtype)
+        stored["is_parameter"] = isinstance(self, torch.nn.Parameter)
+        stored["requires_grad"] = self.requires_grad
+        return _load_nf4, (stored,)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        copy = self.detach().clone().requires_grad_(self.requires_grad)
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return torch.nn.Parameter(copy, self.requires_grad) if is_parameter else copy
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        names = Packed._fields[: 2 if self.group_scales is None else 4]
+        context = self.block_size, self._first, self.dtype, self._shares_scales, self._shard
+        return list(names), context
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], context: Any, shape: Sequence[int], strides: Sequence[int]
+    ) -> "NF4Tensor":
+        block_size, first, *others = context
+        tensors = [inner.get(name) for name in Packed._fields[:4]]
+        return NF4Tensor(*tensors, block_size, first, shape, *others)  # type: ignore[arg-type]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.linear:
+            return nf4_linear(*args, **(kwargs or {}))
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        from torch_tiled.quant.nf4_dispatch import HANDLERS  # It needs this class.
+
+        if handler := HANDLERS.get(str(func)):
+            return handler(*args, **(kwargs or {}))
+        # Inference mode hands over composite ops, such as `to`, that autograd takes apart.
+        result = func.decompose(*args, **(kwargs or {}))
+        if result is NotImplemented:
+            raise unsupported(str(func))
+        return result
+
+    def fsdp_pre_all_gather(self, mesh: Any) -> tuple[list[Tensor], Any]:
+        shape = (
+            self._shard.whole_shape if self._shard else (len(self) * mesh.size(), *self.shape[1:])
+        )
+        return nf4_sharding.padded(packed_of(self), shape, mesh.size()), (shape, mesh.size())
+
+    def fsdp_post_all_gather(
+        self, gathered: Sequence[Tensor], context: Any, dtype: torch.dtype, *, out: Any = None
+    ) -> Any:
+        shape, ranks = context
+        scales = nf4_sharding.joined_scales(gathered, ranks)
+        if out is None:
+            whole = Packed(gathered[0], scales, None, None, self.block_size)
+            return wrap(whole.window(0, torch.Size(shape).numel()), shape, dtype), [scales]
+        if self.group_scales is not None:
+            # Through `data`, or backward would take the refill for a change to what it saved.
+            out.scales.data.copy_(scales[: len(out.scales)])
+        return None
+
+
+def wrap(
+    packed: Packed,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    shares_scales: bool = False,
+    shard: Shard | None = None,
+) -> NF4Tensor:
+    return NF4Tensor(*packed, shape, dtype, shares_scales, shard)
+
+
+def packed_of(weight: NF4Tensor) -> Packed:
+    tensors = weight.codes, weight.scales, weight.group_scales, weight.offset
+    return Packed(*tensors, weight.block_size, weight._first)
+
+
+def standalone(weight: NF4Tensor) -> Packed:
+    """The same values from element 0. A view that starts inside a group gets float32 scales."""
+    packed = packed_of(weight)
+    if packed.first == 0:
+        return packed
+    scales = torch.empty_like(packed.scales, dtype=torch.float32)
+    ops.decode_scales_into("clone", packed, scales)
+    return Packed(packed.codes, scales, None, None, packed.block_size)
+
+
+def unsupported(what: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"NF4Tensor does not support {what}. Call dequantize() for a dense tensor that does, and "
+        "copy_() to store new values."
+    )
+
+
+def load(stored: dict[str, Any]) -> Tensor:
+    weight = wrap(*nf4_format.parse("torch.load", stored))
+    requires_grad = bool(stored.get("requires_grad"))
+    if stored.get("is_parameter"):
+        return torch.nn.Parameter(weight, requires_grad)
+    return weight.requires_grad_(requires_grad)
+
+
+def to_nf4(
+    weight: Tensor,
+    *,
+    block_size: int = 64,
+    double_quant: bool = False,
+    device: torch.device | str | None = None,
+) -> NF4Tensor:
+    """Quantizes a float32, float16 or bfloat16 tensor of any shape. Its values must be finite.
+
+    Args:
+        block_size: How many consecutive values share a scale: a power of two from 32 to 4096.
+        double_quant: Whether to store the scales in 8 bits too.
+        device: Where to quantize and keep the result. The weight goes there a tile at a time.
+    """
+    checks.dense_tensors("to_nf4", weight=weight)
+    nf4_format.check_dtype("to_nf4", weight.dtype)
+    nf4_format.check_block_size("to_nf4", block_size)
+    target = device_of(weight) if device is None else torch.device(device)
+    double_quant = bool(double_quant)
+    if isinstance(weight, NF4Tensor) or target.type == "meta":
+        packed = ops.zeros(weight.numel(), block_size, double_quant, target)
+        return wrap(packed, weight.shape, weight.dtype).copy_(weight.detach())  # type: ignore[return-value]
+    if weight.is_meta and device is not None:
+        raise no_values("to_nf4")
+    packed = ops.quantize("to_nf4", weight, weight.dtype, block_size, double_quant, target)
+    return wrap(packed, weight.shape, weight.dtype)
+
+
+def no_values(op: str) -> NotImplementedError:
+    return NotImplementedError(f"{op}: Cannot copy out of meta tensor; no data! Load it first.")
+
+
+def dequantize(weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """The values of an NF4Tensor as a dense tensor, by default in its own dtype."""
+    if not isinstance(weight, NF4Tensor):
+        raise TypeError(f"dequantize: expected an NF4Tensor, but got {type(weight).__name__}.")
+    dtype = dtype or weight.dtype
+    nf4_format.check_dtype("dequantize", dtype)
+    return ops.dequantize("dequantize", *packed_of(weight), weight.shape, dtype)
+
+
+def nf4_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear` with an NF4Tensor as the weight, which gets no gradient."""
+    op = "nf4_linear"
+    tensors = {"input": input} if bias is None else {"input": input, "bias": bias}
+    checks.dense_tensors(op, **tensors)
+    if not isinstance(weight, NF4Tensor):
+        raise TypeError(f"{op}: weight must be an NF4Tensor, but got {type(weight).__name__}.")
+    if isinstance(input, NF4Tensor) or isinstance(bias, NF4Tensor):
+        raise unsupported("being the input or the bias of a linear layer")
+    with torch._C.DisableTorchFunctionSubclass():
+        shape, dtype = weight.shape, weight.dtype
+    if len(shape) != 2 or input.shape[-1:] != shape[1:]:
+        raise RuntimeError(
+            f"{op}: input of shape {list(input.shape)} and weight of shape {list(shape)} cannot "
+            "be multiplied. The weight must be 2-D, with rows as long as the input's."
+        )
+    if bias is not None and bias.shape != shape[:1]:
+        checks.expands_to(op, "bias", bias, shape[:1])
+        bias = bias.expand(shape[:1])
+    checks.same_device(op, weight=weight.codes, **tensors)
+    if torch._C._is_any_autocast_enabled() and torch.amp.is_autocast_available(input.device.type):
+        if torch.is_autocast_enabled(input.device.type):
+            dtype = torch.get_autocast_dtype(input.device.type)
+        input, bias = autocast(input), None if bias is None else autocast(bias)
+    if input.dtype != dtype or (bias is not None and bias.dtype != dtype):
+        checks.same_dtype(op, weight=weight, **tensors)
+    return multiply(op, input, bias, shape[0], False, *packed_of(weight))
