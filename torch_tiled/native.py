@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,6 +30,9 @@ _DTYPES = (
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
 
 _HUGE_PAGE_BYTES = 2 << 20
+
+_ACCELERATE = "/System/Library/Frameworks/Accelerate.framework/Accelerate"
+_blas_library = _ACCELERATE if sys.platform == "darwin" else None
 
 _forced_level: str | None = None
 
@@ -60,6 +64,7 @@ def run(kernel: str, *arguments: torch.Tensor | float | None) -> Any:
     Kernels write straight to memory: autograd and version counters are the caller's business.
     """
     _share_threads()
+    _share_blas()
     described = [_describe(kernel, x) if isinstance(x, torch.Tensor) else x for x in arguments]
     return _C.run_kernel(kernel, simd_level(), described)
 
@@ -106,4 +111,13 @@ def _share_threads() -> None:
     # A lookup in torch's extension module also searches what it links, libtorch_cpu included.
     library = ctypes.CDLL(torch._C.__file__)
     functions = library.torch_parallel_for, library.torch_get_num_threads
-    _C.use_threads(*(ctypes.cast(function, ctypes.c_void_p).value for function in functions))
+    _C.use_threads(*map(_address, functions))
+
+
+@functools.cache
+def _share_blas() -> None:
+    _C.use_blas(_address(ctypes.CDLL(_blas_library).cblas_sgemm) if _blas_library else 0)
+
+
+def _address(function: Any) -> int | None:
+    return ctypes.cast(function, ctypes.c_void_p).value

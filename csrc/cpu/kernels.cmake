@@ -13,7 +13,8 @@ endif()
 
 function(add_cpu_kernels target)
   set(folder ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
-  target_sources(${target} PRIVATE ${folder}/core/dispatch.cpp ${folder}/core/threads.cpp)
+  target_sources(${target} PRIVATE
+    ${folder}/core/blas.cpp ${folder}/core/dispatch.cpp ${folder}/core/threads.cpp)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
   foreach(level IN LISTS SIMD_LEVELS)
     string(TOUPPER ${level} upper)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_tiled.backends.cpu import distances as cpu
 from torch_tiled.backends.dtypes import HALF_TYPES
 from torch_tiled.backends.pairs import (
     AUTOMATIC,
@@ -24,8 +25,8 @@ from torch_tiled.ops.streaming import Index, iter_matrices
 from torch_tiled.ops.sums import autocast
 from torch_tiled.tiling import device_of, run
 
-_DISTANCES = Routes(portable=portable.distances)
-_GRADIENT = Routes(portable=portable.gradient)
+_DISTANCES = Routes(portable=portable.distances, cpu=cpu.distances)
+_GRADIENT = Routes(portable=portable.gradient, cpu=cpu.gradient)
 _SLOPES = Routes(portable=portable.slopes)
 _CURVATURE = Routes(portable=portable.curvature)
 
@@ -211,24 +212,48 @@ class _DistanceCurvature(Primitive):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        pass
+        _, x1, x2, ctx.p, grad, _, _ = inputs
+        ctx.save_for_backward(x1, x2, grad)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> None:
-        raise NotImplementedError(
-            "cdist: derivatives beyond the second are not implemented. For a Hessian-vector "
-            "product, use torch.autograd.functional.vhp, or torch.func.jvp of torch.func.grad."
-        )
+    def backward(ctx: Any, w1: Tensor) -> tuple[Tensor | None, ...]:
+        """It is linear in the directions. `_curvature` bars the way to the other arguments."""
+        x1, x2, grad = ctx.saved_tensors
+        wanted, w2 = ctx.needs_input_grad[5:7], _standing_still(x2)
+        return None, None, None, None, None, *_curvatures(wanted, x1, x2, ctx.p, grad, w1, w2)
 
     @staticmethod
     def vmap(info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[Tensor, int]:
-        return _over_samples_like_x1(_curvature, info.batch_size, in_dims, arguments), 0
+        return _over_samples_like_x1(_unbarred_curvature, info.batch_size, in_dims, arguments), 0
+
+
+class _NoThirdDerivative(torch.autograd.Function):
+    """The identity. Autograd comes to it only if it needs a derivative that we lack."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(tensor: Tensor) -> Tensor:
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> None:
+        raise NotImplementedError("cdist: derivatives beyond the second are not implemented.")
+
+
+def _curvature(op: str, x1: Tensor, x2: Tensor, p: float, grad: Tensor, *moves: Tensor) -> Tensor:
+    x1, x2, grad = (_NoThirdDerivative.apply(each) for each in (x1, x2, grad))
+    return _unbarred_curvature(op, x1, x2, p, grad, *moves)
 
 
 _distances = define(_Distances)
 _gradient = define(_DistanceGradient)
 _slopes = define(_DistanceSlopes)
-_curvature = define(_DistanceCurvature)
+_unbarred_curvature = define(_DistanceCurvature)
 
 
 def _checked(

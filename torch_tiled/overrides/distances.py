@@ -15,6 +15,8 @@ _MOST_ROWS_WITHOUT_PRODUCTS = 25  # Stock's rule for p=2, in its default mode.
 
 def _is_safe(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: int | None = None) -> bool:
     """Whether stock's operands and temporaries, backward's included, keep the limits."""
+    if x1.dtype in HALF_TYPES and not x1.is_mps:
+        return False  # Stock refuses them, or sums their squares as they are (pytorch#136748).
     first, second = x1.shape, x2.shape
     rows, columns, dims = first[-2], second[-2], first[-1]
     count = 1 if len(first) == len(second) == 2 else _batch_count(first[:-2], second[:-2])
@@ -31,8 +33,6 @@ def _is_safe(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: int | None = 
         if inner > limits.safe_inner and not _products_are_safe(x1, rows, dims, columns):
             return False
         largest, scratch = pairs, 3 * points + (3 if is_differentiated else 1) * pairs
-    elif x1.dtype in HALF_TYPES and not x1.is_mps:
-        return False  # No kernel takes them (pytorch#136748).
     elif x1.is_mps or (is_differentiated and x1.is_cuda):
         largest, scratch = pairs * max(dims, 1), points + 2 * pairs * dims  # Every difference.
     else:

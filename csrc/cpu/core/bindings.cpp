@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "cpu/core/blas.h"
 #include "cpu/core/dispatch.h"
 
 namespace py = pybind11;
@@ -81,6 +82,7 @@ void bind(py::module_& module) {
     for (const std::string& level : supported_levels()) levels.append(level);
     return levels;
   });
+  module.def("use_blas", [](uintptr_t sgemm) { use_blas(reinterpret_cast<Sgemm>(sgemm)); });
   module.def("use_threads", [](uintptr_t parallel_for, uintptr_t get_thread_count) {
     use_threads(reinterpret_cast<ParallelFor>(parallel_for),
                 reinterpret_cast<GetThreadCount>(get_thread_count));

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_tiled.backends.pairs import UNCHECKED_PRODUCTS, PairAxes, Pairs
 from torch_tiled.backends.portable import euclidean
-from torch_tiled.backends.portable.norms import norm_, norm_curvature_, norm_gradient_
+from torch_tiled.backends.portable.norms import norm_, norm_curvature_, norm_gradient_, weigh_
 from torch_tiled.tiling import (
     UNLIMITED,
     Axis,
@@ -200,9 +200,9 @@ def _gradient_by_differences(tiles: _Tiles, grad: Tensor, known: Tensor | None, 
         if lengths is None and pairs.gradient_needs_distances:
             lengths = norm_(tiles.differences(step), pairs.p)
         terms = norm_gradient_(tiles.differences(step), lengths, pairs.p)
-        return terms.mul_(tiles.read(step, weights).unsqueeze(-1)).sum(-2)
+        return weigh_(terms, tiles.read(step, weights), lengths).sum(-2)
 
-    temporaries = tiles.direct_temporaries(0 if pairs.p in (1, 2) else 3)
+    temporaries = tiles.direct_temporaries(0 if pairs.p == 2 else 3)
     return tiles.sum_over_columns(out, part, temporaries, cost=6 * _PASS_COST)
 
 
@@ -235,7 +235,8 @@ def curvature(pairs: Pairs, grad: Tensor, v1: Tensor, v2: Tensor, out: Tensor) -
     weights = tiles.input(grad, tiles.axes.of_pairs)
 
     def part(step: Tile) -> Tensor:
-        terms = norm_curvature_(tiles.differences(step), directions(step), pairs.p)
-        return terms.mul_(tiles.read(step, weights).unsqueeze(-1)).sum(-2)
+        lengths = norm_(tiles.differences(step), pairs.p)
+        terms = norm_curvature_(tiles.differences(step), lengths, directions(step), pairs.p)
+        return weigh_(terms, tiles.read(step, weights), lengths).sum(-2)
 
     return tiles.sum_over_columns(out, part, tiles.direct_temporaries(4), cost=20 * _PASS_COST)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.pairs import NO_PRODUCTS, PairAxes, Pairs
-from torch_tiled.backends.portable.norms import norm_, norm_gradient_
+from torch_tiled.backends.portable.norms import norm_, norm_gradient_, weigh_
 from torch_tiled.tiling import Temporary, limits_for
 
 TRUSTED_SHARE = 0.25  # Of the summed squared norms. An eighth lets errors pass 1e-5.
@@ -116,10 +116,9 @@ def gradient(x1: Tensor, x2: Tensor, grad: Tensor, lengths: Tensor, spare: Tenso
         weights.view(-1).index_fill_(0, doubtful, 0)
     total = first.points.mul_(weights.sum(-1, keepdim=True)).sub_(torch.bmm(weights, second.points))
     for batch, row, column in _in_groups(doubtful, grad, x1.shape[-1]):
-        terms = norm_gradient_(
-            x1[batch, row].sub_(x2[batch, column]), lengths[batch, row, column], 2
-        )
-        terms.mul_(grad[batch, row, column].unsqueeze(-1))
+        own = lengths[batch, row, column]
+        terms = norm_gradient_(x1[batch, row].sub_(x2[batch, column]), own, 2)
+        weigh_(terms, grad[batch, row, column], own)
         total.index_put_((batch, row), terms, accumulate=True)
         del terms
     return total

@@ -29,20 +29,19 @@ def norm_gradient_(differences: Tensor, norms: Tensor | None, p: float) -> Tenso
     needs no norms.
     """
     if norms is None or p == 1:
-        return differences.sign_()
+        return _signs(differences)
     norms = norms.unsqueeze(-1)
     if p == 2:
         return differences.div_(_zero_as_one_(norms.clone()))
-    signs = differences.sign()
+    signs = _signs(differences)
     sizes = differences.abs_()
     if p == math.inf:
         return signs.mul_(sizes == norms)
     return _ratio_power_(sizes, norms, p - 1).mul_(signs)
 
 
-def norm_curvature_(differences: Tensor, directions: Tensor, p: float) -> Tensor:
+def norm_curvature_(differences: Tensor, norms: Tensor, directions: Tensor, p: float) -> Tensor:
     """Each norm's Hessian times a direction, for 0 < p < inf. It overwrites `differences`."""
-    norms = norm_(differences.clone(), p)
     gradient = norm_gradient_(differences.clone(), norms, p)
     norms = norms.unsqueeze(-1)
     along_gradient = gradient.mul_((gradient * directions).sum(-1, keepdim=True))
@@ -51,6 +50,17 @@ def norm_curvature_(differences: Tensor, directions: Tensor, p: float) -> Tensor
     else:
         diagonal = _ratio_power_(differences.abs_(), norms, p - 2).mul_(directions)
     return diagonal.sub_(along_gradient).mul_(p - 1).div_(norms).masked_fill_(norms == 0, 0)
+
+
+def weigh_(terms: Tensor, weights: Tensor, norms: Tensor | None) -> Tensor:
+    """Scales each pair's terms. A pair at distance 0 has none, even if its weight is infinite."""
+    if norms is not None:
+        weights = weights.masked_fill(norms == 0, 0)
+    return terms.mul_(weights.unsqueeze(-1))
+
+
+def _signs(values: Tensor) -> Tensor:
+    return values.sign().masked_fill_(values.isnan(), math.nan)
 
 
 def _zero_as_one_(values: Tensor) -> Tensor:

@@ -1,0 +1,28 @@
+// Inner products from the platform's BLAS. On macOS that is Accelerate, the only way to Apple's
+// matrix units. Elsewhere there is none, and kernels multiply in their own registers.
+#pragma once
+
+#include <cstdint>
+
+namespace torch_tiled::cpu {
+
+// The signature of cblas_sgemm. native.py looks it up, so nothing links against a BLAS.
+using Sgemm = void (*)(int order, int transpose_a, int transpose_b, int m, int n, int k,
+                       float alpha, const float* a, int lda, const float* b, int ldb, float beta,
+                       float* c, int ldc);
+
+void use_blas(Sgemm sgemm);
+bool has_blas();
+
+// `count` rows of floats that start `pitch` apart.
+struct PackedRows {
+  const float* start;
+  int64_t count;
+  int64_t pitch;
+};
+
+// out[i * out_pitch + j] = a[i] . b[j], over the first `depth` floats of each row, summed in any
+// order. It needs has_blas(), and may be called from several threads at once.
+void blas_inner_products(PackedRows a, PackedRows b, int64_t depth, float* out, int64_t out_pitch);
+
+}  // namespace torch_tiled::cpu

@@ -1,0 +1,131 @@
+"""Each form of the CPU kernels, at each SIMD level."""
+
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import torch_tiled
+from tests.ops.test_distances import NORMS, assert_like_float64, with_gradients
+from tests.support.blas import stand_in_blas
+from tests.support.points import HARD_POINTS, assert_accurate, exact_distances
+from torch_tiled import native
+from torch_tiled.backends.cpu import distances as cpu
+from torch_tiled.backends.pairs import NO_PRODUCTS, Pairs
+
+# Rows, columns and dims that end inside a vector, a patch, a block and a pass.
+AWKWARD_SIZES = [(1, 1, 1), (7, 67, 19), (500, 9, 3), (5, 1030, 2), (13, 70, 300)]
+
+
+@pytest.fixture(params=cpu.Form, ids=lambda form: form.name.lower())
+def form(request, monkeypatch):
+    monkeypatch.setattr(cpu, "fastest_form", lambda pairs: request.param)
+    yield request.param
+    assert torch_tiled.stats()["cdist"].route == "cpu"
+
+
+@pytest.fixture
+def thread_count():
+    earlier = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(earlier)
+
+
+def norms_of(form):
+    return [2] if form == cpu.Form.PRODUCTS else NORMS
+
+
+def test_awkward_sizes_and_strides(form, simd_level):
+    for rows, columns, dims in AWKWARD_SIZES:
+        x1, x2 = torch.randn(2, rows, dims), torch.randn(dims, columns).T
+        for p in norms_of(form):
+            assert_accurate(torch_tiled.cdist(x1, x2, p), x1, x2, p, f"p={p}, {dims} dims")
+        out = torch.empty(2, columns, rows).mT
+        assert_accurate(torch_tiled.cdist(x1, x2, out=out), x1, x2, 2)
+
+
+def test_accuracy(form, simd_level):
+    for kind, draw in HARD_POINTS.items():
+        points = draw(40, 200)
+        for p in norms_of(form):
+            found = torch_tiled.cdist(points[:9], points, p)
+            assert_accurate(found, points[:9], points, p, f"{kind}, p={p}")
+
+
+def test_error_does_not_grow_with_the_dimensions(form):
+    points = HARD_POINTS["constant rows"](6, 300000)
+    for p in {0.5, 1, 2} & {*norms_of(form)}:
+        assert_accurate(torch_tiled.cdist(points[:2], points, p), points[:2], points, p)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_other_dtypes(dtype, form, simd_level):
+    x1, x2 = (torch.randn(count, 150).to(dtype) for count in (13, 70))
+    tolerance = 1e-14 if dtype == torch.float64 else 0.51 * torch.finfo(dtype).eps
+    for p in (0, 1, 2, math.inf):
+        found = torch_tiled.cdist(x1, x2, p).double()
+        assert_close(found, exact_distances(x1, x2, p), rtol=tolerance, atol=0)
+
+
+def test_float64_at_any_magnitude(form):
+    x1, x2 = torch.randn(7, 5).double(), torch.randn(20, 5).double()
+    for scale in (2.0**-1000, 2.0**1000):
+        found = torch_tiled.cdist(x1 * scale, x2 * scale) / scale
+        assert_close(found, exact_distances(x1, x2, 2), rtol=1e-14, atol=0)
+
+
+@pytest.mark.parametrize("p", NORMS[1:])
+def test_gradients(p, simd_level):
+    for rows, columns, dims in [(1, 1, 1), (53, 67, 19), (3, 5, 1100)]:
+        x1, x2 = torch.randn(2, 1, rows, dims), torch.randn(2, dims, columns).mT
+        grad = torch.randn(2, 2, rows, columns)
+        # Whole numbers keep the largest difference the same one in float64, and bring ties.
+        x1, x2 = (x1 * 9).round(), (x2 * 9).round()
+        assert_like_float64(x1, x2, p, grad, with_gradients(torch_tiled.cdist, x1, x2, p, grad))
+    assert torch_tiled.stats()["cdist_backward"].route == "cpu"
+
+
+def test_threads_repeat_their_bits(thread_count):
+    x1, x2, grad = torch.randn(1100, 40), torch.randn(600, 40), torch.randn(1100, 600)
+    thread_count(3)
+    first, second = (with_gradients(torch_tiled.cdist, x1, x2, 2, grad) for _ in range(2))
+    assert all(map(torch.equal, first, second))
+    assert_like_float64(x1, x2, 2, grad, first)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "expected"),
+    [
+        ((1, 9000, 100), (2,), cpu.Form.PAIRS),
+        ((900, 900, 3), (2,), cpu.Form.DIFFERENCES),
+        ((900, 900, 100), (1,), cpu.Form.DIFFERENCES),
+        ((900, 900, 100), (2, NO_PRODUCTS), cpu.Form.DIFFERENCES),
+        ((900, 900, 100), (2,), cpu.Form.PRODUCTS),
+    ],
+)
+def test_choice_of_form(sizes, options, expected):
+    x1, x2 = (torch.empty(1, count, sizes[2], device="meta") for count in sizes[:2])
+    assert cpu.fastest_form(Pairs(x1, x2, *options)) == expected
+
+
+@pytest.mark.parametrize("kind", HARD_POINTS)
+def test_the_platform_blas_supplies_the_products(kind, thread_count):
+    thread_count(2)
+    for count, dims in [(530, 33), (60, 300)]:
+        points = HARD_POINTS[kind](count, dims)
+        with stand_in_blas() as calls:
+            found = torch_tiled.cdist(points[:101], points)
+            assert calls() > 0
+        assert_accurate(found, points[:101], points, 2)
+
+
+def test_the_kernel_checks_its_arguments():
+    x, out, scratch = torch.ones(3, 4), torch.empty(3, 3), torch.empty(1, 64, dtype=torch.uint8)
+    for arguments, message in [
+        ((x, x[:2], out, 2.0, cpu.Form.PAIRS), "wrong shape"),
+        ((x, x, out.double(), 2.0, cpu.Form.PAIRS), "dtypes differ"),
+        ((x, x, out, 2.0, cpu.Form.PRODUCTS), "too little scratch"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            native.run("distances", *arguments, scratch)
