@@ -35,8 +35,16 @@ void tally(const TensorView& values, const TensorView& counts, const TensorView&
     for_each_block<T>(values, begin, end, [&](const T* block, int64_t count) {
       alignas(64) uint32_t slots[kBlockLength];
       find_slots(block, count, slots);
-#pragma GCC unroll 8
-      for (int64_t i = 0; i < count; ++i) ++own[slots[i]];
+      // Prefetching here, a line at a time, hides the wait for memory behind the counting.
+      constexpr int64_t kLine = 16;
+      uint32_t* const tally = own;
+      int64_t i = 0;
+      for (; i + kLine <= count; i += kLine) {
+        __builtin_prefetch(block + i + 2 * kBlockLength);
+#pragma GCC unroll 16
+        for (int64_t j = 0; j < kLine; ++j) ++tally[slots[i + j]];
+      }
+      for (; i < count; ++i) ++tally[slots[i]];
     });
   });
 
@@ -66,7 +74,6 @@ void count_floats(const TensorView& values, const TensorView& counts, const Tens
 
     const auto find_slots = [=](const T* block, int64_t count, uint32_t* __restrict slots) {
       for (int64_t i = 0; i < count; i += kCount) {
-        __builtin_prefetch(block + i + 2 * kBlockLength);
         const Reals x = load(block + i);
         Reals place = (x * Real(shrink) - Real(origin)) * Real(times) / Real(width);
         place = x >= Real(low) && x <= Real(high) ? place : splat(Real(-0x1p30));
@@ -161,11 +168,15 @@ void find_extremes(const TensorView& values, const TensorView& out) {
       decltype(least < most) is_nan{};
       const int64_t begin = task * kTaskLength, end = min(begin + kTaskLength, total);
       for_each_block<T>(values, begin, end, [&](const T* block, int64_t count) {
+        auto low = least, high = most;  // Copies, which stay in registers.
+        auto has_nan = is_nan;
+#pragma GCC unroll 4
         for (int64_t i = 0; i < count; i += kLanesOf<Real>) {
           __builtin_prefetch(block + i + 2 * kBlockLength);
           const Vector<Real> x = load(block + i);
-          least = min(x, least), most = max(x, most), is_nan |= x != x;
+          low = min(x, low), high = max(x, high), has_nan |= x != x;
         }
+        least = low, most = high, is_nan = has_nan;
       });
       Found& own = found[worker];
       own.least = min<double>(own.least, min_lanes(least));

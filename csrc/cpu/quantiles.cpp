@@ -27,6 +27,19 @@ TORCH_TILED_INLINE Vector<KeyOf<T>> load_keys(const T* values, int64_t count) {
   return x == x ? key : Keys{} + kNanKey<KeyOf<T>>;
 }
 
+// As mask_bits, for lanes of either width.
+template <typename Mask>
+uint32_t lane_bits(Mask mask) {
+  uint32_t bits = mask_bits(bit_cast<Ints>(mask));
+  if constexpr (kCountOf<Mask> < kLanes) {  // Each lane has set two bits.
+    bits &= 0x5555;
+    bits = (bits | bits >> 1) & 0x3333;
+    bits = (bits | bits >> 2) & 0x0f0f;
+    bits = (bits | bits >> 4) & 0x00ff;
+  }
+  return bits;
+}
+
 template <typename T>
 T* row_of(const TensorView& matrix, int64_t row) {
   return matrix.data<T>() + row * matrix.strides[0];
@@ -64,8 +77,8 @@ void parallel_rows(const TensorView& values, int64_t workers, const Body& body) 
 template <typename Key>
 class Wanted {
  public:
-  Wanted(const Key* keys, int count) : keys_(keys), slot_bits_(34 - __builtin_clz(count)) {
-    slot_bits_ = min(slot_bits_, kMostSlotBits);
+  Wanted(const Key* keys, int count)
+      : keys_(keys), slot_bits_(min(32 - __builtin_clz(count * kSlotsPerKey), kMostSlotBits)) {
     __builtin_memset(targets_, -1, sizeof(int16_t) << slot_bits_);
     for (int target = 0; target < count; ++target) {
       if (target > 0 && keys[target] == keys[target - 1]) continue;
@@ -79,36 +92,49 @@ class Wanted {
   // it names the first.
   template <typename T, typename Body>
   void for_each_match(const T* values, int64_t count, int shift, const Body& body) const {
-    constexpr int kCount = kLanesOf<Key>, kBitsPerLane = kLanes / kCount;
-    constexpr uint32_t kEveryLane = kBitsPerLane == 1 ? kAllLanes : kAllLanes / 3;
-    const int distinct = distinct_;
-    for (int64_t start = 0; start < count; start += kCount) {
-      const Vector<Key> keys = load_keys(values + start, count - start), prefixes = keys >> shift;
-      uint32_t lanes = kEveryLane;
-      if (distinct <= kFew) {
-        auto is_wanted = prefixes == few_[0];
-        for (int i = 1; i < distinct; ++i) is_wanted |= prefixes == few_[i];
-        lanes &= mask_bits(bit_cast<Ints>(is_wanted));
+    for (int64_t start = 0; start < count; start += kRun) {
+      const int held = min<int64_t>(count - start, kRun);
+      alignas(64) Key keys[kRun];
+      for (int i = 0; i < held; i += kLanesOf<Key>) {
+        store_bits(keys + i, load_keys(values + start + i, held - i));
       }
-      if (lanes == 0) continue;
-      Key each[kCount];
-      store_bits(each, keys);
-      for (; lanes != 0; lanes &= lanes - 1) {
-        const int lane = __builtin_ctz(lanes) / kBitsPerLane;
-        const int target = targets_[slot_of(each[lane] >> shift)];
-        if (target >= 0 && start + lane < count) body(start + lane, each[lane], target);
+      uint64_t left = candidates(keys, held, shift) & ~uint64_t{0} >> (kRun - held);
+      for (; left != 0; left &= left - 1) {
+        const int i = __builtin_ctzll(left), target = targets_[slot_of(keys[i] >> shift)];
+        if (target >= 0) body(start + i, keys[i], target);
       }
     }
   }
 
  private:
+  static constexpr int kRun = 64;
   static constexpr int kFew = 12;  // So many are compared with whole vectors.
-  static constexpr int kMostSlotBits = 13;
+  static constexpr int kSlotsPerKey = 32, kMostSlotBits = 13;
   static_assert(1 << kMostSlotBits > kMostTargets);
+
+  // A bit for each key that may be wanted, found with no branch that depends on the keys.
+  TORCH_TILED_INLINE uint64_t candidates(const Key* keys, int count, int shift) const {
+    uint64_t bits = 0;
+    if (distinct_ > kFew) {
+      for (int i = count; i-- > 0;) bits = 2 * bits + (targets_[hash(keys[i] >> shift)] >= 0);
+      return bits;
+    }
+    for (int i = 0; i < count; i += kLanesOf<Key>) {
+      const auto prefixes = load_bits<Vector<Key>>(keys + i) >> shift;
+      auto is_wanted = prefixes == few_[0];
+      for (int other = 1; other < distinct_; ++other) is_wanted |= prefixes == few_[other];
+      bits |= uint64_t{lane_bits(is_wanted)} << i;
+    }
+    return bits;
+  }
+
+  uint32_t hash(Key key) const {
+    return static_cast<uint64_t>(key) * 0x9e3779b97f4a7c15u >> (64 - slot_bits_);
+  }
 
   // In a hash table: the key's slot, or the free one that it would get.
   uint32_t slot_of(Key key) const {
-    uint32_t slot = static_cast<uint64_t>(key) * 0x9e3779b97f4a7c15u >> (64 - slot_bits_);
+    uint32_t slot = hash(key);
     while (targets_[slot] >= 0 && keys_[targets_[slot]] != key) {
       slot = (slot + 1) & ((1u << slot_bits_) - 1);
     }

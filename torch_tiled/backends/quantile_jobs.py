@@ -161,7 +161,6 @@ def _search(kernels: Kernels, rows: Rows, quantiles: Quantiles, *, is_short: boo
         rows=row_axes,
         values=value_axes,
         quantile_axis=Axis("quantiles", count, efficient=count, most=_MOST_QUANTILES),
-        length=rows.length,
         digit_bits=None if is_short else _digit_bits(kernels, rows, quantiles.ends, tables),
         ledger=ledger_device(device_of(tensor)),
     )

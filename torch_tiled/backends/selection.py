@@ -4,6 +4,7 @@ A short row is selected from in one piece. A long one is never moved: each pass 
 digit of the keys that begin as a wanted one does, which tells that digit of the wanted key.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -90,7 +91,6 @@ class Search:
     rows: Sequence[Axis]
     values: Sequence[Axis]
     quantile_axis: Axis
-    length: int  # Of a row.
     digit_bits: int | None  # None for short rows.
     ledger: torch.device
 
@@ -113,13 +113,13 @@ class Search:
         return values.view(values.shape[: len(self.rows)].numel(), -1)
 
     def _rising_ranks(self, tile: Tile, nans: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        span = tile.span(self.quantile_axis)
-        ranks, weights = self.quantiles.ranks_and_weights(span, self.length, nans)
+        span, length = tile.span(self.quantile_axis), math.prod(map(tile.length, self.values))
+        ranks, weights = self.quantiles.ranks_and_weights(span, length, nans)
         ranks, order = ranks.sort(dim=1, stable=True)
         return ranks.expand(len(nans), -1), order.expand(len(nans), -1), weights
 
     def _select_by_counting(self, tile: Tile, bits: int) -> Selection:
-        rows = torch.Size(map(tile.length, self.rows)).numel()
+        rows = math.prod(map(tile.length, self.rows))
         counts = torch.zeros(rows, 2**bits + 1, dtype=torch.int64, device=self.ledger)
         for step in tile.steps():
             self.kernels.count_first_digits(self.as_rows(step.read(self.source)), bits, counts)

@@ -23,13 +23,14 @@ class _CpuKernels(Kernels):
 
     def __init__(self, rows: Rows) -> None:
         shares = rows.tensor.numel() // _VALUES_PER_WORKER
+        self._length = rows.length
         self._workers = max(min(torch.get_num_threads(), shares), 1)
 
     def needs(self, search: Search) -> Needs:
         workers, bits = self._workers, search.digit_bits
         if bits is None:
             key_bytes = key_dtype(search.source.tensor.dtype).itemsize
-            return Needs(300, [], workers * (2 * search.length + 2 * _PADDING) * key_bytes)
+            return Needs(300, [], workers * (2 * self._length + 2 * _PADDING) * key_bytes)
         tables = Temporary([search.quantile_axis], torch.int32, workers * 2 << bits)
         cost = 60 if search.quantile_axis.extent <= 4 else 300
         return Needs(cost, [tables], workers * 4 * (_COPIES * (2**bits + 1) + _PADDING))
