@@ -1,7 +1,7 @@
 """What the guard of `auto_batch` costs. Single ops run on the CPU, where it shows most."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -25,21 +25,29 @@ def cases(options: Options) -> Iterator[Case]:
     for name, op in OPS.items():
         yield Case(
             f"guarded {name} 8x8",
-            lambda: [torch.randn(8, 8)],
+            partial(_after_a_first_call, op),
             op,
             [Peer("torch", op, max_added_seconds=20e-6)],
             check=close(rtol=0, atol=0),
             context=_in_a_try,
         )
 
-    queries, points = 2000 * options.scale, 50_000
+    queries, points = 1000 * options.scale, 50_000
     yield Case(
-        f"cdist and topk under auto_batch, {queries}x{points}x100 in 64 MiB",
+        f"cdist and topk under auto_batch, {queries}x{points}x100 in 128 MiB",
         lambda: [torch.randn(count, 100, device=options.device) for count in (queries, points)],
         torch_tiled.auto_batch(_nearest),
-        [Peer("torch, batches of 125", partial(_nearest, batch_size=125))],
-        context=partial(torch_tiled.config, memory_budget="64 MiB"),
+        [Peer("torch, batches of 500", partial(_nearest, batch_size=500))],
+        context=partial(torch_tiled.config, memory_budget="128 MiB"),
     )
+
+
+def _after_a_first_call(op: Callable[[torch.Tensor], object]) -> list[torch.Tensor]:
+    """The guard's first rehearsal in a process makes torch import its compiler."""
+    x = torch.randn(8, 8)
+    with _in_a_try():
+        op(x)
+    return [x]
 
 
 def _in_a_try() -> contextlib.AbstractContextManager[None]:

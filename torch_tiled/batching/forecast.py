@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,8 @@ from torch_tiled.backends.portable.topk import sorting_bytes
 from torch_tiled.tiling.layout import on_meta
 
 _MOST_REMEMBERED = 8192
+_PLAIN_TYPES = frozenset([int, float, bool, type(None)])
+_CPU = torch.device("cpu")
 
 
 class Forecast(NamedTuple):
@@ -23,12 +25,14 @@ class Forecast(NamedTuple):
     has_new_results: bool
 
 
-def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    tensors = []
     for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, (list, tuple)):
-            yield from tensors_in(value)
+        if isinstance(value, (list, tuple)):
+            tensors += tensors_in(value)
+        elif isinstance(value, Tensor):
+            tensors.append(value)
+    return tensors
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -37,7 +41,10 @@ def is_dense(tensor: Tensor) -> bool:
 
 def device_for(tensors: Iterable[Tensor]) -> torch.device:
     """Where an op on these runs. Scalars and indices on the host may come along to a GPU."""
-    return next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+    for tensor in tensors:
+        if not tensor.is_cpu:
+            return tensor.device
+    return _CPU
 
 
 def storages_of(tensors: Iterable[Tensor]) -> dict[int, int]:
@@ -50,40 +57,40 @@ _remembered: dict[Hashable, Forecast | None] = {}
 
 
 def forecast(
-    op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], *, is_pointwise: bool
+    op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], is_pointwise: bool
 ) -> Forecast | None:
     """None if only running the op would tell."""
+    parts: list[Hashable] = [id(op), *kwargs]
     try:
-        key = (id(op), _signature(args, is_pointwise), *kwargs)
-        if kwargs:
-            key += _signature(kwargs.values(), is_pointwise)
-        return _remembered[key]
+        _describe((*args, *kwargs.values()) if kwargs else args, is_pointwise, parts)
+        return _remembered[tuple(parts)]
     except KeyError:
         pass
     except (RuntimeError, TypeError):  # A nested tensor has no shape, and a symbol no hash.
         return None
     if len(_remembered) >= _MOST_REMEMBERED:
         _remembered.clear()
-    answer = _remembered[key] = _rehearse(op, args, kwargs)
+    answer = _remembered[tuple(parts)] = _rehearse(op, args, kwargs)
     return answer
 
 
-def _signature(values: Iterable[Any], is_pointwise: bool) -> tuple[Hashable, ...]:
-    parts: list[Hashable] = []
+def _describe(values: Iterable[Any], is_pointwise: bool, parts: list[Hashable]) -> None:
+    """Adds to `parts` all that the size of a result can depend on. It runs for every op."""
     for value in values:
-        if isinstance(value, Tensor):
+        kind = type(value)
+        if kind is list:
+            parts.append(len(value))
+            _describe(value, is_pointwise, parts)
+        elif kind not in _PLAIN_TYPES and isinstance(value, Tensor):
             parts += value.shape, value.dtype, value.device, value.layout
-        elif isinstance(value, (list, tuple)):
-            parts.append(_signature(value, is_pointwise))
-        elif is_pointwise or isinstance(value, torch.Generator):
-            parts.append(type(value))  # A learning rate changes at each step, and sizes nothing.
+        elif is_pointwise or kind is torch.Generator:
+            parts.append(kind)  # A learning rate changes at each step, and sizes nothing.
         else:
-            parts += value, type(value)
-    return tuple(parts)
+            parts += value, kind
 
 
 def _rehearse(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Forecast | None:
-    tensors = list(tensors_in([args, *kwargs.values()]))
+    tensors = tensors_in([args, *kwargs.values()])
     device = kwargs.get("device") or device_for(tensors)
     if device.type not in ("cpu", "mps", "cuda") or not all(map(is_dense, tensors)):
         return None

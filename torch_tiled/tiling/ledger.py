@@ -25,6 +25,14 @@ class _Account:
     asked_at: float = float("-inf")
 
 
+class _Accounts(dict[torch.device, _Account]):
+    def __missing__(self, device: torch.device) -> _Account:
+        # "mps" and "mps:0" are one device.
+        named = device if device.index is not None else torch.empty(0, device=device).device
+        self[device] = self.setdefault(named, _Account())
+        return self[device]
+
+
 class _Entry(weakref.ref):
     """Watches a storage, which dies with its last view, autograd's included."""
 
@@ -38,12 +46,12 @@ class Ledger:
     """One account for each device."""
 
     def __init__(self) -> None:
-        self.accounts: dict[torch.device, _Account] = {}
+        self.accounts = _Accounts()
         self._entries: dict[int, _Entry] = {}
 
     def room(self, device: torch.device, wanted: int) -> int:
         """The bytes that may still be allocated, as far as that matters for `wanted` bytes."""
-        account = self._account(device)
+        account = self.accounts[device]
         is_large = account.held + wanted > _WORTH_ASKING_BYTES
         if is_large and time.monotonic() > account.asked_at + _ANSWER_KEEPS_SECONDS:
             free = int(devices.free_bytes(device) * _SHARE_OF_FREE)
@@ -57,7 +65,7 @@ class Ledger:
         room = self.room(device, wanted)
         if wanted <= room:
             return
-        account = self._account(device)
+        account = self.accounts[device]
         most = account.held + room
         limit = "free memory allows" if most == account.most else "memory_budget is"
         raise torch.OutOfMemoryError(
@@ -73,7 +81,7 @@ class Ledger:
         entry = self._entries.get(key)
         if entry is None:
             entry = self._entries[key] = _Entry(storage, self._strike)
-            entry.account, entry.key, entry.size = self._account(tensor.device), key, 0
+            entry.account, entry.key, entry.size = self.accounts[tensor.device], key, 0
         entry.account.held += size - entry.size
         entry.size = size
 
@@ -83,11 +91,3 @@ class Ledger:
     def _strike(self, entry: _Entry) -> None:
         entry.account.held -= entry.size
         self._entries.pop(entry.key, None)
-
-    def _account(self, device: torch.device) -> _Account:
-        account = self.accounts.get(device)
-        if account is None:
-            # "mps" and "mps:0" are one device.
-            named = device if device.type == "cpu" else torch.empty(0, device=device).device
-            account = self.accounts[device] = self.accounts.setdefault(named, _Account())
-        return account
