@@ -37,6 +37,19 @@ def test_the_fused_kernel(dtype, double_quant, simd_level):
         assert torch_tiled.stats()["nf4_linear"].route == "cpu, fused"
 
 
+def test_a_small_call_skips_the_planner_unless_it_is_watched_or_limited(monkeypatch):
+    layer, x = NF4Linear(64, 300).requires_grad_(False), torch.randn(1, 2, 64)
+    with torch.profiler.profile() as profile:
+        expected = layer(x)
+    assert "torch_tiled::nf4_linear" in [event.name for event in profile.events()]
+    with tiny("cpu", 1000), expect_tiling("nf4_linear"):
+        assert torch.equal(layer(x), expected)
+    calls = torch_tiled.stats()["nf4_linear"].calls
+    monkeypatch.delattr("torch_tiled.backends.routes.run")
+    assert torch.equal(layer(x), expected)
+    assert torch_tiled.stats()["nf4_linear"].calls == calls + 1
+
+
 def check_forward_and_backward(device, dtype, rows, inner, max_inner=None):
     weight = to_nf4(torch.randn(150, inner).to(dtype), block_size=32, double_quant=True)
     x, bias, grad = (

@@ -13,6 +13,8 @@ from torch_tiled.tiling import allocate, device_of, inside_op, layout
 from torch_tiled.tiling.context import state
 
 _library = torch.library.Library("torch_tiled", "DEF")
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_CONSTANT_TYPES = frozenset([str, int, bool, float, type(None), torch.dtype])
 
 
 class Result(NamedTuple):
@@ -38,6 +40,9 @@ class Primitive:
     jvp: Callable[..., Any]
     # Takes (info, in_dims, *arguments). Without it, vmap loops over the samples.
     vmap: Callable[..., Any]
+    # Offered calls on plain CPU tensors that nothing in torch records. It returns the result, or
+    # None to decline. For ops whose small calls cost less than dispatching and planning them.
+    shortcut: Callable[..., Any] | None = None
 
     @classmethod
     def forward(cls, op: str, *arguments: Any) -> Any:
@@ -95,9 +100,32 @@ def define(primitive: type[Primitive]) -> Callable[..., Any]:
             return primitive.forward(*arguments)
         if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
             return transformable.apply(*arguments)
+        if primitive.shortcut is not None and _is_unobserved(arguments):
+            result = primitive.shortcut(*arguments)
+            if result is not None:
+                return result
         return operator(*arguments)
 
     return call
+
+
+def _is_unobserved(arguments: Sequence[Any]) -> bool:
+    """Whether the dispatcher would do nothing for these arguments but call the CPU kernel."""
+    if (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._get_tracing_state()
+        or torch.autograd._profiler_enabled()
+    ):
+        return False
+    records = torch.is_grad_enabled()
+    for each in arguments:
+        if type(each) in _PLAIN_TYPES:
+            if not each.is_cpu or (records and each.requires_grad) or each.is_neg():
+                return False
+        elif type(each) not in _CONSTANT_TYPES:
+            return False
+    return True
 
 
 def _register(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:

@@ -108,7 +108,7 @@ class NF4Linear(nn.Linear):
             if _is_sharded(self.weight) and not _is_sharded(source):
                 state_dict[key] = source = _own_rows(source, self.weight)
             local = source._local_tensor if _is_sharded(source) else source  # type: ignore[attr-defined]
-            if assigns and not isinstance(local, NF4Tensor):
+            if assigns and (_is_sharded(source) or not isinstance(source, NF4Tensor)):
                 state_dict[key] = self._quantized(source, local)
         bias = state_dict.get(f"{prefix}bias")
         if _is_sharded(self.bias) and type(bias) is Tensor and bias.shape == self.bias.shape:
@@ -117,7 +117,7 @@ class NF4Linear(nn.Linear):
 
     @torch.no_grad()
     def _quantized(self, source: Tensor, local: Tensor) -> Tensor:
-        """A weight like this layer's, in the dtype and on the device of a dense one."""
+        """A weight like this layer's, in the dtype and on the device of the source."""
         weight = torch.empty_like(self._local_weight, dtype=local.dtype, device=local.device)
         weight.copy_(local)
         return _spread_like(weight, self.weight) if _is_sharded(source) else weight

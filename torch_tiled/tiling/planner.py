@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 import torch
 
-from torch_tiled import _C
+from torch_tiled import _C, settings
 from torch_tiled.tiling import staging
+from torch_tiled.tiling.context import state
 from torch_tiled.tiling.job import UNLIMITED, Axis, Job
 from torch_tiled.tiling.limits import Limits, limits_for
 from torch_tiled.units import format_bytes
 
+_CPU = torch.device("cpu")
 # Multiply-adds in about a third of a second, on one CPU thread or on a modest GPU.
 _TILE_WORK = {"cpu": 2**33, "mps": 2**39, "cuda": 2**42}
 # Larger tiles than these gain nothing, so the rest of the budget is left to the program.
@@ -186,6 +188,18 @@ def shrink_tiling(job: Job, limits: Limits, tiling: Tiling) -> Tiling | None:
 def fits(job: Job) -> bool:
     """Whether the job has a plan. A backend asks before it settles for a slower form."""
     return choose_tiling(job, limits_for(job.device)) is not None
+
+
+def needs_no_plan(work: int, scratch_bytes: int) -> bool:
+    """Whether a native CPU kernel with this many multiply-adds is sure to take one tile."""
+    limits = limits_for(_CPU)
+    return (
+        work <= _TILE_WORK["cpu"]
+        and scratch_bytes <= limits.budget
+        and not limits.restricts_tensors
+        and state.ledger is None
+        and settings.current().backend == "auto"
+    )
 
 
 def plan_job(op: str, job: Job) -> Plan:

@@ -1,6 +1,8 @@
 """NF4 on the kernels of csrc/cpu/nf4.cpp and nf4_linear.cpp."""
 
 import functools
+import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -8,11 +10,11 @@ from torch import Tensor
 from torch_tiled import native
 from torch_tiled.backends.nf4_jobs import Codec, Product, fused_job, survey_job
 from torch_tiled.backends.nf4_layout import Packed, levels_on
-from torch_tiled.tiling import Job, fits
+from torch_tiled.tiling import Job, fits, needs_no_plan, statistics
 
 _CPU = torch.device("cpu")
 _MOST_FUSED_ROWS = 16  # Beyond these, dequantizing once for a GEMM is faster.
-_FUSED_COST = 4
+_FUSED, _FUSED_COST = "cpu, fused", 4
 
 
 def _survey_tile(values: Tensor, block_size: int, sums: Tensor) -> None:
@@ -46,24 +48,51 @@ CODEC = Codec(
 survey = functools.partial(survey_job, CODEC, _survey_tile)
 
 
-def multiply(product: Product) -> Job:
-    job = _fused(product)
-    return job if job is not None and fits(job) else CODEC.multiply(product)
+def _is_fusable(rows: int, inner: int, block_size: int) -> bool:
+    return 0 < rows <= _MOST_FUSED_ROWS and inner % block_size == 0
 
 
-def _fused(product: Product) -> Job | None:
-    if product.is_reversed or product.x.dim() != 2:
-        return None
-    (rows, inner), block_size = product.x.shape, product.weight.block_size
-    if rows > _MOST_FUSED_ROWS or inner % block_size:
-        return None
+@functools.lru_cache(256)
+def _scratch_bytes(rows: int, inner: int, block_size: int, workers: int, level: str) -> int:
+    return native.run("nf4_linear_scratch_bytes", rows, inner, block_size, workers)
+
+
+def _fused_kernel(rows: int, inner: int, block_size: int) -> tuple[Callable[..., None], int]:
+    """The kernel for a tile of up to these rows, and the bytes of scratch that it takes."""
     workers = torch.get_num_threads()
-    scratch_bytes = native.run("nf4_linear_scratch_bytes", rows, inner, block_size, workers)
+    scratch_bytes = _scratch_bytes(rows, inner, block_size, workers, native.simd_level())
 
     def multiply_tile(weight: Packed, x: Tensor, bias: Tensor | None, out: Tensor) -> None:
         scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=_CPU)
         native.run("nf4_linear", *weight, levels_on(_CPU), x, bias, out, scratch, workers)
 
-    return fused_job(
-        "cpu, fused", product, multiply_tile, cost=_FUSED_COST, fixed_scratch_bytes=scratch_bytes
-    )
+    return multiply_tile, scratch_bytes
+
+
+def multiply(product: Product) -> Job:
+    sizes = len(product.x), product.x.shape[-1], product.weight.block_size
+    if not product.is_reversed and product.x.dim() == 2 and _is_fusable(*sizes):
+        kernel, scratch_bytes = _fused_kernel(*sizes)
+        job = fused_job(
+            _FUSED, product, kernel, cost=_FUSED_COST, fixed_scratch_bytes=scratch_bytes
+        )
+        if fits(job):
+            return job
+    return CODEC.multiply(product)
+
+
+def multiply_at_once(
+    op: str, x: Tensor, weight: Packed, bias: Tensor | None, features: int
+) -> Tensor | None:
+    """The fused product without a job, if it is small: planning takes as long as the kernel."""
+    *batch, inner = x.shape
+    rows = math.prod(batch)
+    if not (inner and _is_fusable(rows, inner, weight.block_size) and x.is_contiguous()):
+        return None
+    kernel, scratch_bytes = _fused_kernel(rows, inner, weight.block_size)
+    if not needs_no_plan(rows * inner * features * _FUSED_COST, scratch_bytes):
+        return None
+    out = x.new_empty((*batch, features))
+    kernel(weight, x.view(rows, inner), bias, out.view(rows, features))
+    statistics.record(op, _FUSED, tiles=1, was_cut=False)
+    return out
