@@ -11,6 +11,7 @@ from torch_tiled.errors import ResultTooLargeError
 from torch_tiled.explanation import explain
 from torch_tiled.ops.distances import cdist, iter_cdist
 from torch_tiled.ops.histograms import histc
+from torch_tiled.ops.neighbours import knn, radius
 from torch_tiled.ops.products import addmm, baddbmm, bmm, iter_bmm, linear, matmul, mm
 from torch_tiled.ops.quantiles import nanquantile, quantile
 from torch_tiled.overrides import is_patched, patch, unpatch
@@ -32,6 +33,7 @@ __all__ = [
     "is_patched",
     "iter_bmm",
     "iter_cdist",
+    "knn",
     "linear",
     "map_chunks",
     "matmul",
@@ -40,6 +42,7 @@ __all__ = [
     "patch",
     "quant",
     "quantile",
+    "radius",
     "stats",
     "unpatch",
 ]

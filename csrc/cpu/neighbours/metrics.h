@@ -1,0 +1,152 @@
+// The metrics of a neighbour search on one pair of rows.
+//
+// A pair's *measure* is a real number: its distance, squared if that is Euclidean, or minus its
+// inner product. Filters bound the measure from below. Its *key* is the float that orders results,
+// and its *rank* is an integer that sorts as the key does, as in backends/search.py.
+#pragma once
+
+#include "cpu/kernel.h"
+
+namespace torch_tiled::cpu::TORCH_TILED_LEVEL::neighbours {
+
+// In the order of METRICS in backends/search.py.
+enum class Metric { kEuclidean, kSqeuclidean, kManhattan, kChebyshev, kCosine, kInnerProduct };
+
+constexpr bool is_euclidean(Metric metric) { return metric <= Metric::kSqeuclidean; }
+
+inline constexpr float kInfinity = __builtin_inff(), kLargest = __FLT_MAX__;
+// Filters trust no sum outside these, and allow for underflow with the smaller.
+inline constexpr float kTiny = 1e-30f, kHuge = 1e30f;
+
+// A float sum of `dims` products errs, in any order, by little over dims * 2^-24 of the sum of
+// their sizes. Twice that leaves room for the few roundings before and after the sum.
+inline float rounding_error(int64_t dims) { return static_cast<float>(dims + 16) * 0x1p-23f; }
+
+struct Rows {
+  const float* start;
+  int64_t count, dims, stride;
+
+  const float* operator[](int64_t row) const { return start + row * stride; }
+};
+
+inline int32_t flip_negative(int32_t bits) { return bits < 0 ? bits ^ INT32_MAX : bits; }
+inline float key_of(int32_t rank) { return bit_cast<float>(flip_negative(rank)); }
+inline int32_t rank_of(float key) {
+  return key == key ? flip_negative(bit_cast<int32_t>(key + 0.0f)) : INT32_MAX - 1;
+}
+
+// No pair of this rank or better has a larger measure.
+inline double largest_measure(Metric metric, int32_t rank) {
+  if (!(key_of(rank) < kInfinity)) return kInfinity;
+  const double key = max(key_of(rank), -kLargest);
+  const double above = key + __builtin_fabs(key) * 0x1p-22 + 0x1p-126;
+  return metric == Metric::kEuclidean ? above * above : above;
+}
+
+// What a metric adds up along two rows, lane by lane.
+template <Metric kMetric, typename V>
+struct Sums {
+  V main{}, first{}, second{};
+
+  TORCH_TILED_INLINE void add(V query, V point) {
+    if constexpr (is_euclidean(kMetric)) {
+      main += (query - point) * (query - point);
+    } else if constexpr (kMetric == Metric::kManhattan) {
+      main += abs(query - point);
+    } else if constexpr (kMetric == Metric::kChebyshev) {
+      main = max(abs(query - point), main);
+      first += abs(query - point);  // Only this keeps a NaN.
+    } else if constexpr (kMetric == Metric::kCosine) {
+      main += query * point;
+      first += query * query;
+      second += point * point;
+    } else {
+      main += query * point;
+      first += abs(query * point);
+    }
+  }
+
+  TORCH_TILED_INLINE void merge(const Sums& other) {
+    main = kMetric == Metric::kChebyshev ? max(main, other.main) : main + other.main;
+    first += other.first;
+    second += other.second;
+  }
+
+  TORCH_TILED_INLINE auto total() const {
+    return kMetric == Metric::kChebyshev ? max_lanes(main) : sum_lanes(main);
+  }
+};
+
+// A lower bound on the pair's measure, or NaN, at the speed of float arithmetic.
+template <Metric kMetric>
+TORCH_TILED_INLINE float least_measure(const float* query, const float* point, int64_t dims) {
+  Sums<kMetric, Floats> sums, odd;
+  int64_t dim = 0;
+  for (; dim + 2 * kLanes <= dims; dim += 2 * kLanes) {
+    sums.add(load(query + dim), load(point + dim));
+    odd.add(load(query + dim + kLanes), load(point + dim + kLanes));
+  }
+  for (; dim < dims; dim += kLanes) {
+    sums.add(load_some(query + dim, dims - dim), load_some(point + dim, dims - dim));
+  }
+  sums.merge(odd);
+  const float total = sums.total(), error = rounding_error(dims);
+  if constexpr (kMetric == Metric::kInnerProduct) {
+    return -total - (error * sum_lanes(sums.first) + kTiny);
+  } else if constexpr (kMetric == Metric::kCosine) {
+    const float a = sum_lanes(sums.first), b = sum_lanes(sums.second);
+    if (!(a > kTiny && a < kHuge && b > kTiny && b < kHuge)) return -kInfinity;
+    return 1 - total / (__builtin_sqrtf(a) * __builtin_sqrtf(b)) - 2 * error;
+  } else {
+    return min(total, kLargest) * (1 - error) - kTiny;
+  }
+}
+
+template <int kHalf>
+TORCH_TILED_INLINE Doubles half_as_doubles(Floats x) {
+  const auto half = [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return __builtin_shufflevector(x, x, (kHalf * kLanes / 2 + kLane)...);
+  }(std::make_integer_sequence<int, kLanes / 2>{});
+#if defined(TORCH_TILED_AVX512) || defined(TORCH_TILED_AVX2)  // GCC would convert in two parts.
+  return TORCH_TILED_X86(cvtps_pd)(half);
+#else
+  return convert<Doubles>(half);
+#endif
+}
+
+// The pair's key. Doubles hold every square of a float, and sixteen sums of them, folded pairwise
+// and without fma, give the same bits on every SIMD level.
+template <Metric kMetric>
+float exact_key(const float* query, const float* point, int64_t dims) {
+  constexpr int kSums = 16, kVectors = kSums / kLanesOf<double>;
+  Sums<kMetric, Doubles> sums[kVectors];
+  for (int64_t start = 0; start < dims; start += kSums) {
+#pragma GCC unroll 4
+    for (int vector = 0; vector < kVectors; vector += 2) {
+      const int64_t dim = start + vector * kLanesOf<double>;
+      if (dim >= dims) break;
+      const Floats q = load_some(query + dim, dims - dim), p = load_some(point + dim, dims - dim);
+      sums[vector].add(half_as_doubles<0>(q), half_as_doubles<0>(p));
+      sums[vector + 1].add(half_as_doubles<1>(q), half_as_doubles<1>(p));
+    }
+  }
+#pragma GCC unroll 3
+  for (int half = kVectors / 2; half > 0; half /= 2) {
+#pragma GCC unroll 4
+    for (int vector = 0; vector < half; ++vector) sums[vector].merge(sums[vector + half]);
+  }
+  double key = sums[0].total();
+  if constexpr (kMetric == Metric::kEuclidean) {
+    key = __builtin_sqrt(key);
+  } else if constexpr (kMetric == Metric::kChebyshev) {
+    if (const double sizes = sum_lanes(sums[0].first); sizes != sizes) key = sizes;
+  } else if constexpr (kMetric == Metric::kCosine) {
+    const double squares = sum_lanes(sums[0].first) * sum_lanes(sums[0].second);
+    key = squares == 0 ? 1 : max(0.0, 1 - key / __builtin_sqrt(squares));
+  } else if constexpr (kMetric == Metric::kInnerProduct) {
+    key = -key;
+  }
+  return static_cast<float>(key);
+}
+
+}  // namespace torch_tiled::cpu::TORCH_TILED_LEVEL::neighbours

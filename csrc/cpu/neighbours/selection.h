@@ -1,0 +1,146 @@
+// Judges the pairs that a filter lets through, and keeps those that belong in the result.
+#pragma once
+
+#include "cpu/neighbours/metrics.h"
+
+namespace torch_tiled::cpu::TORCH_TILED_LEVEL::neighbours {
+
+// A rank, and a number that breaks ties, in one integer that sorts by both.
+struct Entry {
+  int64_t bits;
+
+  static Entry of(int32_t rank, int64_t number) { return {int64_t{rank} * (1LL << 32) + number}; }
+  int32_t rank() const { return static_cast<int32_t>(bits >> 32); }
+  int64_t number() const { return bits & UINT32_MAX; }
+  bool operator<(Entry other) const { return bits < other.bits; }
+};
+
+// Puts `entry` in place of the largest of a heap.
+inline void replace_top(Entry* heap, int64_t size, Entry entry) {
+  int64_t hole = 0, child = 1;
+  for (; child + 1 < size; hole = child, child = 2 * hole + 1) {
+    child += heap[child] < heap[child + 1];
+    if (!(entry < heap[child])) break;
+    heap[hole] = heap[child];
+  }
+  if (child + 1 == size && entry < heap[child]) {
+    heap[hole] = heap[child];
+    hole = child;
+  }
+  heap[hole] = entry;
+}
+
+// Where one thread puts one query's pairs: a heap of the k best, or all within a radius.
+struct Sink {
+  Entry* heap = nullptr;
+  int64_t k = 0;
+
+  int32_t radius = 0;
+  int64_t* cursor = nullptr;  // Threads share it.
+  Entry* list = nullptr;      // Without it, pairs are only counted.
+  int64_t list_end = 0;
+
+  int64_t first_number = 0;  // That of point 0.
+
+  int32_t worst_rank() const { return heap ? heap[0].rank() : radius; }
+
+  void offer(int32_t rank, int64_t point) const {
+    if (heap) {
+      const Entry entry = Entry::of(rank, first_number + point);
+      if (entry < heap[0]) replace_top(heap, k, entry);
+    } else if (rank <= radius) {
+      const int64_t place = __atomic_fetch_add(cursor, 1, __ATOMIC_RELAXED);
+      if (!list) return;
+      require(place < list_end, "radius: the inputs changed during the search");
+      list[place] = Entry::of(rank, first_number + point);
+    }
+  }
+};
+
+// The sinks of all queries. Threads that share out the points have a heap for each slice of them.
+struct Sinks {
+  Sink first;
+  int64_t query_count;
+  const int64_t* list_ends = nullptr;
+
+  Sink of(int64_t slice, int64_t query) const {
+    Sink sink = first;
+    if (sink.heap) sink.heap += (slice * query_count + query) * sink.k;
+    if (sink.cursor) sink.cursor += query;
+    if (sink.list) sink.list_end = list_ends[query];
+    return sink;
+  }
+};
+
+// A query's best pairs between calls, best first. They come from earlier points than the call's,
+// so in a heap they take the numbers below k, and new points count on from there.
+struct Best {
+  int32_t* ranks;
+  int64_t* indices;
+  int64_t k;
+
+  void fill_heaps(const Sinks& sinks, int64_t slices, int64_t query) const {
+    for (int64_t slice = 0; slice < slices; ++slice) {
+      Entry* const heap = sinks.of(slice, query).heap;
+      for (int64_t place = 0; place < k; ++place) {
+        const int64_t slot = slice == 0 ? k - 1 - place : k - 1;
+        heap[place] = Entry::of(ranks[slot], slot);
+      }
+    }
+  }
+
+  void drain_heaps(const Sinks& sinks, int64_t slices, int64_t query, int64_t first_index) const {
+    Entry* const heap = sinks.of(0, query).heap;
+    for (int64_t slice = 1; slice < slices; ++slice) {
+      const Entry* const other = sinks.of(slice, query).heap;
+      for (int64_t place = 0; place < k; ++place) {
+        if (other[place] < heap[0]) replace_top(heap, k, other[place]);
+      }
+    }
+    // From the back, since an old pair can only have moved that way.
+    for (int64_t slot = k - 1; slot >= 0; --slot) {
+      const int64_t number = heap[0].number();
+      ranks[slot] = heap[0].rank();
+      indices[slot] = number < k ? indices[number] : first_index + number - k;
+      replace_top(heap, slot, heap[slot]);
+    }
+  }
+};
+
+struct Problem {
+  Rows queries, points;
+  Metric metric;
+  int64_t self_shift;  // Query i skips point i + self_shift.
+  Sinks sinks;
+};
+
+// Offers points [begin, end) to the query's sink. With `estimates` it first tries float
+// arithmetic on each, and returns how many that ruled out.
+template <Metric kMetric>
+int64_t judge(const Problem& problem, const Sink& sink, int64_t query, int64_t begin, int64_t end,
+              bool estimates) {
+  const Rows points = problem.points;
+  const float* const row = problem.queries[query];
+  double most = largest_measure(kMetric, sink.worst_rank());
+  int64_t ruled_out = 0;
+  for (int64_t point = begin; point < end; ++point) {
+    if (estimates && least_measure<kMetric>(row, points[point], points.dims) > most) {
+      ++ruled_out;
+    } else if (point != query + problem.self_shift) {
+      sink.offer(rank_of(exact_key<kMetric>(row, points[point], points.dims)), point);
+      most = largest_measure(kMetric, sink.worst_rank());
+    }
+  }
+  return ruled_out;
+}
+
+using Judge = decltype(&judge<Metric::kEuclidean>);
+
+inline Judge judge_for(Metric metric) {
+  constexpr Judge kJudges[] = {judge<Metric::kEuclidean>, judge<Metric::kSqeuclidean>,
+                               judge<Metric::kManhattan>, judge<Metric::kChebyshev>,
+                               judge<Metric::kCosine>,    judge<Metric::kInnerProduct>};
+  return kJudges[static_cast<int>(metric)];
+}
+
+}  // namespace torch_tiled::cpu::TORCH_TILED_LEVEL::neighbours

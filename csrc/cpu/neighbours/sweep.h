@@ -1,0 +1,249 @@
+// The inner loops: they bound a patch of pairs in registers, and pass on the few that may count.
+#pragma once
+
+#include "cpu/core/blas.h"
+#include "cpu/neighbours/packing.h"
+#include "cpu/neighbours/selection.h"
+
+namespace torch_tiled::cpu::TORCH_TILED_LEVEL::neighbours {
+
+// Some of the points, packed in an order of their own.
+struct Chunk {
+  Packed packed;
+  uint32_t* points;  // The one in each slot.
+  int64_t count = 0;
+  Lengths longest = {};
+};
+
+// One thread's pass of a group of queries over a part of a chunk.
+class Sweep {
+ public:
+  Sweep(const Problem& problem, Filter filter, const Packed& queries, const Chunk& chunk,
+        int64_t slice, int64_t first_query, int64_t rows)
+      : problem_(problem),
+        filter_(filter),
+        judge_(judge_for(problem.metric)),
+        queries_(queries),
+        chunk_(chunk),
+        words_(words_per_row(filter, problem.points.dims)),
+        slice_(slice),
+        first_query_(first_query),
+        rows_(rows) {
+    for (int64_t row = 0; row < round_up(rows, kPatchRows); ++row) {
+      limits_[row] =
+          row < rows ? limit(row, problem.sinks.of(slice, first_query + row)) : -kInfinity;
+      margins_[row] =
+          margin(queries.lengths[first_query + row], chunk.longest, problem.points.dims);
+    }
+  }
+
+  // Returns how many pairs passed the filter only to fail in float arithmetic.
+  int64_t run(int64_t begin, int64_t end) {
+    if (filter_ == Filter::kBlas) {
+      by_blas(begin, end);
+    } else if (filter_ == Filter::kProducts) {
+      by_patches<&Sweep::float_products>(begin, end);
+#if defined(TORCH_TILED_BYTE_PRODUCTS)
+    } else if (filter_ == Filter::kBytes) {
+      by_patches<&Sweep::byte_products>(begin, end);
+#endif
+    } else if (problem_.metric == Metric::kManhattan) {
+      by_patches<&Sweep::differences<Metric::kManhattan>>(begin, end);
+    } else if (problem_.metric == Metric::kChebyshev) {
+      by_patches<&Sweep::differences<Metric::kChebyshev>>(begin, end);
+    } else {
+      by_patches<&Sweep::differences<Metric::kEuclidean>>(begin, end);
+    }
+    return wasted_;
+  }
+
+ private:
+  using Patch = Floats[kPatchRows][kPatchVectors];
+
+  template <typename Body>
+  static TORCH_TILED_INLINE void for_each_vector(const Body& body) {
+#pragma GCC unroll 6
+    for (int row = 0; row < kPatchRows; ++row) {
+#pragma GCC unroll 4
+      for (int vector = 0; vector < kPatchVectors; ++vector) body(row, vector);
+    }
+  }
+
+  const char* strip(int64_t row) const {
+    return queries_.bytes + 4 * (first_query_ + row) * words_;
+  }
+  const char* panel(int64_t slot) const { return chunk_.packed.bytes + 4 * slot * words_; }
+
+  template <typename Word>
+  static TORCH_TILED_INLINE Vector<Word> query_word(const char* strip, int64_t word, int row) {
+    return splat(load_bits<Word>(strip + 4 * (word * kPatchRows + row)));
+  }
+  template <typename Word>
+  static TORCH_TILED_INLINE Vector<Word> point_words(const char* panel, int64_t word, int vector) {
+    return load_bits<Vector<Word>>(panel + 4 * (word * kPatchColumns + vector * kLanes));
+  }
+
+  template <void (Sweep::*kScreen)(int64_t, int64_t)>
+  __attribute__((noinline, flatten)) void by_patches(int64_t begin, int64_t end) {
+    for (int64_t slot = begin; slot < end; slot += kPatchColumns) {
+      for (int64_t row = 0; row < rows_; row += kPatchRows) (this->*kScreen)(row, slot);
+    }
+  }
+
+  template <Metric kMetric>
+  void differences(int64_t row, int64_t slot) {
+    const char *const queries = strip(row), *const points = panel(slot);
+    Patch sums = {};
+    int64_t dim = 0;
+    do {
+      for_each_vector([&](int r, int v) {
+        const Floats gap = query_word<float>(queries, dim, r) - point_words<float>(points, dim, v);
+        Floats& sum = sums[r][v];
+        if constexpr (is_euclidean(kMetric)) sum = fma(gap, gap, sum);
+        if constexpr (kMetric == Metric::kManhattan) sum += abs(gap);
+        if constexpr (kMetric == Metric::kChebyshev) sum = max(sum, abs(gap));
+      });
+    } while (++dim < words_);
+    screen(sums, row, slot);
+  }
+
+  void float_products(int64_t row, int64_t slot) {
+    const char *const queries = strip(row), *const points = panel(slot);
+    Patch sums = {};
+    int64_t dim = 0;
+    do {
+      for_each_vector([&](int r, int v) {
+        sums[r][v] =
+            fma(query_word<float>(queries, dim, r), point_words<float>(points, dim, v), sums[r][v]);
+      });
+    } while (++dim < words_);
+    screen_products(sums, row, slot);
+  }
+
+  __attribute__((noinline)) void by_blas(int64_t begin, int64_t end) {
+    const auto rows_at = [&](const char* start, int64_t count) {
+      return PackedRows{reinterpret_cast<const float*>(start), count, words_};
+    };
+    float products[kGroupRows][kBlasColumns];
+    for (int64_t first = begin; first < end; first += kBlasColumns) {
+      const int64_t columns = min<int64_t>(kBlasColumns, end - first);
+      blas_inner_products(rows_at(strip(0), round_up(rows_, kPatchRows)),
+                          rows_at(panel(first), columns), words_, products[0], kBlasColumns);
+      for (int64_t row = 0; row < rows_; row += kPatchRows) {
+        for (int64_t column = 0; column < columns; column += kPatchColumns) {
+          Patch sums;
+          for_each_vector(
+              [&](int r, int v) { sums[r][v] = load(&products[row + r][column + v * kLanes]); });
+          screen_products(sums, row, first + column);
+        }
+      }
+    }
+  }
+
+#if defined(TORCH_TILED_BYTE_PRODUCTS)
+  using Halves = Vector<uint16_t>;
+  using Register = Vector<long long>;
+
+  // The dot products of one run of words.
+  TORCH_TILED_INLINE void sum_run(const char* queries, const char* points, int64_t run,
+                                  Ints (&dots)[kPatchRows][kPatchVectors]) const {
+    const int64_t words = divide_up(problem_.points.dims, 4);
+    const int64_t end = min(words, (run + 1) * kRunWords);
+    Halves sums[kPatchRows][kPatchVectors];
+    for_each_vector([&](int r, int v) {
+      sums[r][v] = bit_cast<Halves>(query_word<int32_t>(queries, words + run, r));
+    });
+    int64_t word = run * kRunWords;
+    do {
+      for_each_vector([&](int r, int v) {
+        sums[r][v] += bit_cast<Halves>(TORCH_TILED_X86(maddubs_epi16)(
+            bit_cast<Register>(point_words<int32_t>(points, word, v)),
+            bit_cast<Register>(query_word<int32_t>(queries, word, r))));
+      });
+    } while (++word < end);
+    for_each_vector([&](int r, int v) {
+      const Register ones = bit_cast<Register>(splat<int16_t>(1));
+      dots[r][v] =
+          bit_cast<Ints>(TORCH_TILED_X86(madd_epi16)(bit_cast<Register>(sums[r][v]), ones));
+    });
+  }
+
+  void byte_products(int64_t row, int64_t slot) {
+    const int64_t runs = divide_up(problem_.points.dims, 4 * kRunWords);
+    Ints dots[kPatchRows][kPatchVectors];
+    for (int64_t run = 0;; ++run) {
+      sum_run(strip(row), panel(slot), run, dots);
+      if (run > 0) for_each_vector([&](int r, int v) { dots[r][v] += earlier_runs_[r][v]; });
+      if (run + 1 == runs) break;
+      for_each_vector([&](int r, int v) { earlier_runs_[r][v] = dots[r][v]; });
+    }
+    Patch sums;
+    for_each_vector([&](int r, int v) { sums[r][v] = convert<Floats>(dots[r][v]); });
+    screen_products(sums, row, slot);
+  }
+
+  Ints earlier_runs_[kPatchRows][kPatchVectors];
+#endif
+
+  TORCH_TILED_INLINE void screen_products(Patch& sums, int64_t row, int64_t slot) {
+    const float* const query_scales = queries_.scales + first_query_ + row;
+    const float *const scales = chunk_.packed.scales + slot, *const terms =
+                                                                 chunk_.packed.terms + slot;
+    for_each_vector([&](int r, int v) {
+      const Floats most = (sums[r][v] + margins_[row + r]) * load(scales + v * kLanes);
+      sums[r][v] = fma(-most, splat(query_scales[r]), load(terms + v * kLanes));
+    });
+    screen(sums, row, slot);
+  }
+
+  // A NaN is above no limit.
+  TORCH_TILED_INLINE void screen(const Patch& bounds, int64_t row, int64_t slot) {
+    Ints all_above = splat(-1);
+    for_each_vector([&](int r, int v) { all_above &= bounds[r][v] > limits_[row + r]; });
+    if (__builtin_expect(all(all_above), true)) return;
+    for_each_vector([&](int r, int v) { spilled_[r][v] = bounds[r][v]; });
+    pass_on(row, slot);
+  }
+
+  __attribute__((noinline)) void pass_on(int64_t first_row, int64_t first_slot) {
+    uint64_t columns[kPatchRows] = {};
+    uint32_t rows = 0;
+    for_each_vector([&](int r, int v) {
+      const uint64_t above = mask_bits(spilled_[r][v] > limits_[first_row + r]);
+      columns[r] |= (above ^ kAllLanes) << v * kLanes;
+      if (v + 1 == kPatchVectors) rows |= (columns[r] != 0) << r;
+    });
+    for (; rows != 0; rows &= rows - 1) {
+      const int r = __builtin_ctz(rows);
+      const int64_t row = first_row + r, query = first_query_ + row;
+      if (row >= rows_) return;
+      const Sink sink = problem_.sinks.of(slice_, query);
+      for (uint64_t left = columns[r]; left != 0; left &= left - 1) {
+        const int64_t slot = first_slot + __builtin_ctzll(left);
+        if (slot >= chunk_.count) break;
+        const int64_t point = chunk_.points[slot];
+        wasted_ += judge_(problem_, sink, query, point, point + 1, filter_ == Filter::kBytes);
+      }
+      limits_[row] = limit(row, sink);
+    }
+  }
+
+  // What a pair's bound, less the query's term, may not be above.
+  float limit(int64_t row, const Sink& sink) const {
+    const double most =
+        largest_measure(problem_.metric, sink.worst_rank()) - queries_.terms[first_query_ + row];
+    return static_cast<float>(most + __builtin_fabs(most) * rounding_error(problem_.points.dims));
+  }
+
+  const Problem& problem_;
+  const Filter filter_;
+  const Judge judge_;
+  const Packed queries_;
+  const Chunk chunk_;
+  const int64_t words_, slice_, first_query_, rows_;
+  int64_t wasted_ = 0;
+  float limits_[kGroupRows], margins_[kGroupRows];
+  Patch spilled_;
+};
+
+}  // namespace torch_tiled::cpu::TORCH_TILED_LEVEL::neighbours

@@ -1,0 +1,133 @@
+"""The six metrics in plain torch ops: exact keys, cheap lower bounds on them, and derivatives."""
+
+import torch
+from torch import Tensor
+
+from torch_tiled.backends.portable.euclidean import has_full_precision_products, inner_products
+
+_SUMS_OF_SIZES = ("manhattan", "chebyshev")
+_BIT_DTYPES = {torch.float32: torch.int32, torch.float64: torch.int64}
+_EXPONENT_BITS = {torch.float32: 0x7F80 << 16, torch.float64: 0x7FF0 << 48}
+_COARSEST_PRODUCT_ERROR = 2.0**-5  # Ample for factors that are cut to bfloat16.
+
+
+def has_product_form(metric: str) -> bool:
+    return metric not in _SUMS_OF_SIZES
+
+
+def prepared(rows: Tensor, metric: str) -> Tensor:
+    """The rows as `exact_keys_` and `lower_bounds` take them: of length 1 or 0, for cosine."""
+    if metric != "cosine":
+        return rows
+    scaled = rows / _power_of_two(rows).unsqueeze(-1)
+    lengths = _sum_in_fixed_order_(scaled * scaled).sqrt()
+    return scaled.div_(lengths.masked_fill_(lengths == 0, 1).unsqueeze(-1))
+
+
+def exact_keys_(queries: Tensor, points: Tensor, metric: str) -> Tensor:
+    """The key of each pair of rows. Its bits depend on those two rows alone.
+
+    It overwrites `queries`, and holds one more tensor of their size.
+    """
+    if metric == "inner_product":
+        return _sum_in_fixed_order_(queries.mul_(points)).neg()
+    if metric == "cosine":
+        has_zero = (queries.abs().amax(-1) == 0) | (points.abs().amax(-1) == 0)
+        keys = (_sum_in_fixed_order_(queries.sub_(points).square_()) / 2).clamp_(max=2)
+        return keys.masked_fill_(has_zero & ~keys.isnan(), 1)
+    sizes = queries.sub_(points).abs_()
+    if metric == "chebyshev":
+        return sizes.amax(-1)
+    if metric == "manhattan":
+        return _sum_in_fixed_order_(sizes).clone()
+    scale = _power_of_two(sizes)
+    total = _sum_in_fixed_order_(sizes.div_(scale.unsqueeze(-1)).square_())
+    return total.sqrt().mul_(scale) if metric == "euclidean" else (total * scale).mul_(scale)
+
+
+def _sum_in_fixed_order_(terms: Tensor) -> Tensor:
+    """The order of `sum` depends on the tensor's shape, and so would on the tiling."""
+    length = terms.shape[-1]
+    while length > 1:
+        half = length // 2
+        terms[..., :half].add_(terms[..., length - half : length])
+        length -= half
+    return terms[..., 0]
+
+
+def _power_of_two(rows: Tensor) -> Tensor:
+    """Near each row's largest value. Dividing by it is exact, and keeps the squares in range."""
+    info = torch.finfo(rows.dtype)
+    largest = rows.abs().amax(-1).nan_to_num_(nan=1.0).clamp_(info.tiny, info.max / 4)
+    bits = largest.view(_BIT_DTYPES[rows.dtype]) & _EXPONENT_BITS[rows.dtype]
+    return bits.view(rows.dtype)
+
+
+def lower_bounds(queries: Tensor, points: Tensor, metric: str, out: Tensor) -> Tensor:
+    """For (batch, rows, dims) inputs, at most `as_bound(key)` of each pair, or NaN if in doubt."""
+    info, dims = torch.finfo(out.dtype), queries.shape[-1]
+    # Any order of summing errs by less than dims * eps / 2 of the sum of the terms' sizes. Three
+    # such sums make a bound; centring and the exact key's own rounding take the rest.
+    error = 2 * (dims + 16) * info.eps
+    if not has_product_form(metric):
+        sizes = (queries.unsqueeze(-2) - points.unsqueeze(-3)).abs_()
+        if metric == "chebyshev":
+            return torch.amax(sizes, -1, out=out)
+        return torch.sum(sizes, -1, out=out).clamp_(max=info.max).mul_(1 - error)
+    if out.dtype == torch.float32 and not has_full_precision_products(out.device):
+        error += _COARSEST_PRODUCT_ERROR
+    underflow = info.tiny * 2**24
+
+    def squared_norms(rows: Tensor) -> Tensor:
+        norms = rows.square().sum(-1, keepdim=True)
+        return norms.masked_fill_(norms > info.max / 16, torch.nan)
+
+    # The extra columns make one product of the whole bound.
+    if metric == "inner_product":
+        of_queries, of_points = (
+            squared_norms(x).add_(underflow).sqrt_() for x in (queries, points)
+        )
+        left = torch.cat([queries, of_queries.mul_(error)], -1).neg_()
+        right = torch.cat([points, of_points], -1)
+    else:
+        centre = queries.mean(-2, keepdim=True).nan_to_num_(nan=0.0, posinf=0.0, neginf=0.0)
+        left, right = queries - centre, points - centre
+        of_queries, of_points = (squared_norms(x).mul_(1 - error) for x in (left, right))
+        left = torch.cat([left.mul_(-2), of_queries - underflow, torch.ones_like(of_queries)], -1)
+        right = torch.cat([right, torch.ones_like(of_points), of_points], -1)
+    return inner_products(left, right, out, torch.empty_like(out))
+
+
+def as_bound(keys: Tensor, metric: str) -> Tensor:
+    """Keys in the terms of `lower_bounds`."""
+    if metric == "euclidean":
+        return keys * keys
+    return keys * 2 if metric == "cosine" else keys
+
+
+def derivative(own: Tensor, other: Tensor, metric: str) -> Tensor:
+    """Of each pair's distance by `own`: 0 where there is none. It can itself be differentiated."""
+    if metric == "inner_product":
+        return other
+    if metric == "cosine":
+        (own, length), (other, _) = _direction(own), _direction(other)
+        across = (own * other).sum(-1, keepdim=True) * own - other
+        return across.masked_fill(length == 0, 0) / length.masked_fill(length == 0, 1)
+    differences = own - other
+    if metric == "euclidean":
+        return _direction(differences)[0]
+    if metric == "sqeuclidean":
+        return 2 * differences
+    if metric == "manhattan":
+        return differences.sign()
+    sizes = differences.abs()
+    return differences.sign() * (sizes == sizes.amax(-1, keepdim=True))
+
+
+def _direction(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Rows of length 1, or of zeros, and the lengths that they had."""
+    scale = rows.detach().abs().amax(-1, keepdim=True)
+    is_zero = scale == 0
+    scaled = (rows / scale.masked_fill(is_zero, 1)).masked_fill(is_zero, 0)
+    length = scaled.square().sum(-1, keepdim=True).masked_fill(is_zero, 1).sqrt()
+    return scaled / length, length * scale

@@ -1,0 +1,126 @@
+"""The gradient of the distances that a search found, by its queries or by its points."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torch_tiled.backends.dtypes import accumulation_dtype
+from torch_tiled.backends.portable import metrics
+from torch_tiled.tiling import (
+    Axis,
+    Input,
+    Job,
+    Output,
+    Temporary,
+    Tile,
+    axes_of,
+    device_of,
+    limits_for,
+    staging,
+)
+
+
+@dataclass(frozen=True)
+class Found:
+    """The pairs that a search found, and the gradient of each one's distance."""
+
+    queries: Tensor  # (*batch, queries, dims), of length 1 where it is broadcast.
+    points: Tensor  # (*batch, points, dims), likewise.
+    metric: str
+    indices: Tensor  # (*batch, queries, k), or flat.
+    grad: Tensor  # Like `indices`.
+    offsets: Tensor | None = None  # On the host: where each query's pairs start in flat lists.
+    first_index: int = 0  # Of the first point. Pairs with the points of other shards are skipped.
+
+
+class _Gradient:
+    def __init__(self, found: Found, of_queries: bool, out: Tensor) -> None:
+        offsets, dims = found.offsets, out.shape[-1]
+        self._found = found
+        self._of_queries = of_queries
+        self._device = device_of(found.queries)
+        self._dtype = dtype = accumulation_dtype(out.dtype)
+        most_pairs = found.indices.shape[-1] if offsets is None else int(offsets.diff().amax())
+        batch = axes_of("batch", found.indices.shape[:-2])
+        self._rows = rows = Axis("queries", found.queries.shape[-2], efficient=256)
+        self._slots = slots = Axis("neighbours", most_pairs, efficient=16)
+        self._columns = columns = Axis("points", found.points.shape[-2], efficient=4096)
+
+        self._queries = Input(found.queries, [*batch, rows, None], dtype, contiguous=True)
+        self._points = Input(found.points, [*batch, columns, None], dtype, contiguous=True)
+        own = self._queries if of_queries else self._points
+        self._total = Output(out, own.axes, dtype, contiguous=True)
+        of_pairs = [*batch, rows, slots]
+        self._lists = []
+        if offsets is None:
+            self._lists = [Input(found.indices, of_pairs), Input(found.grad, of_pairs, dtype)]
+        self.job = Job(
+            route="portable",
+            device=self._device,
+            axes=[*of_pairs, columns],
+            reduced=[axis for axis in (*of_pairs, columns) if axis not in self._total.cuts],
+            operands=[self._queries, self._points, self._total, *self._lists],
+            temporaries=[
+                Temporary([*of_pairs, dims], dtype, copies=8),
+                Temporary(of_pairs, torch.int64, copies=12 + len(batch)),
+            ],
+            kernel=self._kernel,
+            untimed=[columns],
+            cost=1000 * dims,
+        )
+
+    def _kernel(self, tile: Tile) -> None:
+        total = tile.write(self._total).zero_().flatten(0, -2)
+        for step in tile.steps():
+            self._add(step, total)
+
+    def _add(self, step: Tile, total: Tensor) -> None:
+        owners, indices, grad = self._in_table(step) if self._lists else self._in_flat_lists(step)
+        indices = indices - (self._found.first_index + step.start(self._columns))
+        is_here = (indices >= 0) & (indices < step.length(self._columns))
+        chosen = is_here.reshape(-1).nonzero().view(-1)
+        if len(chosen) == 0:
+            return
+
+        def pick(values: Tensor) -> Tensor:
+            return values.expand(is_here.shape).reshape(-1)[chosen]
+
+        sides = []
+        for operand, within in ((self._queries, owners), (self._points, indices)):
+            matrices = step.read(operand)
+            count, length = matrices.shape[:-2].numel(), matrices.shape[-2]
+            starts = torch.arange(0, count * length, length, device=self._device)
+            rows = pick(starts.view(*matrices.shape[:-2], 1, 1) + within)
+            sides.append((rows, matrices.flatten(0, -2).index_select(0, rows)))
+        (rows, own), (_, other) = sides if self._of_queries else sides[::-1]
+        terms = metrics.derivative(own, other, self._found.metric)
+        total.index_add_(0, rows, terms.mul_(pick(grad).unsqueeze(-1)))
+
+    def _in_table(self, step: Tile) -> tuple[Tensor, ...]:
+        owners = torch.arange(step.length(self._rows), device=self._device)
+        return owners.unsqueeze(-1), *(step.read(each) for each in self._lists)
+
+    def _in_flat_lists(self, step: Tile) -> tuple[Tensor, ...]:
+        """The step takes as many of its queries' pairs as it would of a table, in one run."""
+        assert self._found.offsets is not None
+        count, slots = step.length(self._rows), step.span(self._slots)
+        offsets = self._found.offsets[step.start(self._rows) :][: count + 1]
+        first, last = int(offsets[0]), int(offsets[-1])
+        start, stop = (min(first + count * slot, last) for slot in (slots.start, slots.stop))
+        owners = torch.searchsorted(
+            offsets[1:], torch.arange(start, stop, device="cpu"), right=True
+        )
+
+        def staged(values: Tensor) -> Tensor:
+            copy = torch.empty(stop - start, dtype=values.dtype, device=self._device)
+            staging.copy(copy, values[start:stop], limits_for(self._device))
+            return copy[None]
+
+        grad = staged(self._found.grad).to(self._dtype)
+        return owners.to(self._device)[None], staged(self._found.indices), grad
+
+
+def gradient(found: Found, of_queries: bool, out: Tensor) -> Job:
+    """Fills `out`, which has the shape of the queries or of the points."""
+    return _Gradient(found, of_queries, out).job

@@ -1,0 +1,207 @@
+"""Neighbour searches in plain torch ops: a lower bound filters, and survivors are recomputed."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from torch_tiled.backends.portable import metrics
+from torch_tiled.backends.search import (
+    Best,
+    Nearest,
+    Ragged,
+    Search,
+    SearchTiles,
+    best_of,
+    keys_of,
+    rank_of_radius,
+    ranks_of,
+    signed,
+)
+from torch_tiled.tiling import Job, Output, Temporary, Tile, limits_for, staging
+
+
+class _Step:
+    """The pairs of one step. A pair's position is its place in (batch, queries, points)."""
+
+    def __init__(self, tiles: SearchTiles, step: Tile, room: Temporary) -> None:
+        self._metric = tiles.search.metric
+        self._queries = metrics.prepared(step.read(tiles.queries), self._metric)
+        self._points = metrics.prepared(step.read(tiles.points), self._metric)
+        self._bounds = metrics.lower_bounds(
+            self._queries, self._points, self._metric, step.temporary(room)
+        )
+        self._excludes_self = tiles.search.exclude_self
+        self._self_shift = tiles.self_shift(step)
+        self._first_index = tiles.first_index(step)
+        batch, self._rows, self._columns = self._bounds.shape
+        self._query_count = batch * self._rows
+        self._row_starts = self._count_to(self._query_count) * self._columns
+
+    def best(self, worst: Tensor, k: int) -> Best:
+        """Every pair that could be among the k best and rank `worst` or better, in index order."""
+        survivors = self._survivors(worst)
+        needed = k + self._excludes_self
+        if int(survivors.count_nonzero()) > 2 * needed * self._query_count:
+            survivors = self._survivors(torch.minimum(worst, self._worst_of_likeliest(needed)))
+            survivors[..., needed:].logical_and_(self._is_not_a_spare_copy(needed))
+        positions = survivors.view(-1).nonzero().view(-1)
+        del survivors
+        starts, counts = self._runs(positions)
+        width = int(counts.amax())
+        found = Best.empty([*worst.shape[:2], width], worst.dtype, worst.device)
+        if width:
+            owners = positions // self._columns
+            slots = self._count_to(len(positions)).sub_(starts[owners]).add_(owners.mul_(width))
+            del owners
+            found.ranks.view(-1).scatter_(0, slots, self._ranks(positions))
+            indices = positions.remainder_(self._columns).add_(self._first_index)
+            found.indices.view(-1).scatter_(0, slots, indices)
+        return found
+
+    def count(self, worst: Tensor) -> Tensor:
+        """How many pairs of each query rank `worst`, which is one number, or better."""
+        positions = self._survivors(worst).view(-1).nonzero().view(-1)
+        if len(positions):
+            positions = positions[self._ranks(positions) <= worst]
+        return self._runs(positions)[1]
+
+    def _survivors(self, worst: Tensor) -> Tensor:
+        survivors = (self._bounds > metrics.as_bound(keys_of(worst), self._metric)).logical_not_()
+        if -self._rows < self._self_shift < self._columns:
+            selves = self._count_to(self._rows).add_(self._self_shift).unsqueeze(-1)
+            survivors.logical_and_(self._count_to(self._columns) != selves)
+        return survivors
+
+    def _worst_of_likeliest(self, count: int) -> Tensor:
+        columns = self._bounds.topk(count, largest=False, sorted=False).indices
+        positions = columns.view(-1, count).add_(self._row_starts.unsqueeze(-1))
+        return self._ranks(positions.view(-1)).view(columns.shape).amax(-1, keepdim=True)
+
+    def _is_not_a_spare_copy(self, needed: int) -> Tensor:
+        """Of each point from `needed` on. One that equals all `needed` before it cannot win."""
+        differs = (self._points != self._points.roll(1, -2)).any(-1)
+        run = differs.cumsum(-1).unsqueeze(-2)
+        return run[..., needed:] != run[..., :-needed]
+
+    def _ranks(self, positions: Tensor) -> Tensor:
+        """Recomputes so few pairs at a time that their rows are no larger than the bounds."""
+        dims = self._queries.shape[-1]
+        parts = []
+        for group in positions.split(self._query_count * max(self._columns // dims, 1)):
+            owners = group // self._columns
+            batch = owners // self._rows
+            queries = self._queries[batch, owners % self._rows]
+            points = self._points[batch, group % self._columns]
+            parts.append(ranks_of(metrics.exact_keys_(queries, points, self._metric)))
+            del queries, points
+        return torch.cat(parts)
+
+    def _runs(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Where each query's pairs start in the sorted `positions`, and how many they are."""
+        if len(positions) == 0:
+            return self._row_starts, torch.zeros_like(self._row_starts)
+        starts = torch.searchsorted(positions, self._row_starts)
+        return starts, torch.searchsorted(positions, self._row_starts + self._columns) - starts
+
+    def _count_to(self, count: int) -> Tensor:
+        return torch.arange(count, device=self._bounds.device)
+
+
+class _Tiles(SearchTiles):
+    def __init__(self, search: Search, k: int = 0) -> None:
+        self._has_products = metrics.has_product_form(search.metric)
+        # Each step sorts the k best again, which only many new points make worthwhile.
+        super().__init__(
+            search,
+            search.working_dtype,
+            efficient_queries=512 if self._has_products else 32,
+            efficient_points=max(1024, 4 * k),
+        )
+        self._k = k
+        self._bounds = Temporary(self.of_pairs, search.working_dtype)
+
+    def pairs(self, step: Tile) -> _Step:
+        return _Step(self, step, self._bounds)
+
+    def portable_job(
+        self,
+        kernel: Callable[[Tile], None],
+        outputs: Sequence[Output],
+        temporaries: Sequence[Temporary] = (),
+    ) -> Job:
+        dtype, dims = self.search.working_dtype, self.search.dims
+        # The most that a step holds, which is when every pair survives.
+        of_step = [
+            self._bounds,
+            Temporary(self.of_pairs, dtype, copies=5),
+            Temporary(self.of_pairs, torch.int64, copies=7),
+            Temporary([*self.of_queries, dims + 2], dtype, copies=5),
+            Temporary([*self.of_points, dims + 2], dtype, copies=4),
+            Temporary([*self.of_queries, self._k + 2], torch.int64, copies=7),
+            # Joined for sorting, the k best and a step's pairs are at most twice the larger.
+            Temporary([*self.of_pairs, 2], torch.int8),
+            Temporary([*self.of_queries, 2 * self._k], torch.int8),
+        ]
+        if not self._has_products:
+            of_step.append(Temporary([*self.of_pairs, dims], dtype))
+        return self.job(
+            "portable",
+            kernel,
+            outputs,
+            temporaries=[*temporaries, *of_step],
+            cost=16 * dims + 400 if self._has_products else 300 * dims,
+            preferred_scratch_bytes=(96 if self.search.device.type == "cpu" else 1024) * 2**20,
+        )
+
+
+class _Nearest(Nearest):
+    tiles: _Tiles
+
+    def add(self, state: Best, step: Tile) -> Best:
+        worst = state.ranks[..., -1:].contiguous()
+        return self.merge(state, self.tiles.pairs(step).best(worst, self.k))
+
+
+def nearest(search: Search, distances: Tensor, indices: Tensor) -> Job:
+    """Fills the two (batch, queries, k) results."""
+    tiles = _Tiles(search, indices.shape[-1])
+    kernel = _Nearest(tiles, distances, indices)
+    return tiles.portable_job(kernel, kernel.outputs, kernel.temporaries)
+
+
+def count_within(search: Search, r: float, counts: Tensor) -> Job:
+    """Fills the (1, queries) `counts`."""
+    tiles = _Tiles(search)
+    result, radius = Output(counts, tiles.of_queries), rank_of_radius(search, r)
+
+    def kernel(tile: Tile) -> None:
+        total = tile.write(result).zero_()
+        worst = total.new_full((1,), radius, dtype=search.rank_dtype)
+        for step in tile.steps():
+            total.add_(tiles.pairs(step).count(worst))
+
+    return tiles.portable_job(kernel, [result])
+
+
+def list_within(search: Search, r: float, result: Ragged) -> Job:
+    """Fills a result whose offsets are known: each query's list is its nearest so many points."""
+    tiles = _Tiles(search, int(result.offsets.diff().amax()))
+    radius, limits = rank_of_radius(search, r), limits_for(search.device)
+
+    def kernel(tile: Tile) -> None:
+        offsets = result.offsets[tile.start(tiles.rows) :][: tile.length(tiles.rows) + 1]
+        k = int(offsets.diff().amax())
+        if k == 0:
+            return
+        best = Best.empty([1, len(offsets) - 1, k], search.rank_dtype, search.device)
+        worst = torch.full_like(best.ranks[..., :1], radius)
+        for step in tile.steps():
+            best = best_of([best, tiles.pairs(step).best(worst, k)])
+        is_within = best.ranks <= radius
+        distances = signed(keys_of(best.ranks[is_within]), search.metric)
+        span = slice(int(offsets[0]), int(offsets[-1]))
+        staging.copy(result.distances[span], distances.to(result.distances.dtype), limits)
+        staging.copy(result.indices[span], best.indices[is_within], limits)
+
+    return tiles.portable_job(kernel, [])

@@ -1,0 +1,183 @@
+"""The one form in which a neighbour search reaches a backend, and the state that all of them fill.
+
+Backends order pairs by *key*: the distance in the working dtype, or minus the inner product. A
+*rank* is an integer that sorts as its key does, with NaN last and an empty slot after that.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_tiled.backends.dtypes import accumulation_dtype
+from torch_tiled.tiling import Axis, Input, Job, Output, Reduction, Temporary, Tile, device_of
+
+# The C++ and Metal kernels number the metrics in this order.
+METRICS = ("euclidean", "sqeuclidean", "manhattan", "chebyshev", "cosine", "inner_product")
+NO_POINT = -1  # The index in a slot that a shard has too few points to fill.
+
+_RANK_DTYPES = {torch.float32: torch.int32, torch.float64: torch.int64}
+_KEY_DTYPES = {rank: key for key, rank in _RANK_DTYPES.items()}
+
+
+@dataclass(frozen=True)
+class Search:
+    queries: Tensor  # (batch, queries, dims), none of them 0.
+    points: Tensor  # (batch, points, dims), perhaps expanded, perhaps on the host.
+    metric: str
+    exclude_self: bool = False
+    first_index: int = 0  # Of points[:, 0], where these points are a shard.
+
+    @property
+    def device(self) -> torch.device:
+        return device_of(self.queries)
+
+    @property
+    def dims(self) -> int:
+        return self.queries.shape[-1]
+
+    @property
+    def working_dtype(self) -> torch.dtype:
+        return accumulation_dtype(self.queries.dtype)
+
+    @property
+    def rank_dtype(self) -> torch.dtype:
+        return _RANK_DTYPES[self.working_dtype]
+
+
+class Ragged(NamedTuple):
+    """The result of `radius`. Tiles cannot cut it by query, so it is no operand of a job."""
+
+    offsets: Tensor  # On the host.
+    indices: Tensor
+    distances: Tensor
+
+
+def empty_rank(dtype: torch.dtype) -> int:
+    return torch.iinfo(dtype).max
+
+
+def ranks_of(keys: Tensor) -> Tensor:
+    dtype = _RANK_DTYPES[keys.dtype]
+    ranks = _flip_negatives((keys + 0.0).view(dtype))  # Adding zero turns -0 into 0.
+    return ranks.masked_fill_(keys.isnan(), empty_rank(dtype) - 1)
+
+
+def keys_of(ranks: Tensor) -> Tensor:
+    """NaN for an empty slot too."""
+    return _flip_negatives(ranks).view(_KEY_DTYPES[ranks.dtype])
+
+
+def _flip_negatives(bits: Tensor) -> Tensor:
+    return torch.where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits)
+
+
+def signed(values: Any, metric: str) -> Any:
+    """Turns distances into keys, and back."""
+    return 0.0 - values if metric == "inner_product" else values
+
+
+def rank_of_radius(search: Search, r: float) -> int:
+    key = torch.tensor(signed(r, search.metric), dtype=torch.float64, device="cpu")
+    return int(ranks_of(key.to(search.working_dtype)))
+
+
+class Best(NamedTuple):
+    """The best pairs so far of each query, best first: (batch, queries, k)."""
+
+    ranks: Tensor
+    indices: Tensor
+
+    @staticmethod
+    def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> "Best":
+        return Best(
+            torch.full(shape, empty_rank(dtype), dtype=dtype, device=device),
+            torch.full(shape, NO_POINT, dtype=torch.int64, device=device),
+        )
+
+
+def best_of(parts: Sequence[Best]) -> Best:
+    """As many as the first part holds. Ties go to the earlier part, and the earlier slot."""
+    k = parts[0].ranks.shape[-1]
+    ranks, order = torch.cat([part.ranks for part in parts], -1).sort(dim=-1, stable=True)
+    indices = torch.cat([part.indices for part in parts], -1).gather(-1, order[..., :k])
+    return Best(ranks[..., :k].contiguous(), indices)
+
+
+class SearchTiles:
+    """The loops of a search and the inputs along them. Each tile of queries walks all points."""
+
+    def __init__(
+        self,
+        search: Search,
+        dtype: torch.dtype,
+        *,
+        efficient_queries: int,
+        efficient_points: int = 1024,
+    ) -> None:
+        batch, count, _ = search.queries.shape
+        self.search = search
+        self.batch = Axis("batch", batch)
+        self.rows = Axis("queries", count, efficient=efficient_queries)
+        self.columns = Axis("points", search.points.shape[1], efficient=efficient_points)
+        self.of_queries = [self.batch, self.rows]
+        self.of_points = [self.batch, self.columns]
+        self.of_pairs = [self.batch, self.rows, self.columns]
+
+        def with_packed_rows(tensor: Tensor, axes: list[Axis]) -> Input:
+            is_strided = search.dims > 1 and tensor.stride(-1) != 1
+            return Input(tensor, [*axes, None], dtype, contiguous=is_strided)
+
+        self.queries = with_packed_rows(search.queries, self.of_queries)
+        self.points = with_packed_rows(search.points, self.of_points)
+
+    def first_index(self, step: Tile) -> int:
+        return self.search.first_index + step.start(self.columns)
+
+    def self_shift(self, step: Tile) -> int:
+        """The step's query i must skip its point i + shift, if there is one."""
+        if not self.search.exclude_self:
+            return step.length(self.columns)
+        return step.start(self.rows) - self.first_index(step)
+
+    def job(
+        self, route: str, kernel: Callable[[Tile], None], outputs: Sequence[Output], **more: Any
+    ) -> Job:
+        return Job(
+            route=route,
+            device=self.search.device,
+            axes=self.of_pairs,
+            reduced=[self.columns],
+            operands=[self.queries, self.points, *outputs],
+            kernel=kernel,
+            **more,
+        )
+
+
+class Nearest(Reduction[Best]):
+    """Keeps the k best pairs of each query. A backend supplies `add`."""
+
+    def __init__(self, tiles: SearchTiles, distances: Tensor, indices: Tensor) -> None:
+        search, axes = tiles.search, [*tiles.of_queries, None]
+        self.tiles = tiles
+        self.k = indices.shape[-1]
+        self.outputs = [Output(distances, axes, search.working_dtype), Output(indices, axes)]
+        self.temporaries = [
+            Temporary([*tiles.of_queries, self.k], search.rank_dtype, copies=4),
+            Temporary([*tiles.of_queries, self.k], torch.int64),
+        ]
+
+    def start(self, tile: Tile) -> Best:
+        queries = tile.read(self.tiles.queries)
+        shape = [*queries.shape[:2], self.k]
+        return Best.empty(shape, self.tiles.search.rank_dtype, queries.device)
+
+    def merge(self, first: Best, second: Best) -> Best:
+        return best_of([first, second])
+
+    def finish(self, state: Best, tile: Tile) -> None:
+        distances, indices = self.outputs
+        tile.write(distances).copy_(signed(keys_of(state.ranks), self.tiles.search.metric))
+        tile.write(indices).copy_(state.indices)

@@ -1,0 +1,117 @@
+"""The derivatives of the distances that `knn` and `radius` return. The choice of points has none.
+
+The gradient is tiled. Forward mode and higher derivatives gather both rows of every pair at once.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_tiled.backends.dtypes import accumulation_dtype
+from torch_tiled.backends.portable import metrics, sums
+from torch_tiled.backends.portable import neighbour_gradients as portable
+from torch_tiled.ops.primitive import Primitive, Result, define
+from torch_tiled.tiling import run
+
+
+class Matches(NamedTuple):
+    """What a search's derivatives depend on."""
+
+    queries: Tensor
+    points: Tensor
+    indices: Tensor
+    offsets: Tensor | None  # Only `radius` has them.
+    metric: str
+    first_index: int = 0  # Of `points`, where they are a shard.
+
+    def gradients(self, op: str, wanted: Sequence[bool], grad: Tensor) -> list[Tensor | None]:
+        """Of the queries and of the points."""
+        sides = [(self.queries, self.points), (self.points, self.queries)]
+        return [
+            _gradient(f"{op}_backward", own, other, grad, *self[2:], side == 0)
+            if is_wanted
+            else None
+            for side, ((own, other), is_wanted) in enumerate(zip(sides, wanted, strict=True))
+        ]
+
+    def slopes(self, of_queries: Tensor, of_points: Tensor) -> Tensor:
+        """How fast each distance changes when the queries and the points move as given."""
+        queries, points = self._rows(self.queries, self.points)
+        of_queries, of_points = self._rows(of_queries, of_points)
+        terms = metrics.derivative(queries, points, self.metric) * of_queries
+        return (terms + metrics.derivative(points, queries, self.metric) * of_points).sum(-1)
+
+    def _rows(self, queries: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+        indices, dims = self.indices.to(points.device), points.shape[-1]
+        if self.offsets is None:
+            flat = indices.flatten(-2).unsqueeze(-1).expand(*indices.shape[:-2], -1, dims)
+            points = points.expand(*flat.shape[:-2], -1, -1).gather(-2, flat)
+            queries, points = queries.unsqueeze(-2), points.view(*indices.shape, dims)
+        else:
+            pairs = torch.arange(len(indices), device=queries.device)
+            queries = queries[torch.searchsorted(self.offsets[1:], pairs, right=True)]
+            points = points[indices]
+        dtype = accumulation_dtype(queries.dtype)
+        return queries.to(dtype), points.to(queries.device, dtype)
+
+
+class _NeighbourGradient(Primitive):
+    """The gradient of `own`, which is the queries or else the points."""
+
+    schema = (
+        "(str op, Tensor own, Tensor other, Tensor grad, Tensor indices, Tensor? offsets, "
+        "str metric, int first_index, bool of_queries) -> Tensor"
+    )
+
+    @staticmethod
+    def result(op: str, own: Tensor, *others: Any) -> Result:
+        return Result(own.shape, own.dtype)
+
+    @staticmethod
+    def compute(op: str, own: Tensor, other: Tensor, grad: Tensor, *rest: Any, out: Tensor) -> None:
+        indices, offsets, metric, first_index, of_queries = rest
+        if out.numel() == 0:
+            return
+        if indices.numel() == 0 or other.numel() == 0:
+            run(op, sums.sum_to(own.new_zeros(()).expand(out.shape), out, 1))
+            return
+        own, other, out = (x[(None,) * (indices.dim() - x.dim())] for x in (own, other, out))
+        queries, points = (own, other) if of_queries else (other, own)
+        offsets = None if offsets is None else offsets.cpu()
+        found = portable.Found(queries, points, metric, indices, grad, offsets, first_index)
+        run(op, portable.gradient(found, of_queries, out))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.op, *tensors, ctx.metric, _, ctx.of_queries = inputs
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+
+    @staticmethod
+    def backward(ctx: Any, direction: Tensor) -> tuple[Tensor | None, ...]:
+        still = torch.zeros_like(ctx.saved_tensors[1])
+        return None, *_second_derivatives(ctx, direction, still), *[None] * 5
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, of_own: Tensor, of_other: Tensor, of_grad: Tensor, *__: Any) -> Any:
+        own, other, _grad, *lists = ctx.saved_tensors
+        linear = _gradient(ctx.op, own, other, of_grad, *lists, ctx.metric, 0, ctx.of_queries)
+        return linear + _second_derivatives(ctx, of_own, of_other)[0]
+
+
+def _second_derivatives(ctx: Any, of_own: Tensor, of_other: Tensor) -> tuple[Tensor, ...]:
+    """The gradient, by own, other and grad, of the loss's slope along the given directions."""
+    own, other, grad, indices, offsets = ctx.saved_tensors
+    order = slice(None, None, 1 if ctx.of_queries else -1)
+
+    def slope(own: Tensor, other: Tensor, grad: Tensor) -> Tensor:
+        queries, points = (own, other)[order]
+        matches = Matches(queries, points, indices, offsets, ctx.metric)
+        return (grad * matches.slopes(*(of_own, of_other)[order])).sum()
+
+    return torch.func.grad(slope, argnums=(0, 1, 2))(own, other, grad)
+
+
+_gradient = define(_NeighbourGradient)

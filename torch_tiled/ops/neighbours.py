@@ -1,0 +1,138 @@
+"""Exact neighbour searches, fused so that no distance matrix exists."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_tiled.backends.dtypes import HALF_TYPES
+from torch_tiled.backends.search import METRICS
+from torch_tiled.ops import checks, searches, sharded_search
+from torch_tiled.tiling import ranks
+
+
+class Neighbours(NamedTuple):
+    distances: Tensor
+    indices: Tensor
+
+
+class NeighbourLists(NamedTuple):
+    """The neighbours of query i are at `offsets[i]:offsets[i + 1]` in the other two."""
+
+    offsets: Tensor
+    indices: Tensor
+    distances: Tensor
+
+
+def knn(
+    queries: Tensor,
+    points: Tensor,
+    k: int,
+    *,
+    metric: str = "euclidean",
+    exclude_self: bool = False,
+    group: ranks.Group | None = None,
+) -> Neighbours:
+    """The `k` nearest points to each query, nearest first, with ties going to the lower index.
+
+    The search is exact. NaN distances rank last, and the distances carry gradients.
+
+    Args:
+        queries: (*batch, queries, dims). The results are (*batch, queries, k), on their device.
+        points: (*batch, points, dims), on that device or on the host. Batch shapes broadcast.
+        metric: euclidean, sqeuclidean, manhattan, chebyshev, cosine (1 - similarity, and 1 for a
+            zero vector) or inner_product (largest first).
+        exclude_self: Drops point i for query i.
+        group: A `torch.distributed` group whose ranks all pass the same queries, each with its own
+            shard of the points. Indices then count through the shards in the order of the ranks.
+    """
+    if group is None:
+        dtype = _check_inputs("knn", queries, points, metric)
+        k = _integer(k)
+        _check_k(k, points.shape[-2], exclude_self)
+        found = searches.nearest("knn", queries, points, k, metric, bool(exclude_self), dtype)
+        return Neighbours(*found)
+    with ranks.failing_together(group):
+        dtype = _check_inputs("knn", queries, points, metric)
+        k = _integer(k)
+    settings = {"k": k, "metric": metric, "exclude_self": bool(exclude_self), "dtype": dtype}
+    shard = sharded_search.locate("knn", queries, points, group, **settings)
+    _check_k(k, shard.total, exclude_self)
+    arguments = queries, points, *settings.values(), shard, group
+    return Neighbours(*sharded_search.ShardedNearest.apply("knn", *arguments))
+
+
+def radius(
+    queries: Tensor,
+    points: Tensor,
+    r: float,
+    *,
+    metric: str = "euclidean",
+    exclude_self: bool = False,
+) -> NeighbourLists:
+    """The points at most `r` from each query, nearest first, with ties going to the lower index.
+
+    `queries` and `points` are matrices, and the other arguments are as for `knn`. Under
+    inner_product it finds the points whose product is at least `r`.
+    """
+    dtype = _check_inputs("radius", queries, points, metric)
+    checks.rank("radius", 2, queries=queries, points=points)
+    if isinstance(r, Tensor) and r.dim() == 0:
+        r = r.item()
+    if isinstance(r, (Tensor, complex)) or not hasattr(r, "real"):
+        raise TypeError(f"radius: r must be a real number, but got {type(r).__name__}.")
+    if not r >= (-math.inf if metric == "inner_product" else 0):
+        raise ValueError(
+            f"radius: r is {r}, which no {metric} distance can be. Pass a number, and one of at "
+            "least 0 unless the metric is inner_product."
+        )
+    found = searches.within("radius", queries, points, float(r), metric, bool(exclude_self), dtype)
+    return NeighbourLists(*found)
+
+
+def _check_inputs(op: str, queries: Tensor, points: Tensor, metric: str) -> torch.dtype:
+    """Returns the dtype of the distances."""
+    checks.dense_tensors(op, queries=queries, points=points)
+    checks.least_rank(op, 2, queries=queries, points=points)
+    if metric not in METRICS:
+        raise ValueError(f"{op}: unknown metric {metric!r}. Use one of {', '.join(METRICS)}.")
+    if queries.shape[-1] != points.shape[-1]:
+        raise RuntimeError(
+            f"{op}: queries and points must have the same number of columns, but their shapes are "
+            f"{list(queries.shape)} and {list(points.shape)}. Put one point in each row."
+        )
+    checks.broadcast(op, queries.shape[:-2], points.shape[:-2])
+    if points.device.type != "cpu":
+        checks.same_device(op, queries=queries, points=points)
+    for name, tensor in (("queries", queries), ("points", points)):
+        if tensor.dtype not in (torch.float32, torch.float64, *HALF_TYPES):
+            raise RuntimeError(
+                f"{op}: only supports floating-point dtypes of 16 to 64 bits, but {name} is "
+                f"{tensor.dtype}. Cast it with .float()."
+            )
+    # Autocast runs distances in float32. Tiles are widened as they are read, so nothing is copied.
+    kind = queries.device.type
+    is_autocast = kind != "meta" and torch.is_autocast_enabled(kind)
+    if is_autocast and torch.float64 not in (queries.dtype, points.dtype):
+        return torch.float32
+    checks.same_dtype(op, queries=queries, points=points)
+    return queries.dtype
+
+
+def _integer(k: Any) -> int:
+    if isinstance(k, (int, torch.SymInt)) and not isinstance(k, bool):
+        return k  # type: ignore[return-value]
+    if isinstance(k, bool) or not hasattr(k, "__index__"):
+        raise TypeError(f"knn: k must be an integer, but got {type(k).__name__}.")
+    return int(k.__index__())
+
+
+def _check_k(k: int, point_count: int, exclude_self: bool) -> None:
+    candidates = max(point_count - 1, 0) if exclude_self else point_count
+    if not 0 <= k <= candidates:
+        but_one = ", less the query itself" if exclude_self else ""
+        raise RuntimeError(
+            f"knn: k is {k}, which is out of range for {point_count} points{but_one}. Pass a k "
+            f"from 0 to {candidates}."
+        )

@@ -1,0 +1,138 @@
+"""`knn` over points that are shared out among the ranks of a `torch.distributed` group."""
+
+import zlib
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from torch_tiled.backends.dtypes import accumulation_dtype
+from torch_tiled.backends.search import (
+    NO_POINT,
+    Best,
+    best_of,
+    empty_rank,
+    keys_of,
+    ranks_of,
+    signed,
+)
+from torch_tiled.ops import checks, searches
+from torch_tiled.ops.neighbour_gradients import Matches
+from torch_tiled.ops.sums import cast
+from torch_tiled.tiling import Axis, Job, Output, Temporary, Tile, inside_op, plan_job, ranks, run
+from torch_tiled.tiling.ranks import Group
+from torch_tiled.tiling.sampling import fetch
+
+_COMPARED_QUERIES = 16
+
+
+class Shard(NamedTuple):
+    """Where this rank's points lie among those of the group."""
+
+    first_index: int
+    total: int
+
+
+def locate(op: str, queries: Tensor, points: Tensor, group: Group, **settings: Any) -> Shard:
+    """Raises on every rank unless all of them ask the same question."""
+    question = settings | {
+        "the shape of queries": list(queries.shape),
+        "the batch shape of points": list(points.shape[:-2]),
+        "queries.requires_grad": queries.requires_grad and torch.is_grad_enabled(),
+        "the checksum of queries": _checksum(queries),
+    }
+    answers = ranks.gather_objects((question, points.shape[-2]), group)
+    for name in question:
+        values = [theirs[name] for theirs, _ in answers]
+        if any(value != values[0] for value in values):
+            raise ValueError(
+                f"{op}: {name} differs between the ranks of the group: {values}. Every rank must "
+                "pass the same queries and settings, with its own shard of the points."
+            )
+    sizes = [size for _, size in answers]
+    return Shard(sum(sizes[: torch.distributed.get_rank(group)]), sum(sizes))
+
+
+def _checksum(queries: Tensor) -> int:
+    """Of a few rows: enough to catch ranks that each drew or loaded queries of their own."""
+    if queries.numel() == 0:
+        return 0
+    with inside_op():
+        matrix = queries.detach()[(0,) * (queries.dim() - 2)]
+        sample = fetch(matrix[:: max(len(matrix) // _COMPARED_QUERIES, 1), :64])
+    return zlib.crc32(repr(sample.tolist()).encode())
+
+
+class ShardedNearest(torch.autograd.Function):
+    """Backward takes the loss to be one and the same on every rank, as the distances are."""
+
+    @staticmethod
+    def forward(ctx: Any, op: str, queries: Tensor, points: Tensor, *others: Any) -> Any:
+        k, metric, exclude_self, dtype, shard, group = others
+        shape = [*checks.broadcast(op, queries.shape[:-2], points.shape[:-2]), queries.shape[-2], k]
+        with inside_op():
+            with ranks.failing_together(group):
+                # Rounded to a half type, distinct distances would tie between ranks.
+                out = searches.allocate_pairs(op, shape, accumulation_dtype(dtype), queries.device)
+                has_points = points.shape[-2] > 0
+                if has_points:
+                    first = shard.first_index
+                    searches.find_nearest(op, queries, points, metric, exclude_self, out, first)
+                merge = _Merge(*out, metric, has_points, group) if out[0].numel() else None
+                longest = merge and plan_job(op, merge.job).tile_shape[0]
+            if merge:
+                merge.rows.least = merge.rows.most = min(ranks.gather_objects(longest or 1, group))
+                run(op, merge.job)
+            distances, indices = cast(out[0], dtype), out[1]
+        ctx.op, ctx.metric, ctx.shard, ctx.group = op, metric, shard, group
+        ctx.save_for_backward(queries, points, indices)
+        ctx.mark_non_differentiable(indices)
+        return distances, indices
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        queries, points, indices = ctx.saved_tensors
+        matches = Matches(queries, points, indices, None, ctx.metric, ctx.shard.first_index)
+        of_queries, of_points = matches.gradients(ctx.op, ctx.needs_input_grad[1:3], grad)
+        if of_queries is not None:
+            sent = of_queries.cpu() if of_queries.is_mps else of_queries
+            of_queries = ranks.sum_tensors(sent, ctx.group).to(queries.device)
+        return None, of_queries, of_points, *[None] * 6
+
+
+class _Merge:
+    """Replaces each rank's own nearest by the group's. All ranks must cut `rows` alike."""
+
+    def __init__(
+        self, distances: Tensor, indices: Tensor, metric: str, has_points: bool, group: Group
+    ) -> None:
+        k = indices.shape[-1]
+        self._metric, self._has_points, self._group = metric, has_points, group
+        self.rows = Axis("queries", indices.numel() // k)
+        self._outputs = [
+            Output(each.view(-1, k), [self.rows, None]) for each in (distances, indices)
+        ]
+        gathered = [self.rows, k * torch.distributed.get_world_size(group)]
+        self.job = Job(
+            route="portable",
+            device=indices.device,
+            axes=[self.rows],
+            operands=self._outputs,
+            temporaries=[Temporary(gathered, torch.int64, copies=9)],
+            kernel=self._kernel,
+            cost=1000 * k,
+            preparatory=True,
+        )
+
+    def _kernel(self, tile: Tile) -> None:
+        distances, indices = (tile.update(each) for each in self._outputs)
+        if not self._has_points:
+            indices.fill_(NO_POINT)
+        own = ranks_of(signed(distances, self._metric))
+        own.masked_fill_(indices == NO_POINT, empty_rank(own.dtype))
+        gathered = (ranks.gather_tensors(each, self._group) for each in (own, indices))
+        best = best_of([Best(*parts) for parts in zip(*gathered, strict=True)])
+        distances.copy_(signed(keys_of(best.ranks), self._metric))
+        indices.copy_(best.indices)
