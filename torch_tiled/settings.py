@@ -2,11 +2,11 @@
 
 import operator
 import os
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from torch_tiled.locks import fork_safe_lock
 from torch_tiled.units import parse_bytes
 
 
@@ -77,7 +77,7 @@ def _from_environment() -> Settings:
 
 
 _current = _from_environment()
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 _listeners: list[Callable[[], None]] = []
 
 

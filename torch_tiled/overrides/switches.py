@@ -1,18 +1,18 @@
 """Turns the overrides on and off."""
 
 import os
-import threading
 from collections.abc import Iterable, Sequence
 
 import torch
 
+from torch_tiled.locks import fork_safe_lock
 from torch_tiled.overrides.registry import DISPATCH_KEYS, OVERRIDES, Switch, install
 from torch_tiled.tiling.devices import is_present
 
 Device = str | torch.device
 Names = str | Iterable[str] | None
 
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 _switches: dict[tuple[str, str], Switch] = {}
 
 

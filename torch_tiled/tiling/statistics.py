@@ -1,8 +1,9 @@
 """Counts what the executor has done."""
 
-import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+
+from torch_tiled.locks import fork_safe_lock
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Stats(Mapping[str, OpStats]):
         return "\n".join(rows)
 
 
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 _counts: dict[str, OpStats] = {}
 _NONE = OpStats(0, 0, 0, "")
 
