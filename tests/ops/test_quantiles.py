@@ -13,6 +13,7 @@ from tests.support import opinfo, simulated_mps
 from tests.support.memory import peak_cpu_bytes
 from tests.support.tiling import expect_tiling, tiny
 from torch_tiled import nanquantile, quantile
+from torch_tiled.tiling.progress import Progress
 
 NAMES = ["quantile", "nanquantile"]
 INTERPOLATIONS = ["linear", "lower", "higher", "midpoint", "nearest"]
@@ -266,6 +267,14 @@ def test_the_plan_for_a_huge_input(device):
     x = torch.empty(2**33, device="meta")
     plan = torch_tiled.explain(torch.quantile, x, torch.tensor([0.1, 0.9]), device=device)
     assert plan.shape == (2**33, 2) and plan.tile_count > 1 and plan.scratch_bytes <= 2**28 + 64
+
+
+def test_progress_counts_every_pass(monkeypatch):
+    shares = []
+    monkeypatch.setattr(Progress, "step", lambda self, amount: shares.append(amount / self._total))
+    with torch_tiled.config(max_elements=600):
+        quantile(torch.randn(1000), 0.5)
+    assert len(shares) == 8 and sum(shares) == 1
 
 
 ones = torch.ones(2, 7)

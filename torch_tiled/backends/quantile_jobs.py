@@ -78,7 +78,7 @@ def pick(
 
         return [result, *filter(None, [taken])], kernel
 
-    return _job(kernels, rows, quantiles, describe)
+    return _job(kernels, rows, quantiles, describe, locates=other is not None)
 
 
 def spread(kernels: Kernels, rows: Rows, quantiles: Quantiles, grad: Tensor, out: Tensor) -> Job:
@@ -99,7 +99,7 @@ def spread(kernels: Kernels, rows: Rows, quantiles: Quantiles, grad: Tensor, out
 
         return [given, total], kernel
 
-    return _job(kernels, rows, quantiles, describe)
+    return _job(kernels, rows, quantiles, describe, locates=True)
 
 
 def _dense(kind: type[Kind], tensor: Tensor, axes: Sequence[Axis | None]) -> Kind:
@@ -107,7 +107,12 @@ def _dense(kind: type[Kind], tensor: Tensor, axes: Sequence[Axis | None]) -> Kin
 
 
 def _job(
-    kernels: Kernels, rows: Rows, quantiles: Quantiles, describe: Callable[[Search], Work]
+    kernels: Kernels,
+    rows: Rows,
+    quantiles: Quantiles,
+    describe: Callable[[Search], Work],
+    *,
+    locates: bool,
 ) -> Job:
     def job_for(search: Search) -> Job:
         operands, kernel = describe(search)
@@ -122,6 +127,7 @@ def _job(
             device=device_of(rows.tensor),
             axes=[*search.rows, *search.values, search.quantile_axis],
             reduced=search.values,
+            passes=search.counting_passes + locates,
             untimed=[search.quantile_axis],
             operands=[search.source, *operands],
             temporaries=[*ledger, *needs.temporaries],

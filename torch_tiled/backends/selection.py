@@ -94,6 +94,11 @@ class Search:
     digit_bits: int | None  # None for short rows.
     ledger: torch.device
 
+    @property
+    def counting_passes(self) -> int:
+        bits = KEY_BITS[self.source.tensor.dtype]
+        return math.ceil(bits / (self.digit_bits or bits))
+
     def select(self, tile: Tile) -> Selection:
         if self.digit_bits is not None:
             return self._select_by_counting(tile, self.digit_bits)

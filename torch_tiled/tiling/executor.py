@@ -75,7 +75,7 @@ class _Execution:
         self._outer_axes = [axis for axis in job.axes if axis not in job.reduced]
         self._accumulators = [each for each in job.operands if isinstance(each, Accumulator)]
         self._everything = {axis: (0, axis.extent) for axis in job.axes}
-        self._progress = Progress(op, volume(self._everything))
+        self._progress = Progress(op, job.passes * volume(self._everything))
         self.tiles_run = 0
 
     def results(self) -> Iterator[Any]:
@@ -134,7 +134,7 @@ class _Execution:
         tile.finish()
         if self.tiles_run == tiles_before:
             self._after_step(box)
-        self._progress.complete(volume(box))
+        self._progress.complete(self._job.passes * volume(box))
         return result
 
     def _after_step(self, box: Box) -> None:

@@ -135,7 +135,8 @@ class Job:
     device: torch.device
     axes: Sequence[Axis]  # In the order in which they are split.
     reduced: Sequence[Axis] = ()  # Those of `axes` that the kernel walks, with `Tile.steps`.
-    untimed: Sequence[Axis] = ()  # Those whose length adds no time, as a histogram's bins.
+    passes: int = 1  # How often it walks them, for the progress bar.
+    untimed: Sequence[Axis] = ()  # Axes whose length adds no time, as a histogram's bins.
     operands: Sequence[Operand]
     temporaries: Sequence[Temporary] = ()
     bounds: Sequence[Bound] = ()
