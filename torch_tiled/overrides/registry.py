@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from torch_tiled.overrides import transforms
 from torch_tiled.tiling import inside_op
 from torch_tiled.tiling.context import flagged, hide_from_dynamo, state
 
@@ -67,14 +68,19 @@ def install(
     entry: Override, device: str, switch: Switch, library: torch.library.Library = _library
 ) -> None:
     backend = DISPATCH_KEYS[device]
-    keys = [backend, f"Autograd{backend}"] if entry.differentiable else [backend]
+    checks = {backend: entry.is_safe}
+    if entry.differentiable:
+        checks[f"Autograd{backend}"] = entry.is_safe
+        checks[transforms.DISPATCH_KEY] = transforms.for_all_samples(entry.is_safe, device)
     for overload in entry.overloads:
         if not _exists(overload):
             continue
         # Before any registration, which changes what a composite op's other key resolves to.
-        originals = {key: _original(overload, key) for key in keys}
+        originals = {key: _original(overload, key) for key in checks}
         for key, original in originals.items():
-            kernel = _guard(entry, switch, original, below_autograd=key == backend)
+            kernel = _guard(
+                checks[key], entry.replacement, switch, original, below_autograd=key == backend
+            )
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered")
                 library.impl(overload, kernel, key, with_keyset=True, allow_override=True)
@@ -98,14 +104,17 @@ def _original(overload: str, key: str) -> Callable[..., Any]:
 
 
 def _guard(
-    entry: Override, switch: Switch, original: Callable[..., Any], *, below_autograd: bool
+    is_safe: Callable[..., bool],
+    replacement: Callable[..., Any],
+    switch: Switch,
+    original: Callable[..., Any],
+    *,
+    below_autograd: bool,
 ) -> Callable[..., Any]:
-    is_safe, replacement = entry.is_safe, entry.replacement
-
     def guarded_kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             is_stock = not switch.on or is_safe(*args, **kwargs) or state.inside_op
-        except (IndexError, ValueError, ZeroDivisionError):
+        except (IndexError, NotImplementedError, ValueError, ZeroDivisionError):
             is_stock = True
         if is_stock:
             return original(keyset, *args, **kwargs)
