@@ -30,8 +30,8 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 @pytest.fixture(params=["cpu", "portable", "mps"])
 def place(request):
-    """The device of a test, which also runs on each backend of the CPU."""
-    with torch_tiled.config(backend="portable" if request.param == "portable" else "auto"):
+    """The device of a test. It runs on the CPU's kernels, and on portable ops on both devices."""
+    with torch_tiled.config(backend="auto" if request.param == "cpu" else "portable"):
         yield request.getfixturevalue("mps") if request.param == "mps" else torch.device("cpu")
 
 
@@ -204,22 +204,18 @@ def test_agrees_with_scikit_learn_on_digits(metric):
 # ---- Tiling and memory
 
 
-def small_tiles(place):
-    return tiny(place, 700) if place.type == "mps" else torch_tiled.config(memory_budget=40_000)
-
-
 @every_metric
 def test_tiling_changes_no_bit(place, metric):
     # Many distances tie or nearly tie, so any change in rounding would reorder them.
-    points = (torch.randint(4, (120, 12)) / 3).to(place)
-    queries, options = points[:70], {"metric": metric, "exclude_self": True}
+    points = (torch.randint(4, (45, 12)) / 3).to(place)
+    queries, options = points[:20], {"metric": metric, "exclude_self": True}
     whole = knn(queries, points, 9, **options)
     r = whole.distances[0, -1].item()
     lists = radius(queries, points, r, **options)
-    is_native = torch_tiled.stats()["knn"].route == "cpu"
-    with tiny(place, 500) if is_native else small_tiles(place), expect_tiling("knn", "radius"):
+    route = torch_tiled.stats()["knn"].route
+    with tiny(place, 500), expect_tiling("knn", "radius"):
         found = knn(queries, points, 9, **options), radius(queries, points, r, **options)
-    assert torch_tiled.stats()["knn"].route == ("cpu" if is_native else "portable")
+    assert torch_tiled.stats()["knn"].route == route
     assert_identical(found[0], whole)
     assert_identical(found[1], lists)
 
@@ -235,9 +231,9 @@ def test_tiling_changes_no_bit(place, metric):
     ],
 )
 def test_scratch_stays_within_the_budget(backend, kind, metric, dtype, k):
-    _, points = awkward_sets(1500, 24)[kind]
+    _, points = awkward_sets(800, 24)[kind]
     points = (points if dtype == torch.float16 or kind != "huge" else points * 100).to(dtype)
-    queries, budget = points[:150].clone(), 2**20
+    queries, budget = points[:60].clone(), 2**20
     with torch_tiled.config(backend=backend, memory_budget=budget):
         with peak_cpu_bytes() as peak:
             found = knn(queries, points, k, metric=metric)

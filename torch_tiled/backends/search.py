@@ -12,7 +12,18 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.dtypes import accumulation_dtype
-from torch_tiled.tiling import Axis, Input, Job, Output, Reduction, Temporary, Tile, device_of
+from torch_tiled.tiling import (
+    Axis,
+    Input,
+    Job,
+    Output,
+    Reduction,
+    Temporary,
+    Tile,
+    device_of,
+    limits_for,
+    staging,
+)
 
 # The C++ and Metal kernels number the metrics in this order.
 METRICS = ("euclidean", "sqeuclidean", "manhattan", "chebyshev", "cosine", "inner_product")
@@ -163,7 +174,7 @@ class Nearest(Reduction[Best]):
         search, axes = tiles.search, [*tiles.of_queries, None]
         self.tiles = tiles
         self.k = indices.shape[-1]
-        self.outputs = [Output(distances, axes, search.working_dtype), Output(indices, axes)]
+        self.outputs = [Output(distances, axes), Output(indices, axes)]
         self.temporaries = [
             Temporary([*tiles.of_queries, self.k], search.rank_dtype, copies=4),
             Temporary([*tiles.of_queries, self.k], torch.int64),
@@ -178,6 +189,8 @@ class Nearest(Reduction[Best]):
         return best_of([first, second])
 
     def finish(self, state: Best, tile: Tile) -> None:
-        distances, indices = self.outputs
-        tile.write(distances).copy_(signed(keys_of(state.ranks), self.tiles.search.metric))
-        tile.write(indices).copy_(state.indices)
+        distances = signed(keys_of(state.ranks), self.tiles.search.metric)
+        for output, values in zip(self.outputs, (distances, state.indices), strict=True):
+            # A native job is lent views of any size, which only a plain copy may touch.
+            room = tile.write(output)
+            staging.copy(room, values.to(room.dtype), limits_for(room.device))
