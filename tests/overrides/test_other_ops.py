@@ -27,6 +27,14 @@ def picks(like, shape, below, *, distinct_along=None):
     return order.narrow(distinct_along, 0, shape[distinct_along]).contiguous().to(like.device)
 
 
+def batch_norm(**options):
+    def call(x, weight, bias):
+        mean, variance = (torch.tensor(each).to(x) for each in ([0.5, 0, -1], [1.0, 2, 4]))
+        return F.batch_norm(x, mean, variance, weight, bias, **options)
+
+    return call
+
+
 def resize(**options):
     return lambda x: F.interpolate(x, **options)
 
@@ -85,6 +93,14 @@ CALLS = {
         [(4, 9, 12), (12,), (12,)],
     ),
     "wide layer_norm": ("layer_norm", lambda x, w: F.layer_norm(x, [20, 30], w), [(20, 30)] * 2),
+    "batch_norm": ("batch_norm", batch_norm(training=True), [(5, 3, 9, 7), (3,), (3,)]),
+    "frozen batch_norm": ("batch_norm", batch_norm(training=False), [(90, 3), (3,), (3,)]),
+    "amax": ("max", lambda x: x.amax((0, 2)), [(9, 4, 30)]),
+    "amin": ("min", lambda x: x.amin(1, keepdim=True), [(3, 300)]),
+    "max": ("max", lambda x: x.max(0).values, [(300, 3)]),
+    "min": ("min", lambda x: x.min(-1, keepdim=True).values, [(70, 5)]),
+    "norm": ("norm", lambda x: x.norm(dim=-1), [(2, 3, 300)]),
+    "whole norm": ("norm", lambda x: torch.linalg.vector_norm(x), [(30, 30)]),
     "nearest": ("upsample", resize(scale_factor=2), [(2, 5, 4, 4)]),
     "nearest-exact": ("upsample", resize(scale_factor=2.5, mode="nearest-exact"), [(2, 5, 20)]),
     "bilinear": ("upsample", resize(size=7, mode="bilinear", align_corners=True), [(2, 5, 4, 4)]),
@@ -99,6 +115,8 @@ BACKWARD = {
     "conv2d": ("convolution", "convolution_backward"),
     "group_norm": ("group_norm", "group_norm_backward"),
     "layer_norm": ("layer_norm", "layer_norm_backward"),
+    "batch_norm": ("batch_norm", "batch_norm_backward"),
+    "max": ("scatter", "scatter"),
     "nearest": ("upsample", "upsample_backward"),
 }
 
@@ -241,6 +259,40 @@ def test_normalizing_far_from_zero(mps):
     with tiny(mps, LIMIT), expect_tiling("layer_norm"):
         result = F.layer_norm(x.to(mps), [900])
     assert_close(result.cpu(), F.layer_norm(x.double(), [900]).float(), rtol=0, atol=1e-3)
+
+
+def test_batch_norm_keeps_its_running_statistics(mps):
+    x, layers = torch.randn(20, 3, 9) * 3 + 5, [torch.nn.BatchNorm1d(3) for _ in range(2)]
+    layers[0](x)
+    with tiny(mps, LIMIT), expect_tiling("batch_norm"):
+        layers[1].to(mps)(x.to(mps))
+    assert_close(layers[1].cpu().state_dict(), layers[0].state_dict())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int32])
+@pytest.mark.parametrize("name", ["max", "min"])
+def test_extremes_keep_nan_and_the_first_of_equals(name, dtype, mps):
+    x = torch.randint(9, (4, 300)).to(dtype)
+    if dtype.is_floating_point:
+        x[1, [220, 290]] = torch.nan
+    extreme, where = getattr(torch, name), getattr(torch, f"arg{name}")
+
+    def call(x):
+        return extreme(x), *extreme(x, 1), where(x, 0), where(x.T), where(x, keepdim=True)
+
+    with tiny(mps, LIMIT), expect_tiling(name):
+        found = call(x.to(mps))
+    assert_close(found, call(x), rtol=0, atol=0, equal_nan=True, check_device=False)
+
+
+@pytest.mark.parametrize("order", [0, 1, 2, 3.5, -1, torch.inf, -torch.inf])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
+def test_every_vector_norm(dtype, order, mps):
+    x = torch.randn(3, 500, dtype=dtype)
+    x[0, ::2] = 0
+    with tiny(mps, LIMIT), expect_tiling("norm"):
+        found = torch.linalg.vector_norm(x.to(mps), order, 1)
+    assert_close(found.cpu(), torch.linalg.vector_norm(x, order, 1))
 
 
 def test_cat_promotes_skips_empty_vectors_and_takes_out(mps):

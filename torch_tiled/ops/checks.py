@@ -64,6 +64,14 @@ def dimension(op: str, dim: int, tensor: Tensor) -> int:
     return dim % count
 
 
+def reduced_dimensions(op: str, dims: Sequence[int] | None, tensor: Tensor) -> list[int]:
+    """`dims` as non-negative numbers. None, or no dims, means all of them, as in torch."""
+    found = [dimension(op, dim, tensor) for dim in dims or range(tensor.dim())]
+    if len(set(found)) < len(found):
+        raise RuntimeError(f"{op}: a dim appears multiple times in the list of dims {dims}.")
+    return found
+
+
 def broadcast(op: str, first: Sequence[int], second: Sequence[int]) -> list[int]:
     """The shape to which two batch shapes broadcast."""
     count = max(len(first), len(second))

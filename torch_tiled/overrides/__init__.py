@@ -13,6 +13,7 @@ from torch_tiled.overrides import (  # noqa: F401  # noqa: F401
     normalization,
     products,
     quantiles,
+    reductions,
     sums,
     topk,
     upsampling,

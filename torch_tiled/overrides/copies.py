@@ -34,6 +34,11 @@ def clone(
     return result
 
 
+def packed(op: str, tensor: Tensor) -> Tensor:
+    """`tensor.contiguous()`, for a replacement, in which the patch stands aside."""
+    return tensor if tensor.is_contiguous() else clone(tensor, torch.contiguous_format, op)
+
+
 def _cat_is_safe(tensors: Sequence[Tensor], dim: int = 0, out: Tensor | None = None) -> bool:
     """Past 2**31 elements torch 2.13 writes out of bounds (pytorch#189960)."""
     limits = limits_for(tensors[0].device)

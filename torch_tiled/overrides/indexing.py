@@ -10,7 +10,7 @@ from torch_tiled.backends.portable import indexing as portable
 from torch_tiled.backends.portable.copies import copy
 from torch_tiled.ops import checks
 from torch_tiled.overrides import results
-from torch_tiled.overrides.copies import clone
+from torch_tiled.overrides.copies import clone, packed
 from torch_tiled.overrides.registry import override
 from torch_tiled.tiling import allocate, limits_for, run
 
@@ -154,7 +154,7 @@ def _embedding_backward(grad: Tensor, indices: Tensor, rows: int, padding: int, 
     op, width = "embedding_backward", grad.shape[-1]
     table = allocate(op, (rows, width), grad.dtype, grad.device)
     _zero(op, table)
-    grad, indices = (_packed(op, each) for each in (grad, indices))
+    grad, indices = (packed(op, each) for each in (grad, indices))
     _index_add(op, table, 0, indices.view(-1), grad.view(-1, width))
     if padding >= 0:
         _zero(op, table[padding])
@@ -163,7 +163,3 @@ def _embedding_backward(grad: Tensor, indices: Tensor, rows: int, padding: int, 
 
 def _zero(op: str, tensor: Tensor) -> None:
     run(op, copy(tensor.new_zeros(()).expand(tensor.shape), tensor))
-
-
-def _packed(op: str, tensor: Tensor) -> Tensor:
-    return tensor if tensor.is_contiguous() else clone(tensor, torch.contiguous_format, op)

@@ -19,9 +19,7 @@ def _is_safe(tensor: Tensor, *args: object, **kwargs: object) -> bool:
 
 
 def _reduce(op: str, tensor: Tensor, dims: Dims, keepdim: bool, dtype: torch.dtype) -> Tensor:
-    summed = [checks.dimension(op, dim, tensor) for dim in dims or range(tensor.dim())]
-    if len(set(summed)) < len(summed):
-        raise RuntimeError(f"{op}: a dim appears multiple times in the list of dims {dims}.")
+    summed = checks.reduced_dimensions(op, dims, tensor)
     shape = [1 if dim in summed else size for dim, size in enumerate(tensor.shape)]
     scale = math.prod(shape) / tensor.numel() if op == "mean" and tensor.numel() else 1
     total = sum_to(op, tensor, shape, scale, dtype)

@@ -1,10 +1,11 @@
-"""Normalizes over the trailing dimensions, as group norm and layer norm both do.
+"""Normalizes over the trailing dimensions, as group, layer and batch norm all can.
 
 All tensors have one rank. The statistics have length 1 in the normalized dimensions, and the
 weight and bias are broadcast wherever they have length 1.
 """
 
 import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -34,31 +35,46 @@ class _Moments(NamedTuple):
 class _Axes:
     def __init__(self, input: Tensor, first: int) -> None:
         self.all: list[Axis] = axes_of("dim", input.shape)
-        self.reduced = self.all[first:]
         self.dims = list(range(first, input.dim()))
-        self.dtype = accumulation_dtype(input.dtype)
+        self._first = first
+        self._input = input
+        self._dtype = accumulation_dtype(input.dtype)
 
     def read(self, tensor: Tensor) -> Input:
-        return Input(tensor, self.all, self.dtype)
+        return Input(tensor, self.all, self._dtype)
 
     def write(self, tensor: Tensor) -> Output:
-        return Output(tensor, self.all, self.dtype)
+        return Output(tensor, self.all, self._dtype)
+
+    def job(
+        self, kernel: Callable[[Tile], None], operands: Sequence[Input | Output | None], copies: int
+    ) -> Job:
+        """For a kernel that holds `copies` temporaries as large as a step."""
+        return Job(
+            route="portable",
+            device=device_of(self._input),
+            axes=self.all,
+            reduced=self.all[self._first :],
+            operands=[each for each in operands if each is not None],
+            temporaries=[
+                Temporary(self.all, self._dtype, copies=copies),
+                Temporary(self.all[: self._first], self._dtype, copies=10),
+            ],
+            kernel=kernel,
+            cost=500 * copies,
+        )
 
 
-class _Normalize(Reduction[_Moments | None]):
-    def __init__(
-        self, axes: _Axes, inputs: list[Input | None], outputs: list[Output], eps: float
-    ) -> None:
-        self._dims = axes.dims
-        self._input, self._weight, self._bias = inputs
-        self._out, self._mean, self._rstd = outputs
-        self._eps = eps
+class _Measure(Reduction[_Moments | None]):
+    def __init__(self, input: Input, dims: list[int], use: Callable[..., None]) -> None:
+        self._input = input
+        self._dims = dims
+        self._use = use
 
     def start(self, tile: Tile) -> None:
         return None
 
     def add(self, state: _Moments | None, step: Tile) -> _Moments | None:
-        assert self._input is not None
         values = step.read(self._input)
         variance, mean = torch.var_mean(values, self._dims, correction=0, keepdim=True)
         return self.merge(state, _Moments(values.numel() // mean.numel(), mean, variance))
@@ -73,46 +89,81 @@ class _Normalize(Reduction[_Moments | None]):
         return _Moments(seen, first.mean + share * gap, variance)
 
     def finish(self, state: _Moments | None, tile: Tile) -> None:
-        assert state is not None and self._input is not None
-        mean = tile.write(self._mean).copy_(state.mean)
-        rstd = tile.write(self._rstd).copy_((state.variance + self._eps).rsqrt())
+        assert state is not None
+        self._use(tile, state.mean, state.variance)
+
+
+class _Rescale:
+    """out = (input - mean) * rstd * weight + bias."""
+
+    def __init__(
+        self, axes: _Axes, input: Tensor, parameters: Sequence[Tensor | None], out: Tensor
+    ) -> None:
+        self.input, self._out = axes.read(input), axes.write(out)
+        self._weight, self._bias = (
+            None if each is None else axes.read(each) for each in parameters
+        )
+        self.operands = [self.input, self._weight, self._bias, self._out]
+
+    def __call__(self, tile: Tile, mean: Tensor, rstd: Tensor) -> None:
         for step in tile.steps():
-            result = torch.sub(step.read(self._input), mean, out=step.write(self._out)).mul_(rstd)
+            result = torch.sub(step.read(self.input), mean, out=step.write(self._out)).mul_(rstd)
             if self._weight is not None:
                 result.mul_(step.read(self._weight))
             if self._bias is not None:
                 result.add_(step.read(self._bias))
 
 
+def measure(input: Tensor, first: int, results: Sequence[Tensor]) -> Job:
+    """The mean and the biased variance over the dimensions from `first` on."""
+    axes = _Axes(input, first)
+    read, written = axes.read(input), [axes.write(each) for each in results]
+
+    def store(tile: Tile, *moments: Tensor) -> None:
+        for result, moment in zip(written, moments, strict=True):
+            tile.write(result).copy_(moment)
+
+    return axes.job(_Measure(read, axes.dims, store), [read, *written], copies=1)
+
+
+def rescale(
+    saved: Sequence[Tensor], first: int, parameters: Sequence[Tensor | None], out: Tensor
+) -> Job:
+    """Normalizes an input by a given mean and 1 / std, which are the three in `saved`."""
+    axes = _Axes(saved[0], first)
+    apply, statistics = _Rescale(axes, saved[0], parameters, out), [*map(axes.read, saved[1:])]
+    operands = [*apply.operands, *statistics]
+    return axes.job(lambda tile: apply(tile, *map(tile.read, statistics)), operands, copies=1)
+
+
 def normalize(
     input: Tensor,
     first: int,
-    weight: Tensor | None,
-    bias: Tensor | None,
+    parameters: Sequence[Tensor | None],
     eps: float,
-    results: list[Tensor],
+    results: Sequence[Tensor],
 ) -> Job:
-    """Over the dimensions from `first` on. `results` are the output, the mean and 1 / std."""
+    """By the input's own statistics. `results` are the output, the mean and 1 / std."""
     axes = _Axes(input, first)
-    inputs = [None if each is None else axes.read(each) for each in (input, weight, bias)]
-    outputs = [axes.write(each) for each in results]
-    return Job(
-        route="portable",
-        device=device_of(input),
-        axes=axes.all,
-        reduced=axes.reduced,
-        operands=[*filter(None, inputs), *outputs],
-        temporaries=[
-            Temporary(axes.all, axes.dtype),
-            Temporary(axes.all[:first], axes.dtype, copies=10),
-        ],
-        kernel=_Normalize(axes, inputs, outputs, eps),
-        cost=500,
+    apply = _Rescale(axes, input, parameters, results[0])
+    means, rstds = map(axes.write, results[1:])
+
+    def use(tile: Tile, mean: Tensor, variance: Tensor) -> None:
+        rstd = tile.write(rstds).copy_((variance + eps).rsqrt())
+        apply(tile, tile.write(means).copy_(mean), rstd)
+
+    return axes.job(
+        _Measure(apply.input, axes.dims, use), [*apply.operands, means, rstds], copies=1
     )
 
 
 def gradients(
-    saved: list[Tensor], first: int, weight: Tensor | None, results: list[Tensor | None]
+    saved: list[Tensor],
+    first: int,
+    weight: Tensor | None,
+    results: list[Tensor | None],
+    *,
+    are_statistics_constant: bool = False,
 ) -> Job:
     """From the gradient, the input, the mean and 1 / std, those of input, weight and bias."""
     axes = _Axes(saved[1], first)
@@ -135,8 +186,9 @@ def gradients(
         along_mean, along_spread = (torch.zeros_like(tile.read(mean)) for _ in range(2))
         for step in tile.steps():
             normalized, its_grad = terms(step)
-            along_mean += its_grad.sum(axes.dims, keepdim=True) / count
-            along_spread += (its_grad * normalized).sum(axes.dims, keepdim=True) / count
+            if not are_statistics_constant:
+                along_mean += its_grad.sum(axes.dims, keepdim=True) / count
+                along_spread += (its_grad * normalized).sum(axes.dims, keepdim=True) / count
             if of_weight is not None:
                 accumulate(step, of_weight, normalized.mul_(step.read(grad)))
             if of_bias is not None:
@@ -148,16 +200,5 @@ def gradients(
             result = torch.sub(its_grad, along_mean, out=step.write(of_input))
             result.sub_(normalized.mul_(along_spread)).mul_(step.read(rstd))
 
-    return Job(
-        route="portable",
-        device=device_of(input.tensor),
-        axes=axes.all,
-        reduced=axes.reduced,
-        operands=[grad, input, mean, rstd, *filter(None, [scale, of_input, of_weight, of_bias])],
-        temporaries=[
-            Temporary(axes.all, axes.dtype, copies=4),
-            Temporary(axes.all[:first], axes.dtype, copies=4),
-        ],
-        kernel=kernel,
-        cost=1000,
-    )
+    operands = [grad, input, mean, rstd, scale, of_input, of_weight, of_bias]
+    return axes.job(kernel, operands, copies=4)
