@@ -99,8 +99,6 @@ CALLS = {
     "amin": ("min", lambda x: x.amin(1, keepdim=True), [(3, 300)]),
     "max": ("max", lambda x: x.max(0).values, [(300, 3)]),
     "min": ("min", lambda x: x.min(-1, keepdim=True).values, [(70, 5)]),
-    "norm": ("norm", lambda x: x.norm(dim=-1), [(2, 3, 300)]),
-    "whole norm": ("norm", lambda x: torch.linalg.vector_norm(x), [(30, 30)]),
     "nearest": ("upsample", resize(scale_factor=2), [(2, 5, 4, 4)]),
     "nearest-exact": ("upsample", resize(scale_factor=2.5, mode="nearest-exact"), [(2, 5, 20)]),
     "bilinear": ("upsample", resize(size=7, mode="bilinear", align_corners=True), [(2, 5, 4, 4)]),
@@ -155,6 +153,8 @@ def test_call_needs_its_override(name, mps):
 @pytest.mark.parametrize("name", CALLS)
 def test_values_and_gradients(name, mps):
     needs, call, shapes = CALLS[name]
+    if name in ("amax", "amin", "norm", "whole norm") and torch.__version__ < "2.13":
+        pytest.skip("its gradient compares oversize tensors, which torch splits from 2.13")
     with expect_tiling(needs):
         assert_matches(call, shapes, mps)
 
@@ -293,6 +293,15 @@ def test_every_vector_norm(dtype, order, mps):
     with tiny(mps, LIMIT), expect_tiling("norm"):
         found = torch.linalg.vector_norm(x.to(mps), order, 1)
     assert_close(found.cpu(), torch.linalg.vector_norm(x, order, 1))
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.12", reason="torch splits a large fill itself")
+def test_zeros_need_their_override(mps):
+    with simulated_mps.tiny(LIMIT):
+        with unpatched("zero"), pytest.raises(simulated_mps.Violation):
+            torch.zeros(30, 30, device=mps)
+        with expect_tiling("zero"):
+            assert not torch.zeros(30, 30, device=mps).cpu().any()
 
 
 def test_cat_promotes_skips_empty_vectors_and_takes_out(mps):

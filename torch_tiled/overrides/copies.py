@@ -1,4 +1,4 @@
-"""cat, and clone, which `contiguous` and `reshape` reach.
+"""cat, zero_, and clone, which `contiguous` and `reshape` reach.
 
 `copy_` itself is left alone: a Python kernel would hold the GIL while `.cpu()` waits for the GPU.
 """
@@ -14,6 +14,7 @@ from torch_tiled.overrides import results
 from torch_tiled.overrides.registry import override
 from torch_tiled.tiling import layout, limits_for, run
 
+_TORCH_SPLITS_FILLS = torch.__version__ >= "2.12"
 _KEEP_CONTIGUOUS = (None, torch.preserve_format, torch.contiguous_format)
 
 
@@ -37,6 +38,19 @@ def clone(
 def packed(op: str, tensor: Tensor) -> Tensor:
     """`tensor.contiguous()`, for a replacement, in which the patch stands aside."""
     return tensor if tensor.is_contiguous() else clone(tensor, torch.contiguous_format, op)
+
+
+def _zero_is_safe(tensor: Tensor) -> bool:
+    """Before 2.12 a large fill can fail silently (pytorch#161265)."""
+    limits = limits_for(tensor.device)
+    return limits.admits(tensor) and limits.holds(tensor.numel(), tensor.itemsize)
+
+
+@override("zero", "zero_", is_safe=_zero_is_safe, devices=[] if _TORCH_SPLITS_FILLS else ["mps"])
+def zero(tensor: Tensor, op: str = "zero") -> Tensor:
+    target = layout.unexpanded(tensor)
+    run(op, copy(target.new_zeros(()).expand(target.shape), target))
+    return tensor
 
 
 def _cat_is_safe(tensors: Sequence[Tensor], dim: int = 0, out: Tensor | None = None) -> bool:

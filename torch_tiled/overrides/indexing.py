@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.portable import indexing as portable
-from torch_tiled.backends.portable.copies import copy
 from torch_tiled.ops import checks
 from torch_tiled.overrides import results
-from torch_tiled.overrides.copies import clone, packed
+from torch_tiled.overrides.copies import clone, packed, zero
 from torch_tiled.overrides.registry import override
 from torch_tiled.tiling import allocate, limits_for, run
 
@@ -153,13 +152,9 @@ def _embedding_backward_is_safe(
 def _embedding_backward(grad: Tensor, indices: Tensor, rows: int, padding: int, _: bool) -> Tensor:
     op, width = "embedding_backward", grad.shape[-1]
     table = allocate(op, (rows, width), grad.dtype, grad.device)
-    _zero(op, table)
+    zero(table, op)
     grad, indices = (packed(op, each) for each in (grad, indices))
     _index_add(op, table, 0, indices.view(-1), grad.view(-1, width))
     if padding >= 0:
-        _zero(op, table[padding])
+        zero(table[padding], op)
     return table
-
-
-def _zero(op: str, tensor: Tensor) -> None:
-    run(op, copy(tensor.new_zeros(()).expand(tensor.shape), tensor))
