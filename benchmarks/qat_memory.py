@@ -38,6 +38,8 @@ class _Bottleneck(nn.Module):
             nn.ReLU(inplace=True),
             *_normed(width, 4 * width, 1),
         )
+        # Else an untrained network's activations double with each block until they overflow.
+        nn.init.constant_(self.branch[-1].get_parameter("weight"), 0.1)
         projection = [] if inputs == 4 * width else _normed(inputs, 4 * width, 1, stride)
         self.shortcut = nn.Sequential(*projection)
 
@@ -81,7 +83,7 @@ def with_stock_quantizers(model: nn.Module) -> nn.Module:
 
 
 def train(model: nn.Module, images: Tensor, context: Context, steps: int = 1) -> None:
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-9)
     labels = torch.arange(len(images), device=images.device)
     for _ in range(steps):
         with context():
@@ -104,7 +106,7 @@ def step_peaks(model: nn.Module, images: Tensor, measure: Measure) -> dict[str, 
     peaks = {}
     for name, (make, context) in ways.items():
         trained = make()
-        train(trained, images[:2, :, :32, :32], context)  # Loads what only a first step loads.
+        train(trained, images[:2, :, :64, :64], context)  # Loads what only a first step loads.
         with measure() as peak:
             train(trained, images, context)
         peaks[name] = peak.bytes

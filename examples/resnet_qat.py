@@ -62,7 +62,7 @@ def report(stage, found, wanted):
 
 
 def train(model, teacher, batches):
-    # Scales are small, so they take smaller steps than Adam would give them.
+    # Not Adam, whose steps at any useful rate would dwarf the scales.
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-5, momentum=0.9)
     for batch in batches:
         with quant.packed_activations():
@@ -77,6 +77,7 @@ def main(argv=None):
     parser.add_argument("--model", default="microsoft/resnet-50", help="a hub name or a folder")
     parser.add_argument("--device", default="mps" if torch.backends.mps.is_available() else "cpu")
     parser.add_argument("--method", default="mse", help="how calibration chooses a range")
+    parser.add_argument("--skip", nargs="*", default=[], help="try '*.stages.0.layers.0'")
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--test-batches", type=int, default=12)
     options = parser.parse_args(argv)
@@ -87,7 +88,7 @@ def main(argv=None):
     held_out = batches_of(HELD_OUT, options.test_batches, options.device)
     wanted = logits(teacher, held_out)
 
-    model = quant.prepare_qat(copy.deepcopy(teacher), method=options.method)
+    model = quant.prepare_qat(copy.deepcopy(teacher), method=options.method, skip=options.skip)
     quant.calibrate(model, batches_of(SEEN, 3, options.device))
     report("calibrated", logits(model, held_out), wanted)
 

@@ -8,6 +8,8 @@ constexpr int64_t kTaskElements = 1 << 16;
 constexpr int64_t kTaskChannels = 64;
 constexpr int64_t kMostPartialSums = 1024;
 constexpr int64_t kRunVectors = 64;  // Few enough to sum in float32.
+constexpr int64_t kRunRows =
+    8;  // Across channels a run is strided, and a long one defeats the prefetcher.
 
 // Vectors that share one grid. Either all lanes are of `channel`, or lane i is of `channel + i`.
 struct Run {
@@ -53,7 +55,7 @@ struct Tasks {
     const int64_t stop = min(positions, (part + 1) * share);
     for (int64_t at = part * share, length; at < stop; at += length) {
       if (lanes_are_channels) {
-        length = min(stop - at, kRunVectors);
+        length = min(stop - at, kRunRows);
         for (int64_t c = first; c < end; c += kLanes) {
           body(Run{c, at * channels + c, length, channels, end - c, 0});
         }
@@ -125,7 +127,15 @@ Floats load_bytes(const uint8_t* source, int64_t count) {
 }
 
 void store_bytes(uint8_t* target, Ints x, int64_t count) {
+#if defined(TORCH_TILED_AVX2)  // GCC would narrow lane by lane.
+  const __m256i wide = bit_cast<__m256i>(x);
+  const __m128i shorts =
+      _mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
+  const auto bytes =
+      bit_cast<Vector<uint8_t, kLanes>>(_mm_cvtsi128_si64(_mm_packus_epi16(shorts, shorts)));
+#else
   const auto bytes = convert<Vector<uint8_t, kLanes>>(x);
+#endif
   if (count >= kLanes) return store_bits(target, bytes);
   for (int lane = 0; lane < count; ++lane) target[lane] = bytes[lane];
 }

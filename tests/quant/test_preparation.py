@@ -215,6 +215,18 @@ def test_copies_and_checkpoints():
         assert torch.equal(other(x), model(x))
 
 
+def test_per_sample_gradients():
+    model, x = prepared(), images(2)
+    parameters = dict(model.named_parameters())
+
+    def loss(parameters, image):
+        return torch.func.functional_call(model, parameters, image[None]).sum()
+
+    found = torch.func.vmap(torch.func.grad(loss), (None, 0))(parameters, x)
+    expected = torch.autograd.grad(model(x[1:]).sum(), list(parameters.values()))
+    torch.testing.assert_close([each[1] for each in found.values()], list(expected))
+
+
 def test_compile():
     model, x = prepared(), images()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")

@@ -84,7 +84,8 @@ def check_host_values(op: str, grid: Grid) -> None:
             if not _SMALLEST_SCALE <= value < math.inf:
                 raise RuntimeError(
                     f"{op}: scale must be positive and finite in float32, but got {value}. Clamp "
-                    "a learnt scale above zero, as quant.FakeQuantize does."
+                    "a learnt scale above zero, as quant.FakeQuantize does. If it is NaN, training "
+                    "has diverged: lower the learning rate."
                 )
     if zero_point.is_cpu:
         is_clamped = zero_point.is_floating_point()

@@ -92,10 +92,8 @@ class FakeQuantize(KeepsDtypes):
         if not self.enabled:
             return x
         self._require_calibration()
-        # Through .data, since an earlier call may have saved the scale for its backward.
-        self.scale.data.clamp_(min=_LEAST_SCALE)
         levels = self.quant_min, self.quant_max
-        grid = make_grid(_OP, x, self.scale, self.zero_point, *levels, self.axis)
+        grid = make_grid(_OP, x, self._clamped_scale(), self.zero_point, *levels, self.axis)
         # The factor of "Learned Step Size Quantization" (Esser et al., 2020), as in torch.ao.
         sharing = max(x.numel() // self.scale.numel(), 1)
         return round_to_grid(x, grid, (sharing * self.quant_max) ** -0.5)
@@ -135,6 +133,13 @@ class FakeQuantize(KeepsDtypes):
                 f"{_OP}: it is not calibrated, so it has no scale. Run quant.calibrate(model, "
                 "batches) on batches that reach it, or load a calibrated state dict."
             )
+
+    def _clamped_scale(self) -> Tensor:
+        if torch._C._are_functorch_transforms_active():  # They forbid changing a parameter.
+            return self.scale.clamp(min=_LEAST_SCALE)
+        # Through .data, since an earlier call may have saved the scale for its backward.
+        self.scale.data.clamp_(min=_LEAST_SCALE)
+        return self.scale
 
     def _set_grid(self, scale: Tensor, zero_point: Tensor) -> None:
         """Keeps the tensors, which an optimizer may hold, even if their length changes."""
