@@ -24,7 +24,7 @@ def without_children(monkeypatch, mps):
 
 def shrunk(trial):
     def shrink(length):
-        return length if length <= 16 else 17 + length % 7
+        return length if length <= 16 else 17 + length % 7 if length % 64 else 64
 
     shapes = [tuple(map(shrink, shape)) for shape in trial.shapes]
     return replace(trial, shapes=shapes, result_columns=shrink(trial.result_columns))

@@ -4,7 +4,7 @@ Arguments follow the op's Python signature, by position or as NAME=VALUE. A tens
 
   32x20064x128      contiguous, in --dtype
   32x20064x128.mT   its transposed view, of shape 32x128x20064
-  4096x4096:bool    in a dtype of its own
+  4096x4096:bool    in a dtype of its own, which may be nf4
   1000x             one-dimensional (the x is needed only where a number would also do)
 
 examples:
@@ -28,7 +28,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiled import config, explanation
+from torch_tiled import config, explanation, quant
 from torch_tiled.tiling.devices import facts_for, is_present
 from torch_tiled.units import format_bytes
 
@@ -62,7 +62,7 @@ def run(options: argparse.Namespace) -> int:
         args, kwargs = _parse_call(op, options.arguments, _dtype(options.dtype))
         given = {name: getattr(options, name) for name in _SETTINGS}
         settings = config(**{name: text for name, text in given.items() if text is not None})
-    except ValueError as error:
+    except (RuntimeError, TypeError, ValueError) as error:
         raise argparse.ArgumentError(None, str(error)) from None
     with settings:
         try:
@@ -106,13 +106,7 @@ def _parse_call(
 def _parse_value(name: str, text: str, dtype: torch.dtype, *, must_be_tensor: bool) -> Any:
     tensor = _TENSOR.fullmatch(text)
     if tensor and (must_be_tensor or not text.isdigit()):
-        shape = [int(length) for length in tensor["shape"].rstrip("x").split("x")]
-        dtype = _dtype(tensor["dtype"]) if tensor["dtype"] else dtype
-        try:
-            values = torch.empty(shape, dtype=dtype, device="meta")
-        except (RuntimeError, TypeError):
-            raise ValueError(f"{name}: no tensor can be as large as {text}") from None
-        return values.mT if tensor["transposed"] and values.dim() > 1 else values
+        return _parse_tensor(name, tensor, dtype)
     if must_be_tensor and text != "None":
         raise ValueError(f"{name} must be a shape such as 32x128x64, but got {text!r}")
     if name.endswith("dtype") and text != "None":
@@ -121,6 +115,18 @@ def _parse_value(name: str, text: str, dtype: torch.dtype, *, must_be_tensor: bo
         return ast.literal_eval({"inf": "1e999", "true": "True", "false": "False"}.get(text, text))
     except (SyntaxError, ValueError):
         return text
+
+
+def _parse_tensor(name: str, text: re.Match[str], dtype: torch.dtype) -> Tensor:
+    shape = [int(length) for length in text["shape"].rstrip("x").split("x")]
+    is_nf4 = text["dtype"] == "nf4"
+    dtype = _dtype(text["dtype"]) if text["dtype"] and not is_nf4 else dtype
+    try:
+        values = torch.empty(shape, dtype=dtype, device="meta")
+    except (RuntimeError, TypeError):
+        raise ValueError(f"{name}: no tensor can be as large as {text[0]}") from None
+    values = values.mT if text["transposed"] and values.dim() > 1 else values
+    return quant.to_nf4(values) if is_nf4 else values
 
 
 def _dtype(name: str) -> torch.dtype:

@@ -82,11 +82,29 @@ def _gradient_of(cdist: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return gradient
 
 
+def _histogram(histc: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda x: histc(x, 2048, -4, 4).view(1, 1, -1)
+
+
+def _fake_quantize(x: Tensor) -> Tensor:
+    return torch_tiled.quant.fake_quantize(x, 1 / 16, 0, -32, 31)
+
+
+def _round_and_clamp(x: Tensor) -> Tensor:
+    return (x * 16).round().clamp(-32, 31) / 16
+
+
+def _through_nf4(x: Tensor) -> Tensor:
+    """Torch has no NF4, so on the CPU this is its own reference."""
+    return torch_tiled.quant.to_nf4(x.float()).dequantize()
+
+
 _BMM = torch_tiled.bmm, torch.bmm
 _SCORES = _with_transposed(torch_tiled.bmm), _with_transposed(torch.bmm)
 _CDIST = torch_tiled.cdist, torch.cdist
 _MANHATTAN = _with_p(torch_tiled.cdist, 1), _with_p(torch.cdist, 1)
 _CDIST_BACKWARD = _gradient_of(torch_tiled.cdist), _gradient_of(torch.cdist)
+_HISTC = _histogram(torch_tiled.histc), _histogram(torch.histc)
 _HALF = torch.float16
 
 SMALL_TRIAL = Trial("small", *_CDIST, [(2, 301, 19), (2, 203, 19)], 203)
@@ -102,6 +120,9 @@ TRIALS = [
     Trial("cdist, p=1", *_MANHATTAN, [(1, 8192, 128)] * 2, 8192),
     Trial("cdist, backward", *_CDIST_BACKWARD, [(1, 4096, 128)] * 2, 128, stock_survives=True),
     Trial("cdist, result over 2**32", *_CDIST, [(1, 21475, 8), (1, 200000, 8)], 200000, _HALF),
+    Trial("histc", *_HISTC, [(1, 1, 205_520_896)], 2048),
+    Trial("fake_quantize", _fake_quantize, _round_and_clamp, [(64, 1024, 1024)], 1024),
+    Trial("nf4, there and back", _through_nf4, _through_nf4, [(1, 14336, 4096)], 4096),
 ]
 
 
