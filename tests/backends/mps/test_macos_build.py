@@ -5,25 +5,29 @@ import shutil
 import pytest
 
 from tests.support.macos import cross_build, selectors
-from tests.support.toolchain import CACHE, ROOT, ToolError, run
+from tests.support.toolchain import ROOT, ToolError, run
 
 pytestmark = pytest.mark.toolchain
 
-OBJECTIVE_CXX = sorted((ROOT / "csrc" / "mps").glob("*.mm"))
-# One folder for every run, so that zig's cache knows the files.
-BUILD = CACHE / "macos-module"
+PRODUCTS = ROOT / "csrc" / "mps" / "products.mm"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """One for both builds of the module, so that the second compiles only what differs."""
+    return tmp_path_factory.mktemp("macos")
 
 
 @pytest.fixture
-def altered_headers(tmp_path):
-    def alter(framework, right, wrong):
-        include = shutil.copytree(cross_build.INCLUDE, tmp_path / "include")
-        header = include / framework / f"{framework}.h"
-        assert right in header.read_text()
-        header.write_text(header.read_text().replace(right, wrong))
-        return include
+def headers(folder):
+    """A copy of our declarations, which a test may alter."""
+    return shutil.copytree(cross_build.INCLUDE, folder / "include", dirs_exist_ok=True)
 
-    return alter
+
+def alter(headers, framework, right, wrong):
+    header = headers / framework / f"{framework}.h"
+    assert right in header.read_text()
+    header.write_text(header.read_text().replace(right, wrong))
 
 
 def unresolved(symbols):
@@ -31,9 +35,9 @@ def unresolved(symbols):
     return [name for name, library in symbols.items() if not library and "Py" not in name[:4]]
 
 
-def test_the_whole_module_compiles_and_links():
-    assert "failed to build" not in cross_build.configure(BUILD)
-    symbols = cross_build.imported_symbols(cross_build.build(BUILD))
+def test_the_whole_module_compiles_and_links(folder, headers):
+    assert "failed to build" not in cross_build.configure(folder, headers)
+    symbols = cross_build.imported_symbols(cross_build.build(folder))
     assert unresolved(symbols) == []
     assert symbols["_MTLCopyAllDevices"] == "Metal"
     assert symbols["_OBJC_CLASS_$_MPSNDArrayMatrixMultiplication"] == "MetalPerformanceShaders"
@@ -47,23 +51,23 @@ def test_a_planted_missing_symbol_is_found(tmp_path):
     assert unresolved(cross_build.imported_symbols(library)) == ["_nowhere"]
 
 
-def test_the_module_builds_without_objective_cxx_that_fails(altered_headers, tmp_path):
-    broken = altered_headers("Metal", "maxBufferLength", "renamedByApple")
-    assert "The Objective-C++ failed to build" in cross_build.configure(tmp_path / "build", broken)
-    rules = (tmp_path / "build" / "build.ninja").read_text()
-    assert ".mm.o" not in rules and "-framework Metal" not in rules
-    assert "TORCH_TILED_OBJCXX_FAILED" in rules and "descriptors.cpp.o" in rules
-    run("cmake", "--build", tmp_path / "build", "-t", "CMakeFiles/_C.dir/csrc/mps/bindings.cpp.o")
+def test_the_module_builds_without_objective_cxx_that_fails(folder, headers):
+    alter(headers, "Metal", "maxBufferLength", "renamedByApple")
+    assert "The Objective-C++ failed to build" in cross_build.configure(folder, headers)
+    symbols = cross_build.imported_symbols(cross_build.build(folder))
+    assert unresolved(symbols) == [] and "Metal" not in symbols.values()
+    assert "TORCH_TILED_OBJCXX_FAILED" in (folder / "build.ninja").read_text()
 
 
-@pytest.mark.parametrize("source", OBJECTIVE_CXX, ids=lambda path: path.name)
-def test_it_compiles_against_a_macos_14_sdk(source, tmp_path):
-    (tmp_path / "sdk.h").write_text(cross_build.sdk_version(14))
-    cross_build.compile_file(source, "-include", tmp_path / "sdk.h", output=tmp_path / "out.o")
+@pytest.mark.parametrize("sdk", [14, 26])
+def test_the_product_compiles_against_each_sdk(sdk, tmp_path):
+    """No other file depends on the SDK's version."""
+    (tmp_path / "sdk.h").write_text(cross_build.sdk_version(sdk))
+    cross_build.compile_file(PRODUCTS, "-include", tmp_path / "sdk.h", output=tmp_path / "out.o")
 
 
 def test_a_planted_missing_version_check_is_found(tmp_path):
-    text = (ROOT / "csrc" / "mps" / "products.mm").read_text()
+    text = PRODUCTS.read_text()
     planted = tmp_path / "planted.mm"
     planted.write_text(text.replace("@available(macOS 15.0, *)", "true"))
     with pytest.raises(ToolError, match=r"only available on macOS 15\.0"):
@@ -85,6 +89,7 @@ def test_declarations_match_published_metadata(sdk):
         ("MetalPerformanceShaders", "withDimension:", "andDimension:", "no selector transpose"),
     ],
 )
-def test_a_planted_wrong_declaration_is_found(altered_headers, framework, right, wrong, found):
-    (problem,) = selectors.disagreements(altered_headers(framework, right, wrong))
+def test_a_planted_wrong_declaration_is_found(headers, framework, right, wrong, found):
+    alter(headers, framework, right, wrong)
+    (problem,) = selectors.disagreements(headers)
     assert found in problem

@@ -50,7 +50,7 @@ def compile_file(source, *flags, output):
     run(*ZIG, "c++", *TARGET, *options, "-c", source, "-o", output)
 
 
-def configure(folder, include=INCLUDE):
+def configure(folder, include):
     """Runs the project's own CMake for macOS, and returns what it printed."""
     options = {
         "CMAKE_SYSTEM_NAME": "Darwin",
@@ -59,19 +59,19 @@ def configure(folder, include=INCLUDE):
         "CMAKE_CXX_COMPILER": _tools() / "c++",
         "CMAKE_CXX_COMPILER_LAUNCHER": "",
         "CMAKE_CXX_FLAGS": shlex.join([*WARNINGS, f"-I{include}"]),
-        "CMAKE_CXX_FLAGS_RELEASE": "-O1 -g0 -DNDEBUG",
+        "CMAKE_CXX_FLAGS_RELEASE": "-O0 -g0 -DNDEBUG",
         "CMAKE_INSTALL_NAME_TOOL": "true",
         "CMAKE_LINK_DEPENDS_USE_LINKER": "OFF",
         "Python_EXECUTABLE": sys.executable,
         "pybind11_DIR": run(sys.executable, "-m", "pybind11", "--cmakedir").strip(),
     }
     defines = [f"-D{name}={value}" for name, value in options.items()]
-    command = ["cmake", "--fresh", "-G", "Ninja", "-S", ROOT, "-B", folder, *defines]
+    command = ["cmake", "-G", "Ninja", "-S", ROOT, "-B", folder, *defines]
     return run(*command, with_stderr=True)
 
 
 def build(folder):
-    """The module of a configured folder. zig remembers files that it has compiled before."""
+    """The module of a configured folder."""
     run("cmake", "--build", folder)
     (module,) = folder.glob("_C*.so")
     return module
