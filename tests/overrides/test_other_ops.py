@@ -99,6 +99,8 @@ CALLS = {
     "amin": ("min", lambda x: x.amin(1, keepdim=True), [(3, 300)]),
     "max": ("max", lambda x: x.max(0).values, [(300, 3)]),
     "min": ("min", lambda x: x.min(-1, keepdim=True).values, [(70, 5)]),
+    "norm": ("norm", lambda x: x.norm(dim=-1), [(2, 3, 300)]),
+    "whole norm": ("norm", lambda x: torch.linalg.vector_norm(x), [(30, 30)]),
     "nearest": ("upsample", resize(scale_factor=2), [(2, 5, 4, 4)]),
     "nearest-exact": ("upsample", resize(scale_factor=2.5, mode="nearest-exact"), [(2, 5, 20)]),
     "bilinear": ("upsample", resize(size=7, mode="bilinear", align_corners=True), [(2, 5, 4, 4)]),
