@@ -148,6 +148,8 @@ def assert_matches(call, shapes, device, limit=LIMIT):
 def test_call_needs_its_override(name, mps):
     needs, call, shapes = CALLS[name]
     _, tensors = leaves(shapes, mps)
+    # Before torch 2.13 a group norm is made of a batch norm.
+    needs = [needs, "batch_norm"] if needs == "group_norm" else needs
     with simulated_mps.tiny(LIMIT), unpatched(needs), pytest.raises(simulated_mps.Violation):
         call(*tensors)
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.portable.copies import copy
+from torch_tiled.backends.portable import copies as portable
 from torch_tiled.ops import checks
 from torch_tiled.overrides import results
 from torch_tiled.overrides.registry import override
@@ -31,7 +31,7 @@ def clone(
     form = memory_format or torch.preserve_format
     model = torch.empty_like(layout.on_meta(tensor), memory_format=form)
     result = results.laid_out_as(op, model, tensor.device)
-    run(op, copy(tensor, result))
+    run(op, portable.copy(tensor, result))
     return result
 
 
@@ -48,8 +48,7 @@ def _zero_is_safe(tensor: Tensor) -> bool:
 
 @override("zero", "zero_", is_safe=_zero_is_safe, devices=[] if _TORCH_SPLITS_FILLS else ["mps"])
 def zero(tensor: Tensor, op: str = "zero") -> Tensor:
-    target = layout.unexpanded(tensor)
-    run(op, copy(target.new_zeros(()).expand(target.shape), target))
+    run(op, portable.zero(tensor))
     return tensor
 
 
@@ -75,6 +74,6 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0, out: Tensor | None = None) -> 
         results.out_or_new("cat", out, model.shape, dtype, tensors)
     start = 0
     for part in parts.values():
-        run("cat", copy(part, out.narrow(dim, start, part.shape[dim])))
+        run("cat", portable.copy(part, out.narrow(dim, start, part.shape[dim])))
         start += part.shape[dim]
     return out

@@ -50,6 +50,8 @@ def load():
     torch.backends.mps.is_available.cache_clear()
     if not torch.backends.mps.is_available():
         raise RuntimeError("simulated_mps.load() must come before torch is first asked about MPS")
+    if hasattr(torch.backends.mps, "_init"):  # Before 2.13, group norm is written in Python.
+        torch.backends.mps._init()
     return True
 
 

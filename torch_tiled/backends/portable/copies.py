@@ -1,4 +1,4 @@
-"""A copy between any two layouts and dtypes."""
+"""A copy between any two layouts and dtypes, and a fill with zeros."""
 
 from torch import Tensor
 
@@ -17,5 +17,19 @@ def copy(source: Tensor, out: Tensor) -> Job:
         axes=axes,
         operands=[read, written],
         kernel=lambda tile: tile.write(written).copy_(tile.read(read)),
+        cost=100,
+    )
+
+
+def zero(out: Tensor) -> Job:
+    values = layout.as_bag(out)
+    axes = axes_of("dim", values.shape)
+    written = Output(values, axes)
+    return Job(
+        route="portable",
+        device=device_of(out),
+        axes=axes,
+        operands=[written],
+        kernel=lambda tile: tile.write(written).zero_(),
         cost=100,
     )
