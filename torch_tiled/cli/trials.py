@@ -82,6 +82,18 @@ def _gradient_of(cdist: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return gradient
 
 
+def _nearest(queries: Tensor, points: Tensor) -> Tensor:
+    return torch_tiled.knn(queries, points, 10)[0]
+
+
+def _least_distances(queries: Tensor, points: Tensor) -> Tensor:
+    return torch.cdist(queries, points).topk(10, largest=False).values
+
+
+def _top_percentile(quantile: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda x: quantile(x, 0.99, dim=-1, keepdim=True)
+
+
 def _histogram(histc: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda x: histc(x, 2048, -4, 4).view(1, 1, -1)
 
@@ -105,6 +117,7 @@ _CDIST = torch_tiled.cdist, torch.cdist
 _MANHATTAN = _with_p(torch_tiled.cdist, 1), _with_p(torch.cdist, 1)
 _CDIST_BACKWARD = _gradient_of(torch_tiled.cdist), _gradient_of(torch.cdist)
 _HISTC = _histogram(torch_tiled.histc), _histogram(torch.histc)
+_QUANTILE = _top_percentile(torch_tiled.quantile), _top_percentile(torch.quantile)
 _HALF = torch.float16
 
 SMALL_TRIAL = Trial("small", *_CDIST, [(2, 301, 19), (2, 203, 19)], 203)
@@ -120,6 +133,8 @@ TRIALS = [
     Trial("cdist, p=1", *_MANHATTAN, [(1, 8192, 128)] * 2, 8192),
     Trial("cdist, backward", *_CDIST_BACKWARD, [(1, 4096, 128)] * 2, 128, stock_survives=True),
     Trial("cdist, result over 2**32", *_CDIST, [(1, 21475, 8), (1, 200000, 8)], 200000, _HALF),
+    Trial("knn", _nearest, _least_distances, [(1, 10000, 64), (1, 200000, 64)], 10),
+    Trial("quantile", *_QUANTILE, [(1, 8, 2**24)], 1),
     Trial("histc", *_HISTC, [(1, 1, 205_520_896)], 2048),
     Trial("fake_quantize", _fake_quantize, _round_and_clamp, [(64, 1024, 1024)], 1024),
     Trial("nf4, there and back", _through_nf4, _through_nf4, [(1, 14336, 4096)], 4096),

@@ -49,7 +49,10 @@ def sample_reading(op: str, job: Job) -> Iterator[Sample]:
 
     The two differ if the job cannot reach that far. The outputs themselves are not written.
     """
-    window = {a: (a.extent - n, a.extent) for a, n in _lengths(job.reduced, _END_LENGTH).items()}
+    # A tile that the planner might have cut, since kernels may rely on its order.
+    axes = job.axes[: 1 + max(map(job.axes.index, job.reduced), default=len(job.axes))]
+    lengths = _lengths(axes, 1, _END_LENGTH)
+    window = {axis: (axis.extent - length, axis.extent) for axis, length in lengths.items()}
     outputs = [each for each in job.operands if isinstance(each, Output)]
     results = []
     for copies_inputs in (False, True):
@@ -76,7 +79,7 @@ def _outputs_by_axes(job: Job) -> dict[tuple[Axis, ...], list[Output]]:
 
 
 def _windows(job: Job, axes: tuple[Axis, ...]) -> list[Box]:
-    lengths = _lengths(axes, _WINDOW_COLUMNS)
+    lengths = _lengths(axes, _WINDOW_ROWS, _WINDOW_COLUMNS)
     work = math.prod([lengths.get(axis, axis.extent) for axis in job.axes]) * job.cost
     share = math.prod([length / axis.extent for axis, length in lengths.items()])
     if work > _QUICK_WINDOW_WORK and share > _MOST_WINDOW_SHARE:
@@ -89,8 +92,8 @@ def _windows(job: Job, axes: tuple[Axis, ...]) -> list[Box]:
     return windows
 
 
-def _lengths(axes: Sequence[Axis], last: int) -> dict[Axis, int]:
-    wishes = zip(axes, [*[_WINDOW_ROWS] * len(axes), last][1:], strict=True)
+def _lengths(axes: Sequence[Axis], leading: int, last: int) -> dict[Axis, int]:
+    wishes = zip(axes, [*[leading] * len(axes), last][1:], strict=True)
     return {axis: min(max(wish, axis.least), axis.extent) for axis, wish in wishes}
 
 
