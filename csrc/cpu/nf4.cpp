@@ -1,5 +1,5 @@
 // To and from NF4, with the same bits as backends/portable/nf4.py.
-#include "cpu/nf4.h"
+#include "cpu/nf4_lookup.h"
 
 namespace torch_tiled::cpu::TORCH_TILED_LEVEL {
 namespace {
@@ -49,31 +49,70 @@ struct Midpoints {
   float values[kCount] = {};
 };
 
-// How many midpoints lie below each lane.
-TORCH_TILED_INLINE UInts nearest_level(Floats x, const Midpoints<kLevels>& midpoints) {
-  UInts code{};
-  if constexpr (kLanes == kLevels) {  // A lookup is one instruction, so bisect.
-    const Table table(midpoints.values);
-#pragma GCC unroll 4
-    for (uint32_t step = kLevels / 2; step > 0; step /= 2) {
-      code = x > table[code + (step - 1)] ? code + step : code;
+// Counts how many of the midpoints between the levels lie below each lane.
+class NearestLevel {
+ public:
+  explicit NearestLevel(const float* levels) {
+    const Midpoints<kLevels> midpoints(levels);
+    for (int round = 0; round < kRounds; ++round) {
+      const int step = kLevels / 2 >> round;
+      for (int i = 0; i < kLevels; ++i) {
+        pivots_[round][i] = midpoints.values[(i % (1 << round) * 2 + 1) * step - 1];
+      }
     }
-  } else {
-#pragma GCC unroll 15
-    for (int i = 0; i + 1 < kLevels; ++i) code -= bit_cast<UInts>(x > midpoints.values[i]);
   }
-  return code;
-}
+
+  TORCH_TILED_INLINE UInts operator()(Floats x) const {
+    Ints code{};
+#pragma GCC unroll 4
+    for (int round = 0; round < kRounds; ++round) {
+#if defined(TORCH_TILED_AVX512) || defined(TORCH_TILED_AVX2)
+      code = code + code - (x > pivot(round, code));
+#else  // With no lookup of floats, it is faster to compare with them all.
+#pragma GCC unroll 8
+      for (int i = 0; i < 1 << round; ++i) code -= x > pivots_[round][i];
+#endif
+    }
+    return bit_cast<UInts>(code);
+  }
+
+ private:
+  static constexpr int kRounds = 4;
+
+#if defined(TORCH_TILED_AVX512) || defined(TORCH_TILED_AVX2)
+  TORCH_TILED_INLINE Floats pivot(int round, Ints code) const {
+    const Floats pivots = load(pivots_[round]);
+    if (round == 0) return pivots;
+#if defined(TORCH_TILED_AVX512)
+    return _mm512_permutexvar_ps(bit_cast<__m512i>(code), pivots);
+#else
+    const auto index = bit_cast<__m256i>(code);
+    return round < 3 ? _mm256_permutevar_ps(pivots, index)
+                     : _mm256_permutevar8x32_ps(pivots, index);
+#endif
+  }
+#endif
+
+  float pivots_[kRounds][kLevels];  // Those of each round of a bisection, repeated.
+};
 
 TORCH_TILED_INLINE auto pack_pairs(UInts codes) {
   const auto pairs = bit_cast<Vector<uint64_t>>(codes);
-  return convert<Vector<uint8_t, kLanes / 2>>(pairs << 4 | pairs >> 32);
+  const Vector<uint64_t> bytes = pairs << 4 | pairs >> 32;
+#if defined(TORCH_TILED_AVX2)  // GCC would convert lane by lane.
+  const auto words = bit_cast<__m256i>(bytes);
+  const __m128i low = _mm256_castsi256_si128(words), high = _mm256_extracti128_si256(words, 1);
+  const __m128i order = _mm_cvtsi32_si128(0x09010800);
+  return _mm_cvtsi128_si32(_mm_shuffle_epi8(_mm_or_si128(low, _mm_slli_epi64(high, 8)), order));
+#else
+  return convert<Vector<uint8_t, kLanes / 2>>(bytes);
+#endif
 }
 
 template <typename T>
 void encode_blocks(const T* values, int64_t count, int64_t block_size, const float* levels,
                    uint8_t* codes, float* scales) {
-  const Midpoints<kLevels> midpoints(levels);
+  const NearestLevel nearest_level(levels);
   const int64_t blocks = count / block_size;
   // Two loops, so that no block waits for its own reduction and division.
   for (int64_t block = 0; block < blocks; ++block) {
@@ -82,8 +121,7 @@ void encode_blocks(const T* values, int64_t count, int64_t block_size, const flo
   for (int64_t block = 0; block < blocks; ++block) {
     const float reciprocal = 1 / max(scales[block], kSmallestDivisor);
     for (int64_t i = block * block_size; i < (block + 1) * block_size; i += kLanes) {
-      store_bits(codes + i / 2,
-                 pack_pairs(nearest_level(load(values + i) * reciprocal, midpoints)));
+      store_bits(codes + i / 2, pack_pairs(nearest_level(load(values + i) * reciprocal)));
     }
   }
   const int64_t done = blocks * block_size;
@@ -92,7 +130,7 @@ void encode_blocks(const T* values, int64_t count, int64_t block_size, const flo
   scales[blocks] = largest_magnitude(values + done, count - done);
   for (int64_t i = done; i < count; i += kLanes) {
     const Floats x = load_some(values + i, count - i) / max(scales[blocks], kSmallestDivisor);
-    const auto bytes = pack_pairs(nearest_level(x, midpoints));
+    const auto bytes = pack_pairs(nearest_level(x));
     __builtin_memcpy(codes + i / 2, &bytes, min<int64_t>(kLanes / 2, divide_up(count - i, 2)));
   }
 }
@@ -127,15 +165,14 @@ void nf4_encode_scales(const TensorView& scales, const TensorView& offset, const
     const float largest = largest_magnitude(centred, length);
     const float reciprocal = 1 / max(largest, kSmallestDivisor);
     group_scales.data<float>()[start / kGroupSize] = largest;
-    for (int64_t i = 0; i < length; ++i) {
-      const float x = centred[i] * reciprocal;
-      int code = 0;
-#pragma GCC unroll 8
-      for (int step = kScaleLevels / 2; step > 0; step /= 2) {
-        code += step * (x > midpoints.values[code + step - 1]);
+    // All bisect together, so that no step waits for the one before it.
+    int32_t codes[kGroupSize] = {};
+    for (int step = kScaleLevels / 2; step > 0; step /= 2) {
+      for (int64_t i = 0; i < length; ++i) {
+        codes[i] += step & -(centred[i] * reciprocal > midpoints.values[codes[i] + step - 1]);
       }
-      scale_codes.data<uint8_t>()[start + i] = static_cast<uint8_t>(code);
     }
+    for (int64_t i = 0; i < length; ++i) scale_codes.data<uint8_t>()[start + i] = uint8_t(codes[i]);
   };
   parallel_ranges(count, 16 * kGroupSize, [&](int64_t begin, int64_t end) {
     for (int64_t start = begin; start < end; start += kGroupSize) {
@@ -144,32 +181,20 @@ void nf4_encode_scales(const TensorView& scales, const TensorView& offset, const
   });
 }
 
-// One code in the low bits of each lane.
-TORCH_TILED_INLINE UInts unpack(const uint8_t* bytes) {
-  UInts words =
-      splat<uint32_t>(load_bits<std::conditional_t<kLanes == 4, uint16_t, uint32_t>>(bytes));
-  if constexpr (kLanes == 16) {
-    words = lane_numbers() < 8 ? words : splat(load_bits<uint32_t>(bytes + 4));
-  }
-  return words >> bit_cast<UInts>(nibble_shift(lane_numbers()));
-}
-
 template <typename T>
-void decode_range(const Window weight, int64_t at, int64_t end, T* out) {
+void decode_range(const Window weight, const BlockDecoder<T> decoder, int64_t at, int64_t end,
+                  T* out) {
   const auto decode_one = [&] {
     const int code = *weight.codes_at(at) >> (at % 2 ? 0 : 4) & 15;
     *out++ = narrow<T>(weight.levels[code] * weight.scale_of(at >> weight.shift));
     ++at;
   };
   while (at < end && at % kSmallestBlock) decode_one();
-  const Table table(weight.levels);
   const uint8_t* codes = weight.codes_at(at);
-  for (; at + kSmallestBlock <= end; at += kSmallestBlock) {
-    const float scale = weight.scale_of(at >> weight.shift);
-#pragma GCC unroll 8
-    for (int i = 0; i < kSmallestBlock; i += kLanes, codes += kLanes / 2, out += kLanes) {
-      store(out, table[unpack(codes)] * scale);
-    }
+  for (const int64_t stop = end - end % kSmallestBlock; at < stop;) {
+    const int64_t block = at >> weight.shift, count = min((block + 1) << weight.shift, stop) - at;
+    decoder.decode(codes, weight.scale_of(block), count, out);
+    at += count, out += count, codes += count >> 1;
   }
   while (at < end) decode_one();
 }
@@ -182,8 +207,9 @@ void nf4_decode(const TensorView& codes, const TensorView& scales, const TensorV
   // Threads that fault in the same huge page would wait for each other.
   const int64_t share = round_up(divide_up(out.numel(), 2 * thread_count()), kElementsPerTask);
   visit_float(out.dtype, [&]<typename T>(T) {
+    const BlockDecoder<T> decoder(weight.levels);
     parallel_ranges(out.numel(), max(share, kElementsPerTask), [&](int64_t begin, int64_t end) {
-      decode_range(weight, first + begin, first + end, out.data<T>() + begin);
+      decode_range(weight, decoder, first + begin, first + end, out.data<T>() + begin);
     });
   });
 }
@@ -198,10 +224,11 @@ void nf4_decode_panel(const TensorView& codes, const TensorView& scales,
   require(column >= 0 && width > 0 && column + width <= inner, "the panel lies outside the weight");
   const Window weight(codes, scales, group_scales, offset, levels, block_size, first, rows * inner);
   visit_float(out.dtype, [&]<typename T>(T) {
+    const BlockDecoder<T> decoder(weight.levels);
     parallel_ranges(rows, divide_up(kElementsPerTask, width), [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) {
         const int64_t start = first + row * inner + column;
-        decode_range(weight, start, start + width, out.data<T>() + row * width);
+        decode_range(weight, decoder, start, start + width, out.data<T>() + row * width);
       }
     });
   });

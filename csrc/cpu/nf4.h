@@ -27,44 +27,6 @@ inline const float* levels_of(const TensorView& levels) {
   return levels.data<float>();
 }
 
-// Sixteen floats, looked up by the low four bits of each lane.
-class Table {
- public:
-  explicit Table(const float* values) {
-    for (int part = 0; part < kParts; ++part) parts_[part] = load(values + part * kLanes);
-  }
-
-  TORCH_TILED_INLINE Floats operator[](UInts index) const {
-#if defined(TORCH_TILED_AVX512)
-    return _mm512_permutexvar_ps(bit_cast<__m512i>(index), parts_[0]);
-#elif defined(TORCH_TILED_AVX2)
-    const auto lanes = bit_cast<__m256i>(index);
-    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(parts_[0], lanes),
-                            _mm256_permutevar8x32_ps(parts_[1], lanes),
-                            bit_cast<Floats>(index << 28));
-#elif defined(TORCH_TILED_NEON)
-    const UInts bytes = (index & 15u) * 0x04040404u + 0x03020100u;
-    return bit_cast<Floats>(
-        vqtbl4q_u8(load_bits<uint8x16x4_t>(parts_), bit_cast<uint8x16_t>(bytes)));
-#else
-    const auto at = [&](int lane) {
-      return load_bits<float>(reinterpret_cast<const char*>(parts_) + (index[lane] & 15u) * 4);
-    };
-    return Floats{at(0), at(1), at(2), at(3)};
-#endif
-  }
-
- private:
-  static constexpr int kParts = kLevels / kLanes;
-  Floats parts_[kParts];
-};
-
-// Where the code of an element lies in a little-endian word of eight: the first nibble is high.
-template <typename Index>
-constexpr Index nibble_shift(Index element) {
-  return ((element & 7) ^ 1) * 4;
-}
-
 // The stored form of elements [first, first + count). Each tensor starts with the entry that covers
 // `first`, and the methods take positions in the whole weight.
 class Window {

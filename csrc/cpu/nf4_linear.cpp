@@ -1,16 +1,13 @@
 // x @ weight.T + bias for a few rows of x, straight from the packed weight.
 //
-// A vector of packed bytes holds eight codes in each lane, and a shift brings one of them down. So
-// the weight is never put in order: x is, once, to match it.
-#include "cpu/nf4.h"
+// The weight's values are used in whatever order their lookup gives. x is put in that order, once.
+#include "cpu/nf4_lookup.h"
 
 namespace torch_tiled::cpu::TORCH_TILED_LEVEL {
 namespace {
 
 using namespace nf4;
 
-constexpr int kCodesPerLane = 8;
-constexpr int kChunk = kCodesPerLane * kLanes;   // The elements in one vector of bytes.
 constexpr int kFeatures = kVectorRegisters / 8;  // Rows of the weight in registers at once.
 constexpr int kMostRows = 4;                     // And of x.
 constexpr int64_t kWeightsPerTask = 1 << 18;
@@ -43,7 +40,7 @@ void reorder_row(const T* x, int64_t stride, int64_t inner, float* out) {
       store(chunk + i, at < inner ? load_some(x + at * stride, inner - at, stride) : Floats{});
     }
     for (int code = 0; code < kCodesPerLane; ++code) {
-      for (int lane = 0; lane < kLanes; ++lane) *out++ = chunk[lane * kCodesPerLane + code];
+      for (int lane = 0; lane < kLanes; ++lane) *out++ = chunk[Lookup<T>::element(code, lane)];
     }
   }
 }
@@ -52,76 +49,59 @@ void reorder_row(const T* x, int64_t stride, int64_t inner, float* out) {
 struct Panel {
   const uint8_t* codes[kFeatures];
   const float* scales[kFeatures];
-  const float* levels;
   int64_t inner;
   int shift;
 
   // The scale of each lane's codes, in the chunk that starts at `column`.
   TORCH_TILED_INLINE Floats scales_at(int feature, int64_t column) const {
     const float* const first = scales[feature] + (column >> shift);
-    if constexpr (kChunk == kSmallestBlock) return splat(*first);
-    const Ints blocks = lane_numbers() * kCodesPerLane >> shift;
-    if constexpr (kLanes == kLevels) return Table(first)[bit_cast<UInts>(blocks)];
-    return blocks == 0 ? splat(first[0]) : splat(first[1]);
+#if defined(TORCH_TILED_AVX512)
+    return Table(first)[bit_cast<UInts>(lane_numbers() * kCodesPerLane >> shift)];
+#elif defined(TORCH_TILED_AVX2)
+    const float* const second = first + (kSmallestBlock >> shift);
+    return _mm256_blend_ps(splat(*first), splat(*second), 0xf0);
+#else
+    return splat(*first);
+#endif
   }
 };
 
-template <int kRows>
-TORCH_TILED_INLINE void add_chunk(const Panel& panel, const Table& table, int64_t column,
-                                  const UInts (&words)[kFeatures], const float* x, int64_t x_stride,
-                                  Floats (&sums)[kRows][kFeatures]) {
-  // One row is cheaper scaled after its sum, and several are cheaper with the weight scaled.
-  Floats scales[kFeatures], unscaled[kFeatures] = {};
-#pragma GCC unroll 4
-  for (int feature = 0; feature < kFeatures; ++feature) {
-    scales[feature] = panel.scales_at(feature, column);
-  }
-#pragma GCC unroll 8
-  for (int code = 0; code < kCodesPerLane; ++code) {
-    const float* const inputs = x + column + code * kLanes;
-#pragma GCC unroll 4
-    for (int feature = 0; feature < kFeatures; ++feature) {
-      const Floats levels = table[words[feature] >> nibble_shift(code)];
-      if constexpr (kRows == 1) {
-        unscaled[feature] = fma(levels, load(inputs), unscaled[feature]);
-      } else {
-        const Floats weights = levels * scales[feature];
-#pragma GCC unroll 4
-        for (int row = 0; row < kRows; ++row) {
-          sums[row][feature] = fma(weights, load(inputs + row * x_stride), sums[row][feature]);
-        }
-      }
-    }
-  }
-  if constexpr (kRows == 1) {
-#pragma GCC unroll 4
-    for (int feature = 0; feature < kFeatures; ++feature) {
-      sums[0][feature] = fma(unscaled[feature], scales[feature], sums[0][feature]);
-    }
-  }
-}
-
-template <int kRows>
-void multiply(const Panel& panel, const float* x, int64_t x_stride, float (*out)[kFeatures]) {
-  const Table table(panel.levels);
+template <typename T, int kRows>
+void multiply(const Panel& panel, const Lookup<T>& shared_lookup, const float* x, int64_t x_stride,
+              float (*out)[kFeatures]) {
+  const Lookup<T> lookup = shared_lookup;  // A copy can stay in registers.
   Floats sums[kRows][kFeatures] = {};
+  const auto add_chunk = [&](int feature, int64_t column,
+                             UInts words) __attribute__((always_inline)) {
+    // Scaling each row's sum takes fewer multiplications than scaling the weights.
+    Floats unscaled[kRows];
+    lookup.each(words, [&](int i, Floats levels) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+      for (int row = 0; row < kRows; ++row) {
+        const Floats inputs = load(x + row * x_stride + column + i * kLanes);
+        unscaled[row] = i ? fma(levels, inputs, unscaled[row]) : levels * inputs;
+      }
+    });
+    const Floats scales = panel.scales_at(feature, column);
+#pragma GCC unroll 4
+    for (int row = 0; row < kRows; ++row) {
+      sums[row][feature] = fma(unscaled[row], scales, sums[row][feature]);
+    }
+  };
   int64_t column = 0;
   for (; column + kChunk <= panel.inner; column += kChunk) {
-    UInts words[kFeatures];
 #pragma GCC unroll 4
     for (int feature = 0; feature < kFeatures; ++feature) {
-      words[feature] = load_bits<UInts>(panel.codes[feature] + column / 2);
+      add_chunk(feature, column, load_bits<UInts>(panel.codes[feature] + (column >> 1)));
     }
-    add_chunk(panel, table, column, words, x, x_stride, sums);
   }
   if (column < panel.inner) {
-    UInts words[kFeatures];
 #pragma GCC unroll 4
     for (int feature = 0; feature < kFeatures; ++feature) {
       const auto* rest = reinterpret_cast<const float*>(panel.codes[feature] + column / 2);
-      words[feature] = bit_cast<UInts>(load_some(rest, (panel.inner - column) / kCodesPerLane));
+      add_chunk(feature, column,
+                bit_cast<UInts>(load_some(rest, (panel.inner - column) / kCodesPerLane)));
     }
-    add_chunk(panel, table, column, words, x, x_stride, sums);
   }
 #pragma GCC unroll 16
   for (int i = 0; i < kRows * kFeatures; ++i) {
@@ -150,7 +130,7 @@ void nf4_linear(const TensorView& codes, const TensorView& scales, const TensorV
   const auto panel_at = [&](int64_t feature, int64_t count, float* own_scales) {
     const int64_t start = first + feature * inner;
     weight.copy_scales(start >> weight.shift, count * blocks, own_scales);
-    Panel panel{{}, {}, weight.levels, inner, weight.shift};
+    Panel panel{{}, {}, inner, weight.shift};
     for (int64_t i = 0; i < kFeatures; ++i) {
       panel.codes[i] = weight.codes_at(start + min(i, count - 1) * inner);
       panel.scales[i] = own_scales + min(i, count - 1) * blocks;
@@ -163,14 +143,19 @@ void nf4_linear(const TensorView& codes, const TensorView& scales, const TensorV
       reorder_row(x.data<T>() + row * x.strides[0], x.strides[1], inner,
                   buffers.x + row * buffers.x_stride);
     }
+    // float16 shares float32's kernels.
+    using Precision = std::conditional_t<std::is_same_v<T, BFloat16>, T, float>;
+    const Lookup<Precision> lookup(weight.levels);
     const auto fill_columns = [&](int64_t feature, int64_t count, float* own_scales) {
-      constexpr decltype(&multiply<1>) kByRows[] = {multiply<1>, multiply<2>, multiply<3>,
-                                                    multiply<4>};
+      constexpr decltype(&multiply<Precision, 1>) kByRows[] = {
+          multiply<Precision, 1>, multiply<Precision, 2>, multiply<Precision, 3>,
+          multiply<Precision, 4>};
       const Panel panel = panel_at(feature, count, own_scales);
       for (int64_t top = 0; top < rows; top += kMostRows) {
         const int64_t height = min<int64_t>(kMostRows, rows - top);
         float sums[kMostRows][kFeatures];
-        kByRows[height - 1](panel, buffers.x + top * buffers.x_stride, buffers.x_stride, sums);
+        kByRows[height - 1](panel, lookup, buffers.x + top * buffers.x_stride, buffers.x_stride,
+                            sums);
         for (int64_t i = 0; i < count; ++i) {
           const float added =
               bias.defined() ? widen(bias.data<T>()[(feature + i) * bias.strides[0]]) : 0;
