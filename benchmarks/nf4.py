@@ -74,27 +74,29 @@ def cases(options: Options) -> Iterator[Case]:
         bytes=2.5 * count,
     )
 
-    def layer_and_input(rows: int) -> tuple[nn.Module, Tensor]:
-        layer = nn.Linear(SIDE, features, device=options.device, dtype=torch.bfloat16)
-        x = torch.randn(rows, SIDE, device=options.device, dtype=torch.bfloat16)
+    def layer_and_input(dtype: torch.dtype, rows: int) -> tuple[nn.Module, Tensor]:
+        layer = nn.Linear(SIDE, features, device=options.device, dtype=dtype)
+        x = torch.randn(rows, SIDE, device=options.device, dtype=dtype)
         return quant.linears_to_nf4(layer).requires_grad_(False), x
 
-    repacked = bitsandbytes(_call, prepare=_as_linear_4bit)
-    for rows, floor in {1: 2, 8: None, 512: 1 / 1.3}.items():
-        yield Case(
-            f"NF4Linear {shape}, {rows} row" + "s" * (rows > 1),
-            partial(layer_and_input, rows),
-            _call,
-            [Peer("dense", _call, floor=floor, prepare=_as_dense), repacked],
-            check=_near(0.01),
-            flops=2 * rows * count,
-        )
+    for name, dtype in {"bfloat16": torch.bfloat16, "float32": torch.float32}.items():
+        for rows, floor in {1: 2, 8: None, 512: 1 / 1.3}.items():
+            dense = Peer("dense", _call, floor=floor, prepare=_as_dense)
+            theirs = [bitsandbytes(_call, prepare=_as_linear_4bit)]
+            yield Case(
+                f"NF4Linear {name} {features}x{SIDE}, {rows} row" + "s" * (rows > 1),
+                partial(layer_and_input, dtype, rows),
+                _call,
+                [dense, *theirs * (rows == 1 or options.full)],
+                check=_near(0.01),
+                flops=2 * rows * count,
+            )
     yield Case(
-        f"NF4Linear {shape}, 512 rows, forward and backward",
-        partial(layer_and_input, 512),
+        f"NF4Linear float32 {features}x{SIDE}, forward and backward of 512",
+        partial(layer_and_input, torch.float32, 512),
         _input_gradient,
         [Peer("dense", _input_gradient, prepare=_as_dense)],
-        check=_near(0.01),
+        check=_near(1e-5),
         flops=4 * 512 * count,
     )
 
@@ -115,7 +117,7 @@ def _as_dense(layer: quant.NF4Linear, x: Tensor) -> tuple[nn.Module, Tensor]:
 
 
 def _as_linear_4bit(layer: quant.NF4Linear, x: Tensor) -> tuple[nn.Module, Tensor]:
-    """In eval mode it repacks its weight for its fastest CPU kernel, on the first call."""
+    """In eval mode, on a CPU with AVX-512 BF16, its first call repacks it for a faster kernel."""
     from bitsandbytes.nn import LinearNF4, Params4bit
 
     theirs = LinearNF4(layer.in_features, layer.out_features, compute_dtype=x.dtype, device="meta")

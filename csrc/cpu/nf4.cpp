@@ -13,11 +13,17 @@ constexpr int kExponents = 256;
 // Compared as integers, so that NaN wins over infinity, and infinity over every number.
 template <typename T>
 TORCH_TILED_INLINE float largest_magnitude(const T* values, int64_t count) {
-  Ints largest{};
-  for (int64_t i = 0; i < count; i += kLanes) {
-    largest = max(largest, bit_cast<Ints>(abs(load_some(values + i, count - i))));
+  using Bits = std::conditional_t<sizeof(T) == 2, int16_t, int32_t>;
+  constexpr int kCount = kLanesOf<Bits>;
+  constexpr Bits kMagnitude = sizeof(T) == 2 ? INT16_MAX : INT32_MAX;
+  Vector<Bits> lanes{};
+  int64_t i = 0;
+  for (; i + kCount <= count; i += kCount) {
+    lanes = max<Vector<Bits>>(lanes, load_bits<Vector<Bits>>(values + i) & kMagnitude);
   }
-  return bit_cast<float>(int32_t{max_lanes(largest)});
+  Bits largest = max_lanes(lanes);
+  for (; i < count; ++i) largest = max<Bits>(largest, load_bits<Bits>(values + i) & kMagnitude);
+  return widen(bit_cast<T>(largest));
 }
 
 // Adds the significand of each block's largest magnitude to the entry of `sums` for its exponent.
@@ -62,18 +68,22 @@ class NearestLevel {
     }
   }
 
-  TORCH_TILED_INLINE UInts operator()(Floats x) const {
-    Ints code{};
+  // Several vectors advance together, since each round waits for the one before it.
+  template <int kCount>
+  TORCH_TILED_INLINE void operator()(const Floats (&x)[kCount], Ints (&codes)[kCount]) const {
 #pragma GCC unroll 4
     for (int round = 0; round < kRounds; ++round) {
+#pragma GCC unroll 8
+      for (int n = 0; n < kCount; ++n) {
+        if (round == 0) codes[n] = Ints{};
 #if defined(TORCH_TILED_AVX512) || defined(TORCH_TILED_AVX2)
-      code = code + code - (x > pivot(round, code));
+        codes[n] += codes[n] - (x[n] > pivot(round, codes[n]));
 #else  // With no lookup of floats, it is faster to compare with them all.
 #pragma GCC unroll 8
-      for (int i = 0; i < 1 << round; ++i) code -= x > pivots_[round][i];
+        for (int i = 0; i < 1 << round; ++i) codes[n] -= x[n] > pivots_[round][i];
 #endif
+      }
     }
-    return bit_cast<UInts>(code);
   }
 
  private:
@@ -96,17 +106,38 @@ class NearestLevel {
   float pivots_[kRounds][kLevels];  // Those of each round of a bisection, repeated.
 };
 
-TORCH_TILED_INLINE auto pack_pairs(UInts codes) {
-  const auto pairs = bit_cast<Vector<uint64_t>>(codes);
-  const Vector<uint64_t> bytes = pairs << 4 | pairs >> 32;
+constexpr int kVectorsAtOnce = kSmallestBlock / kLanes;
+
+// The 16 bytes of 32 codes.
+TORCH_TILED_INLINE void store_pairs(uint8_t* bytes, const Ints (&codes)[kVectorsAtOnce]) {
 #if defined(TORCH_TILED_AVX2)  // GCC would convert lane by lane.
-  const auto words = bit_cast<__m256i>(bytes);
-  const __m128i low = _mm256_castsi256_si128(words), high = _mm256_extracti128_si256(words, 1);
-  const __m128i order = _mm_cvtsi32_si128(0x09010800);
-  return _mm_cvtsi128_si32(_mm_shuffle_epi8(_mm_or_si128(low, _mm_slli_epi64(high, 8)), order));
+  const auto pack = [&](int n) {
+    return _mm256_packs_epi32(bit_cast<__m256i>(codes[n]), bit_cast<__m256i>(codes[n + 1]));
+  };
+  const __m256i pairs =
+      _mm256_maddubs_epi16(_mm256_packs_epi16(pack(0), pack(2)), _mm256_set1_epi16(0x0110));
+  const __m128i low = _mm256_castsi256_si128(pairs), high = _mm256_extracti128_si256(pairs, 1);
+  store_bits(bytes, _mm_packus_epi16(_mm_unpacklo_epi32(low, high), _mm_unpackhi_epi32(low, high)));
 #else
-  return convert<Vector<uint8_t, kLanes / 2>>(bytes);
+#pragma GCC unroll 8
+  for (int n = 0; n < kVectorsAtOnce; ++n) {
+    const auto pairs = bit_cast<Vector<uint64_t>>(codes[n]);
+    store_bits(bytes + n * kLanes / 2,
+               convert<Vector<uint8_t, kLanes / 2>>(pairs << 4 | pairs >> 32));
+  }
 #endif
+}
+
+// Encodes 32 values, of which `normalized(i)` gives a vector from the i-th on.
+template <typename Normalized>
+TORCH_TILED_INLINE void encode_run(const NearestLevel& nearest_level, const Normalized& normalized,
+                                   uint8_t* bytes) {
+  Floats x[kVectorsAtOnce];
+  Ints codes[kVectorsAtOnce];
+#pragma GCC unroll 8
+  for (int n = 0; n < kVectorsAtOnce; ++n) x[n] = normalized(n * kLanes);
+  nearest_level(x, codes);
+  store_pairs(bytes, codes);
 }
 
 template <typename T>
@@ -120,18 +151,23 @@ void encode_blocks(const T* values, int64_t count, int64_t block_size, const flo
   }
   for (int64_t block = 0; block < blocks; ++block) {
     const float reciprocal = 1 / max(scales[block], kSmallestDivisor);
-    for (int64_t i = block * block_size; i < (block + 1) * block_size; i += kLanes) {
-      store_bits(codes + i / 2, pack_pairs(nearest_level(load(values + i) * reciprocal)));
+    for (int64_t i = block * block_size; i < (block + 1) * block_size; i += kSmallestBlock) {
+      const auto normalized = [&](int at) { return load(values + i + at) * reciprocal; };
+      encode_run(nearest_level, normalized, codes + (i >> 1));
     }
   }
   const int64_t done = blocks * block_size;
   if (done == count) return;
   // bitsandbytes divides a short last block, where it multiplies the others.
   scales[blocks] = largest_magnitude(values + done, count - done);
-  for (int64_t i = done; i < count; i += kLanes) {
-    const Floats x = load_some(values + i, count - i) / max(scales[blocks], kSmallestDivisor);
-    const auto bytes = pack_pairs(nearest_level(x));
-    __builtin_memcpy(codes + i / 2, &bytes, min<int64_t>(kLanes / 2, divide_up(count - i, 2)));
+  const float divisor = max(scales[blocks], kSmallestDivisor);
+  for (int64_t i = done; i < count; i += kSmallestBlock) {
+    const auto normalized = [&](int at) {
+      return i + at < count ? load_some(values + i + at, count - i - at) / divisor : Floats{};
+    };
+    uint8_t bytes[kSmallestBlock / 2];
+    encode_run(nearest_level, normalized, bytes);
+    __builtin_memcpy(codes + i / 2, bytes, min<int64_t>(sizeof bytes, divide_up(count - i, 2)));
   }
 }
 

@@ -69,30 +69,36 @@ struct Panel {
 template <typename T, int kRows>
 void multiply(const Panel& panel, const Lookup<T>& shared_lookup, const float* x, int64_t x_stride,
               float (*out)[kFeatures]) {
-  const Lookup<T> lookup = shared_lookup;  // A copy can stay in registers.
+  const Lookup<T> lookup = shared_lookup;      // A copy can stay in registers.
+  constexpr int kChains = kRows == 1 ? 2 : 1;  // Of sums, each waiting for its last term.
   Floats sums[kRows][kFeatures] = {};
   const auto add_chunk = [&](int feature, int64_t column,
                              UInts words) __attribute__((always_inline)) {
     // Scaling each row's sum takes fewer multiplications than scaling the weights.
-    Floats unscaled[kRows];
+    Floats unscaled[kRows][kChains];
     lookup.each(words, [&](int i, Floats levels) __attribute__((always_inline)) {
 #pragma GCC unroll 4
       for (int row = 0; row < kRows; ++row) {
         const Floats inputs = load(x + row * x_stride + column + i * kLanes);
-        unscaled[row] = i ? fma(levels, inputs, unscaled[row]) : levels * inputs;
+        Floats& sum = unscaled[row][i % kChains];
+        sum = i < kChains ? levels * inputs : fma(levels, inputs, sum);
       }
     });
     const Floats scales = panel.scales_at(feature, column);
 #pragma GCC unroll 4
     for (int row = 0; row < kRows; ++row) {
-      sums[row][feature] = fma(unscaled[row], scales, sums[row][feature]);
+      Floats total = unscaled[row][0];
+      for (int chain = 1; chain < kChains; ++chain) total += unscaled[row][chain];
+      sums[row][feature] = fma(total, scales, sums[row][feature]);
     }
   };
   int64_t column = 0;
   for (; column + kChunk <= panel.inner; column += kChunk) {
 #pragma GCC unroll 4
     for (int feature = 0; feature < kFeatures; ++feature) {
-      add_chunk(feature, column, load_bits<UInts>(panel.codes[feature] + (column >> 1)));
+      const uint8_t* const codes = panel.codes[feature] + (column >> 1);
+      __builtin_prefetch(codes + kFeatures * (panel.inner >> 1));  // The next panel.
+      add_chunk(feature, column, load_bits<UInts>(codes));
     }
   }
   if (column < panel.inner) {

@@ -101,7 +101,7 @@ def test_empty(rows, features, inner):
     assert torch.equal(x.grad, torch.zeros(rows, inner))
 
 
-@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize("rows", [1, 60])
 def test_the_dense_weight_is_never_held_or_saved(rows):
     layer, x = NF4Linear(1024, 2048), torch.randn(rows, 1024, requires_grad=True)
     saved = []
@@ -122,7 +122,7 @@ def test_forward_and_backward_keep_to_the_budget(backend):
     assert peak.bytes <= 2**18 + 2 * x.nbytes
 
 
-@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize("rows", [1, 60])
 def test_reads_no_device_value_on_the_host(mps, rows):
     layer = NF4Linear(128, 96, device=mps, double_quant=True)
     x = torch.randn(rows, 128).to(mps).requires_grad_()
@@ -158,7 +158,7 @@ def test_autocast_and_inference_mode():
 def test_compiles_whole_with_backward():
     layer = NF4Linear(64, 8, double_quant=True)
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager", dynamic=True)
-    for rows in (3, 40):
+    for rows in (3, 60):
         x = torch.randn(rows, 64, requires_grad=True)
         found, expected = (
             (y := f(x), *torch.autograd.grad(y.square().sum(), (x, layer.bias)))

@@ -13,7 +13,8 @@ from torch_tiled.backends.nf4_layout import Packed, levels_on
 from torch_tiled.tiling import Job, fits, needs_no_plan, statistics
 
 _CPU = torch.device("cpu")
-_MOST_FUSED_ROWS = 16  # Beyond these, dequantizing once for a GEMM is faster.
+# Beyond these, dequantizing once for a GEMM is faster. Beside AVX2 there is no matrix unit.
+_MOST_FUSED_ROWS, _MOST_FUSED_ROWS_ON_AVX2 = 16, 48
 _FUSED, _FUSED_COST = "cpu, fused", 4
 
 
@@ -49,7 +50,8 @@ survey = functools.partial(survey_job, CODEC, _survey_tile)
 
 
 def _is_fusable(rows: int, inner: int, block_size: int) -> bool:
-    return 0 < rows <= _MOST_FUSED_ROWS and inner % block_size == 0
+    most = _MOST_FUSED_ROWS_ON_AVX2 if native.simd_level() == "avx2" else _MOST_FUSED_ROWS
+    return 0 < rows <= most and inner % block_size == 0
 
 
 @functools.lru_cache(256)
