@@ -160,6 +160,7 @@ def test_empty_and_constant_inputs(values, span, device):
 def test_a_range_as_wide_as_float32(device):
     x = torch.tensor([-3e38, -1e38, 1e38, 3e38, 3e38])
     assert histc(x.to(device), 4).tolist() == [1, 1, 1, 2]
+    assert histc(x.to(device), 2, -(2**127), 2**127).tolist() == [1, 1]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

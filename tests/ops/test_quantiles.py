@@ -142,7 +142,11 @@ def test_long_rows_on_several_threads(dtype):
     x, threads = (torch.randn(2, 600_001) + 0.5).relu().to(dtype), torch.get_num_threads()
     torch.set_num_threads(3)
     try:
-        for rows, dim, q in ((x, None, [0.7]), (x, 1, FEW), (x[0, :99_000].view(-1, 99), 1, FEW)):
+        for rows, dim, q in (
+            (x, None, np.array([0.7])),
+            (x, 1, FEW),
+            (x[0, :99_000].view(-1, 99), 1, FEW),
+        ):
             expected = np.quantile(rows.double().numpy(), q, dim, method="higher")
             found = quantile(rows, q, dim, interpolation="higher")
             assert_same(found.double(), torch.from_numpy(expected))
@@ -288,6 +292,7 @@ BAD_CALLS = [
     ((ones, "0.5", 0), TypeError, "q must be a number"),
     ((ones, 0.5, 2), IndexError, "Dimension out of range"),
     ((ones, 0.5, (0, 1)), TypeError, "dim must be an int"),
+    ((ones, 0.5, 0, "lower"), TypeError, "interpolation= by name"),
     ((ones.long(), 0.5, 0), RuntimeError, "floating point"),
     ((ones[:0], 0.5, 0), RuntimeError, "non-empty"),
     ((ones.double(), 0.5, 0), RuntimeError, "out must have"),

@@ -130,6 +130,13 @@ def test_entropy_drops_outliers_and_keeps_the_bulk(shape, options):
     assert observing(even, method="entropy", **options).choose_range()[1] > 0.98
 
 
+@pytest.mark.parametrize("options", [{}, SYMMETRIC])
+@pytest.mark.parametrize("values", [[-3.0, 0.01, 3.4], [-3e38, 1.0, 3.4e38], [0.0, 2.5, 6.0]])
+def test_entropy_clips_nothing_that_quantization_tells_apart(values, options):
+    observer = observing(torch.tensor(values), method="entropy", **options)
+    assert observer.choose_range() == observer.choose_range("minmax")
+
+
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
 def test_nan_and_infinity_are_reported_and_change_nothing(bad, device):
     observer = observing(torch.randn(99))

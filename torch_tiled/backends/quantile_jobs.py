@@ -117,7 +117,7 @@ def _job(
     def job_for(search: Search) -> Job:
         operands, kernel = describe(search)
         needs = kernels.needs(search)
-        targets = [*search.rows, search.quantile_axis, quantiles.ends]
+        targets: list[Axis | int] = [*search.rows, search.quantile_axis, quantiles.ends]
         ledger = [Temporary(targets, torch.int64, _NUMBERS_PER_TARGET)]
         if search.digit_bits is not None:
             table = max(quantiles.ends << search.digit_bits, 2**search.digit_bits + 1)

@@ -53,7 +53,7 @@ class Quantiles:
         nans = (nans if nans.any() else nans[:1]).double()
         q = torch.tensor(self.q[span], dtype=torch.float64, device=nans.device)
         if self.ignore_nan:
-            first, last = 0, (length - 1 - nans).clamp_(min=0)
+            first, last = torch.zeros_like(nans), (length - 1 - nans).clamp_(min=0)
         else:  # NaN sorts last, so that is where such a row's quantiles all are.
             first, last = nans.sign() * (length - 1), torch.full_like(nans, length - 1)
         places = (q * (last - first)).add_(first)

@@ -190,6 +190,8 @@ def _checked(
 def _number(name: str, value: Any) -> float:
     if isinstance(value, Tensor) and value.dim() == 0:
         value = value.item()
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:  # Too large for an op's argument.
+        return float(value)
     if isinstance(value, int | float | torch.SymInt | torch.SymFloat):
         return value  # type: ignore[return-value]
     if not isinstance(value, Real):

@@ -61,7 +61,7 @@ def nanquantile(
 def _quantile(
     op: str, input: Tensor, q: Q, dim: Any, keepdim: bool, interpolation: str, out: Tensor | None
 ) -> Tensor:
-    _check(op, input, dim, interpolation)
+    _check(op, input, dim, keepdim, interpolation)
     q = _as_tensor(op, q, input)
     dims = list(range(input.dim()))
     if dim is not None:
@@ -81,7 +81,7 @@ def _quantile(
     return out
 
 
-def _check(op: str, input: Tensor, dim: Any, interpolation: str) -> None:
+def _check(op: str, input: Tensor, dim: Any, keepdim: bool, interpolation: str) -> None:
     checks.dense_tensors(op, input=input)
     if input.dtype not in FLOAT_TYPES:
         raise RuntimeError(
@@ -95,6 +95,10 @@ def _check(op: str, input: Tensor, dim: Any, interpolation: str) -> None:
             f"{op}: dim must be an int or None, but got {type(dim).__name__}. Flatten several "
             "dimensions into one first."
         )
+    if not isinstance(keepdim, bool):
+        raise TypeError(
+            f"{op}: keepdim must be a bool, but got {keepdim!r}. Pass interpolation= by name."
+        )
     if interpolation not in INTERPOLATIONS:
         raise RuntimeError(
             f"{op}: interpolation must be one of {', '.join(INTERPOLATIONS)}, but got "
@@ -104,6 +108,7 @@ def _check(op: str, input: Tensor, dim: Any, interpolation: str) -> None:
 
 def _as_tensor(op: str, q: Q, input: Tensor) -> Tensor:
     if not isinstance(q, Tensor):
+        q = q.tolist() if hasattr(q, "tolist") else q  # NumPy's.
         numbers = q if isinstance(q, list | tuple) else [q]
         if not all(isinstance(each, float | torch.SymFloat | Real) for each in numbers):
             raise TypeError(

@@ -17,6 +17,7 @@ _CANDIDATES = 32  # In one sweep. Each is then narrowed around its best, and swe
 _SWEEPS = 3
 _ROUNDS = 2
 _MOST_PAIRS = 2**17  # Of candidates and bins, at once.
+_HALF_STEP = 0.501  # With a margin, as a symmetric range ends just half a step past its last level.
 _LEAST_COUNT = 1e-3  # Stands for none, where a logarithm is taken.
 
 
@@ -100,15 +101,15 @@ def _divergence(histogram: Histogram, steps: int, scale: Tensor, below: Tensor) 
     edges, width = histogram.edges, 2.0**histogram.exponent
     bins = torch.arange(len(counts), device="cpu")
 
-    level = ((edges[:-1] + width / 2) / scale + below).round_()
-    first = (level < 0).sum(1, keepdim=True).clamp_(max=zero)
-    last = (level <= steps).sum(1, keepdim=True).sub_(1).clamp_(min=zero)
+    level = (edges[:-1] + width / 2).clamp_(histogram.least, histogram.most) / scale + below
+    first = (level < -_HALF_STEP).sum(1, keepdim=True).clamp_(max=zero)
+    last = (level <= steps + _HALF_STEP).sum(1, keepdim=True).sub_(1).clamp_(min=zero)
     nearest_kept = torch.minimum(torch.maximum(bins, first), last)
     kept = counts * (nearest_kept == bins)
     clipped = torch.zeros_like(kept).scatter_add_(1, nearest_kept, counts.expand_as(kept))
 
     # Each level's values are spread over its occupied bins. What was clipped is simply missing.
-    level = level.clamp_(0, steps).long()
+    level = level.round_().clamp_(0, steps).long()
     level = level.diff(dim=1, prepend=level[:, :1]).clamp_(max=1).cumsum_(1)  # Numbered densely.
     totals = torch.zeros_like(kept).scatter_add_(1, level, kept)
     shares = torch.zeros_like(kept).scatter_add_(1, level, (clipped > 0).double())
