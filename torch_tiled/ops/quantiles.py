@@ -26,6 +26,7 @@ from torch_tiled.tiling import device_of, layout
 _PICK = Routes(portable=portable.pick, cpu=cpu.pick, mps=mps.pick)
 _SPREAD = Routes(portable=portable.spread, cpu=cpu.spread)
 
+_NUMBER = (float, torch.SymFloat, Real)
 Q = float | Sequence[float] | Tensor
 
 
@@ -106,11 +107,12 @@ def _check(op: str, input: Tensor, dim: Any, keepdim: bool, interpolation: str) 
         )
 
 
-def _as_tensor(op: str, q: Q, input: Tensor) -> Tensor:
+def _as_tensor(op: str, q: Any, input: Tensor) -> Tensor:
     if not isinstance(q, Tensor):
-        q = q.tolist() if hasattr(q, "tolist") else q  # NumPy's.
+        if not isinstance(q, _NUMBER) and hasattr(q, "tolist"):  # A NumPy array.
+            q = q.tolist()
         numbers = q if isinstance(q, list | tuple) else [q]
-        if not all(isinstance(each, float | torch.SymFloat | Real) for each in numbers):
+        if not all(isinstance(each, _NUMBER) for each in numbers):
             raise TypeError(
                 f"{op}: q must be a number, a list of numbers or a Tensor, but got {q!r}."
             )
