@@ -35,7 +35,25 @@ def test_what_stock_refuses():
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
-def test_half_types_on_the_device_and_under_transforms(mps):
+@pytest.mark.parametrize("max_elements", [60, 10_000])
+@pytest.mark.parametrize(
+    "transform",
+    [
+        torch.func.grad,
+        lambda f: torch.vmap(torch.func.grad(f)),
+        lambda f: lambda x: torch.func.jvp(f, (x,), (x,))[1],
+    ],
+)
+def test_under_torch_func(transform, max_elements, device):
+    x, function = torch.randn(2, 70), transform(lambda x: x[..., 1:].quantile(0.3))
+    expected, on_device = function(x), x.to(device)
+    torch_tiled.stats(reset=True)
+    with patched(device.type, "quantile"), torch_tiled.config(max_elements=max_elements):
+        assert_close(function(on_device).cpu(), expected)
+    assert ("quantile" in torch_tiled.stats()) == (max_elements == 60)
+
+
+def test_half_types_on_the_device(mps):
     x = torch.arange(10.0).view(2, 5).half().to(mps)
     assert x.nanquantile(0.5, 1).tolist() == [2, 7]
     assert torch.vmap(torch.quantile, (0, None))(x, 0.5).tolist() == [2, 7]

@@ -207,3 +207,8 @@ def test_peak_cpu_bytes_is_exact():
         torch.empty(1000)
         torch.empty(500)
     assert peak.bytes == kept.nbytes + 4000
+
+
+def test_forward_mode_with_an_operand_that_has_no_tangent(mps):
+    x = torch.arange(3.0).to(mps)
+    assert torch.func.jvp(lambda y: y * x, (x,), (x,))[1].tolist() == [0, 1, 4]

@@ -188,6 +188,9 @@ class Aliases {
       if (host.is_same(tensor)) return device;
     check_dtype(tensor.scalar_type());
     const c10::Storage& host = tensor.storage();
+    if (tensor._is_zerotensor())  // It has no memory to upload.
+      return laid_out_like(tensor, {{}, host.nbytes(), {nullptr, kDevice}, &allocator, true},
+                           kDeviceKeys.add(DispatchKey::ZeroTensor));
     return laid_out_like(tensor, {{}, host.nbytes(), upload(host), &allocator, true}, kDeviceKeys);
   }
 
