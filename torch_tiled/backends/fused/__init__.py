@@ -1,0 +1,1 @@
+"""Fused kernels that torch itself ships, on one tile at a time."""

@@ -1,0 +1,341 @@
+"""Attention on torch's fused kernels, in tiles of batch, heads and queries.
+
+Only the CPU's kernel returns the log-sum-exp and has a backward that tiles can call.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_tiled.backends.dtypes import HALF_TYPES, accumulation_dtype, has_fast_gemm
+from torch_tiled.backends.fused import conditions
+from torch_tiled.backends.scores import (
+    Attention,
+    AttentionAxes,
+    GradientSums,
+    MaskBias,
+    causal_bias,
+)
+from torch_tiled.tiling import (
+    UNLIMITED,
+    Axis,
+    Input,
+    Job,
+    Output,
+    Temporary,
+    Tile,
+    fits,
+    layout,
+    limits_for,
+)
+
+_EFFICIENT_QUERIES = 1024
+_CPU_BLOCK = 256, 512  # The scores that each thread of torch's kernel holds.
+_PREFERRED_CPU_SCRATCH = 32 * 2**20
+_LONGEST_GPU_HEAD = 2**40  # Multiply-adds, of which a causal kernel skips half.
+
+
+class _Tiles:
+    """A call's tiles as the kernels want them: (batch, heads, rows, width), with all the keys."""
+
+    def __init__(self, call: Attention, dtype: torch.dtype, width: int) -> None:
+        self.call, self.dtype, self.width = call, dtype, width
+        self.axes = axes = AttentionAxes(call)
+        self.on_cpu = call.device.type == "cpu"
+        for axis in axes.outer:
+            axis.most = 1
+        axes.keys.least = UNLIMITED
+        axes.queries.efficient = _EFFICIENT_QUERIES
+        self.order = axes.all
+        self.operands: list[Input | Output] = []
+        self.temporaries: list[Temporary] = []
+        self.query = self.input(call.query, axes.of_queries)
+        self.key = self.input(call.key, axes.of_keys)
+        self.value = self.input(call.value, axes.of_keys)
+        self._mask = None if call.mask is None else self._mask_bias(call.mask)
+
+    def input(self, tensor: Tensor, axes: Sequence[Axis | None]) -> Input:
+        operand = Input(tensor, axes, self.dtype, contiguous=tensor.stride(-1) != 1)
+        self.operands.append(operand)
+        if tensor.shape[-1] != self.width or not _merges_group(tensor):
+            self.temporaries.append(self.like(operand))
+        return operand
+
+    def like(self, operand: Input, copies: int = 1) -> Temporary:
+        """The size of the operand's padded tile."""
+        return Temporary([*filter(None, operand.axes), self.width], self.dtype, copies)
+
+    def _mask_bias(self, mask: Tensor) -> MaskBias:
+        axes = self.axes
+        is_wide = self.dtype in HALF_TYPES and mask.dtype == torch.float32
+        bias = MaskBias(mask, axes, mask.dtype if is_wide else self.dtype)
+        bias.input.contiguous = mask.stride(-1) != 1 or not _merges_group(mask)
+        self.operands.append(bias.input)
+        self.temporaries += bias.temporaries
+        if self.call.device.type == "cuda":  # It pads the rows of a mask.
+            self.temporaries.append(Temporary([a or 1 for a in bias.input.cuts], self.dtype))
+        if bias.temporaries and axes.queries in bias.input.cuts:
+            # A tile of the mask is then converted once for all the heads that share it.
+            shared = [axis for axis in axes.matrices if axis not in bias.input.cuts]
+            self.order = [axis for axis in axes.all if axis not in shared] + shared
+        return bias
+
+    def read(self, tile: Tile, operand: Input) -> Tensor:
+        values = heads(tile.read(operand))
+        missing = self.width - values.shape[-1]
+        return F.pad(values, (0, missing)) if missing else values
+
+    def mask(self, tile: Tile) -> Tensor | None:
+        return None if self._mask is None else heads(self._mask.read(tile))
+
+    def key_ranges(self, tile: Tile) -> Iterator[tuple[slice, bool]]:
+        """The keys that the tile's queries see, and whether causality applies within each range."""
+        queries = tile.span(self.axes.queries)
+        if not self.call.is_causal:
+            yield slice(0, None), False
+            return
+        if queries.start > 0:
+            yield slice(0, queries.start), False
+        if queries.start < self.axes.keys.extent:
+            yield queries, True
+
+    def job(self, kernel: Callable[[Tile], None], cost: int, reduced: Sequence[Axis] = ()) -> Job:
+        axes, fixed, preferred = self.axes, 0, None
+        if self.on_cpu:
+            rows, columns = map(min, _CPU_BLOCK, (axes.queries.extent, axes.keys.extent))
+            itemsize = accumulation_dtype(self.dtype).itemsize
+            fixed = torch.get_num_threads() * rows * (3 * columns + self.width) * itemsize
+            # Whatever the tile, it takes in all the keys of a head for each thread.
+            per_head = 8 * axes.keys.extent * self.width * itemsize
+            preferred = max(_PREFERRED_CPU_SCRATCH, per_head * torch.get_num_threads())
+        return Job(
+            route="fused",
+            device=self.call.device,
+            axes=self.order,
+            reduced=reduced,
+            operands=self.operands,
+            temporaries=self.temporaries,
+            kernel=kernel,
+            cost=cost * self.width,
+            fixed_scratch_bytes=fixed,
+            preferred_scratch_bytes=preferred,
+        )
+
+
+def _merges_group(tensor: Tensor) -> bool:
+    return layout.can_merge(tensor, tensor.dim() - 4)
+
+
+def heads(tensor: Tensor) -> Tensor:
+    """The 4-D form of a tensor whose outer dimensions have length 1."""
+    return tensor[(0,) * (tensor.dim() - 5)].flatten(1, 2)
+
+
+def _store(target: Tensor, result: Tensor) -> None:
+    target.copy_(_shaped_like(target, result))
+
+
+def _shaped_like(model: Tensor, result: Tensor) -> Tensor:
+    """Undoes `heads` and the padding."""
+    return result[..., : model.shape[-1]].view(*model.shape[:-2], -1, model.shape[-1])
+
+
+def _tiles(call: Attention, dtype: torch.dtype) -> _Tiles | None:
+    width = conditions.padded_width(call, dtype)
+    # No kernel broadcasts a mask along the keys without copying it.
+    if width is None or (call.mask is not None and call.mask.shape[-1] != call.key.shape[-2]):
+        return None
+    if call.mask is not None and call.mask.shape[-4:-2] not in ((1, 1), call.out.shape[-4:-2]):
+        return None
+    return _Tiles(call, dtype, width)
+
+
+def attend(call: Attention) -> Job | None:
+    dtype = call.query.dtype
+    if dtype in HALF_TYPES and call.device.type == "cpu":
+        dtype = dtype if has_fast_gemm(call.device, dtype) else torch.float32
+    elif call.has_additive_mask and call.mask is not None:
+        dtype = torch.promote_types(dtype, call.mask.dtype)
+    tiles = _tiles(call, dtype)
+    if tiles is None:
+        return None
+    return _attend_on_cpu(tiles) if tiles.on_cpu else _attend_on_gpu(tiles)
+
+
+def _outputs(tiles: _Tiles) -> list[Output]:
+    call = tiles.call
+    outputs = [
+        Output(call.out, tiles.axes.of_queries, tiles.dtype),
+        *(Output(tensor, tiles.axes.of_queries) for tensor in (call.peaks, call.totals)),
+    ]
+    tiles.operands += outputs
+    return outputs
+
+
+def _attend_on_cpu(tiles: _Tiles) -> Job:
+    call, (out, peaks, totals) = tiles.call, _outputs(tiles)
+    wide = accumulation_dtype(tiles.dtype)
+    tiles.temporaries += [
+        Temporary(tiles.axes.per_query(tiles.width), wide, 4 if call.is_causal else 1),
+        Temporary(tiles.axes.per_query(1), wide, 4),
+    ]
+    if tiles.dtype != wide:
+        tiles.temporaries.append(tiles.like(tiles.key, 2))  # It may repack keys and values.
+
+    def kernel(tile: Tile) -> None:
+        query, key, value = (tiles.read(tile, x) for x in (tiles.query, tiles.key, tiles.value))
+        (result, log_total), *others = [
+            torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+                query,
+                key[:, :, seen],
+                value[:, :, seen],
+                is_causal=is_causal,
+                attn_mask=tiles.mask(tile),
+                scale=call.scale,
+            )
+            for seen, is_causal in tiles.key_ranges(tile)
+        ]
+        for other, other_log_total in others:
+            share = (other_log_total - log_total).sigmoid_().unsqueeze(-1)
+            result = result.to(wide).mul_(1 - share).addcmul_(other, share)
+            log_total = torch.logaddexp(log_total, other_log_total)
+        _store(tile.write(out), result)
+        _store(tile.write(peaks), log_total.unsqueeze(-1))
+        tile.write(totals).fill_(1)
+
+    return tiles.job(kernel, cost=2)
+
+
+def _attend_on_gpu(tiles: _Tiles) -> Job:
+    """Leaves `peaks` and `totals` at zero: backward must work them out."""
+    call, axes, (out, *unknown) = tiles.call, tiles.axes, _outputs(tiles)
+    shortest = conditions.MOST_DECODED_QUERIES + 1
+    axes.queries.least = shortest
+    tiles.temporaries.append(tiles.like(tiles.query))
+    if call.device.type == "mps":
+        # A few queries, as in a last tile, may get a kernel that builds scores.
+        few = min(shortest - 1, axes.queries.extent)
+        tiles.temporaries.append(Temporary([*axes.matrices, few, axes.keys], torch.float32, 3))
+    triangle = Temporary([axes.queries, axes.keys], tiles.dtype)
+
+    def kernel(tile: Tile) -> None:
+        query, key, value = (tiles.read(tile, x) for x in (tiles.query, tiles.key, tiles.value))
+        mask, is_causal, rows = tiles.mask(tile), call.is_causal, tile.span(axes.queries)
+        if is_causal and rows.start > 0:  # The kernels count queries from 0.
+            key, value = key[:, :, : rows.stop], value[:, :, : rows.stop]
+            mask = causal_bias(tile.temporary(triangle), rows.start, 0)[:, : rows.stop]
+            is_causal = False
+        result = _stock(query, key, value, mask, 0.0, is_causal, call.scale)
+        _store(tile.write(out), result)
+        for operand in unknown:
+            tile.write(operand).zero_()
+
+    job = tiles.job(kernel, cost=2)
+    if not call.is_causal:
+        return job
+    axes.queries.least = UNLIMITED  # Whole heads need no mask.
+    if axes.queries.extent * axes.keys.extent * job.cost > _LONGEST_GPU_HEAD or not fits(job):
+        axes.queries.least = shortest
+        job.temporaries = [*job.temporaries, triangle]
+    return job
+
+
+def _stock(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+) -> Tensor:
+    is_grouped = query.shape[1] != key.shape[1]
+    return F.scaled_dot_product_attention(
+        query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=is_grouped
+    )
+
+
+def differentiate(call: Attention) -> Job | None:
+    grads = call.grads
+    assert grads is not None
+    if call.device.type != "cpu" or grads.mask is not None:
+        return None
+    # In a half type, torch's kernel would round its sums after each block.
+    tiles = _tiles(call, accumulation_dtype(call.query.dtype))
+    if tiles is None:
+        return None
+    axes = tiles.axes
+    sums = GradientSums(axes, grads, ["key", "value", "query"], axes.all[:-1])
+    if sums.rounds_partial_sums:
+        return None
+    grad, out = (tiles.input(tensor, axes.of_queries) for tensor in (grads.out, call.out))
+    peaks, totals = (Input(tensor, axes.of_queries) for tensor in (call.peaks, call.totals))
+    tiles.operands += [peaks, totals, *sums.operands.values()]
+    tiles.temporaries += [
+        *sums.temporaries,
+        tiles.like(tiles.query, 2),
+        tiles.like(tiles.key, 2),
+        Temporary(axes.per_query(1), tiles.dtype, 2),
+    ]
+
+    def add_parts(gradients: dict[str, Tensor], step: Tile, seen: slice, is_causal: bool) -> None:
+        parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            tiles.read(step, grad),
+            tiles.read(step, tiles.query),
+            tiles.read(step, tiles.key)[:, :, seen],
+            tiles.read(step, tiles.value)[:, :, seen],
+            tiles.read(step, out),
+            heads(step.read(totals).log().add_(step.read(peaks))).squeeze(-1),
+            0.0,
+            is_causal,
+            attn_mask=tiles.mask(step),
+            scale=call.scale,
+        )
+        inputs = {"query": tiles.query, "key": tiles.key, "value": tiles.value}
+        for (name, operand), part in zip(inputs.items(), parts, strict=True):
+            if name in gradients:
+                total = gradients[name] if name == "query" else gradients[name][..., seen, :]
+                total.add_(_shaped_like(step.read(operand), part).sum_to_size(total.shape))
+
+    def kernel(tile: Tile) -> None:
+        held = sums.start(tile)
+        for step in tile.steps():
+            gradients = sums.at(step, held)
+            for seen, is_causal in tiles.key_ranges(step):
+                add_parts(gradients, step, seen, is_causal)
+
+    return tiles.job(kernel, cost=4, reduced=sums.reduced)
+
+
+def hand_over(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+) -> Job | None:
+    """One tile that is the whole call, for `stream`, so that torch's kernel keeps its autograd.
+
+    It suits CUDA, whose kernels have dropout and a backward, and no limit on size.
+    """
+    limits = limits_for(query.device)
+    is_broadcast = not query.shape[:-3] == key.shape[:-3] == value.shape[:-3]
+    if query.dim() > 5 or is_broadcast or limits.restricts_tensors:
+        return None
+    if mask is not None and (mask.requires_grad or 2 * mask.numel() * 4 > limits.budget):
+        return None
+    tensors = heads(query), heads(key), heads(value), None if mask is None else heads(mask)
+    is_grouped = query.shape[-3] > 1
+    if not conditions.stock_fuses(*tensors, dropout_p, is_causal, enable_gqa=is_grouped):
+        return None
+    return Job(
+        route="fused",
+        device=query.device,
+        axes=[Axis("calls", 1)],
+        operands=[],
+        kernel=lambda _: _stock(*tensors, dropout_p, is_causal, scale),
+    )

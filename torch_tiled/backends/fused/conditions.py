@@ -1,0 +1,113 @@
+"""Which attention calls torch's fused kernels take, on each device and version.
+
+The CPU and CUDA can be asked. MPS cannot, so its rules here follow Attention.mm, checked against
+the kernels in the macOS wheels of 2.10 to 2.14.
+"""
+
+import os
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from torch_tiled.backends.dtypes import HALF_TYPES
+from torch_tiled.backends.scores import Attention
+
+MOST_DECODED_QUERIES = 8  # On MPS, longer calls go to the flash kernel.
+_FEWEST_CPU_KEYS = 16  # With less than a vector of them, the CPU's kernel turns NaN into 0.
+_MOST_CPU_PADDING = 1.5  # Beyond this, the portable loop is faster.
+_CUDA_ALIGNMENT = 8
+
+
+class _MpsKernels(NamedTuple):
+    flash_widths: tuple[int, ...]
+    decoding_widths: tuple[int, ...]
+    decodes_half_types: bool
+    decodes_with_masks: bool
+
+
+@cache
+def mps_kernels() -> _MpsKernels:
+    if torch.__version__ < "2.13.0.dev":
+        is_sound = torch.__version__ >= "2.11.0.dev"  # pytorch#174861
+        return _MpsKernels((), (64, 96, 128), is_sound, decodes_with_masks=False)
+    has_flash = os.environ.get("PYTORCH_MPS_DISABLE_PREFILL_ATTENTION", "0") == "0"
+    flash_widths = (32, 64, 72, 80, 96, 128, 256) if has_flash else ()
+    return _MpsKernels(flash_widths, (64, 96, 128, 256), True, decodes_with_masks=True)
+
+
+def _mps_widths(queries: int, keys: int, dtype: torch.dtype, is_masked: bool) -> tuple[int, ...]:
+    """The head widths at which MPS has a sound fused kernel for such a call."""
+    kernels = mps_kernels()
+    if dtype != torch.float32 and dtype not in HALF_TYPES:
+        return ()
+    if queries > MOST_DECODED_QUERIES:
+        return kernels.flash_widths
+    is_decoded = (
+        queries <= keys
+        and (kernels.decodes_half_types or dtype == torch.float32)
+        and (kernels.decodes_with_masks or not is_masked)
+    )
+    return kernels.decoding_widths if is_decoded else ()
+
+
+def stock_fuses(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    **options: Any,
+) -> bool:
+    """Whether `F.scaled_dot_product_attention` would run this call without building its scores."""
+    if not query.is_mps:
+        choice = torch._fused_sdp_choice(query, key, value, mask, dropout_p, is_causal, **options)
+        return choice != SDPBackend.MATH.value
+    tensors = (query, key, value) if mask is None else (query, key, value, mask)
+    if dropout_p or (torch.is_grad_enabled() and any(each.requires_grad for each in tensors)):
+        return False
+    if key.shape != value.shape or not 3 <= query.dim() == key.dim():
+        return False
+    if query.shape[:-3] != key.shape[:-3] or query.shape[-3] % key.shape[-3]:
+        return False
+    if query.dim() > 4 and (mask is not None or not all(t.is_contiguous() for t in tensors)):
+        return False  # It views them as 4-D.
+    if mask is not None and (mask.dtype not in (torch.bool, query.dtype) or is_causal):
+        return False
+    if mask is not None and (mask.shape[-1] != key.shape[-2] or mask.stride(-1) != 1):
+        return False  # It would expand the mask to the size of the scores, and copy that.
+    is_masked = mask is not None or is_causal
+    return key.shape[-1] in _mps_widths(query.shape[-2], key.shape[-2], query.dtype, is_masked)
+
+
+def padded_width(call: Attention, dtype: torch.dtype) -> int | None:
+    """The head width at which a fused kernel takes the call's tiles in `dtype`, if any does."""
+    queries, keys, widths = call.out.shape[-2], call.key.shape[-2], _widths(call)
+    if call.dropout_p or 0 in (call.out.numel(), keys, *widths):
+        return None
+    if call.is_causal and (call.mask is not None or call.scale <= 0):
+        return None  # The CPU's kernel scales -inf along with the scores.
+    width = max(widths)
+    if call.device.type == "mps":
+        known = _mps_widths(queries, keys, dtype, call.mask is not None or call.is_causal)
+        return min((each for each in known if each >= width), default=None)
+    if call.device.type == "cuda":
+        width = -(-width // _CUDA_ALIGNMENT) * _CUDA_ALIGNMENT
+        return width if _cuda_fuses(call, width, dtype) else None
+    is_worth_it = 2 * width <= _MOST_CPU_PADDING * sum(widths) and keys >= _FEWEST_CPU_KEYS
+    return width if call.device.type == "cpu" and is_worth_it else None
+
+
+def _widths(call: Attention) -> tuple[int, int]:
+    return call.key.shape[-1], call.value.shape[-1]
+
+
+def _cuda_fuses(call: Attention, width: int, dtype: torch.dtype) -> bool:
+    if not torch.cuda.is_available():  # `explain`, for another machine.
+        return dtype != torch.float64
+    # With a mask, since causal tiles need one too, and the kernels that take one take the most.
+    head = torch.empty(1, 1, _CUDA_ALIGNMENT, width, dtype=dtype, device=call.device)
+    return stock_fuses(head, head, head, head.new_empty(1, 1, *[_CUDA_ALIGNMENT] * 2), 0.0, False)

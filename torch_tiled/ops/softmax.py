@@ -1,0 +1,152 @@
+"""Softmax along any dimension of a tensor of any size, and log-softmax for the patch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_tiled.backends.portable import softmax as portable
+from torch_tiled.backends.routes import Routes
+from torch_tiled.ops import checks
+from torch_tiled.ops.primitive import Primitive, Result, define, samples_first
+from torch_tiled.ops.sums import cast, sum_to
+from torch_tiled.tiling import device_of
+
+_NORMALIZE = Routes(portable=portable.normalize)
+_DIFFERENTIATE = Routes(portable=portable.differentiate)
+_AUTOCAST_TO_FLOAT32 = ("mps", "cuda")
+
+
+class _Normalize(Primitive):
+    schema = "(str op, Tensor values, int dim, ScalarType dtype) -> Tensor"
+    takes_out = True
+    in_place_argument = 0
+    is_log: bool
+
+    @staticmethod
+    def result(op: str, values: Tensor, dim: int, dtype: torch.dtype) -> Result:
+        return Result(values.shape, dtype)
+
+    @classmethod
+    def compute(cls, op: str, values: Tensor, dim: int, _: torch.dtype, out: Tensor) -> None:
+        _NORMALIZE.run(op, device_of(values), values, out, dim, cls.is_log)
+
+
+class _Gradient(Primitive):
+    schema = "(str op, Tensor grad, Tensor result, int dim, ScalarType dtype) -> Tensor"
+    takes_out = True
+    is_log: bool
+
+    @staticmethod
+    def result(op: str, grad: Tensor, result: Tensor, dim: int, dtype: torch.dtype) -> Result:
+        return Result(result.shape, dtype)
+
+    @classmethod
+    def compute(cls, op: str, grad: Tensor, result: Tensor, dim: int, _: Any, out: Tensor) -> None:
+        _DIFFERENTIATE.run(op, device_of(result), grad, result, out, dim, cls.is_log)
+
+
+class _LogSoftmax(_Normalize):
+    is_log = True
+
+
+class _LogSoftmaxGradient(_Gradient):
+    is_log = True
+
+
+class _Softmax(_Normalize):
+    is_log = False
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _, values, ctx.dim, _ = inputs
+        ctx.input_dtype = values.dtype
+        ctx.save_for_backward(output)
+        ctx.save_for_forward(output)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (result,) = ctx.saved_tensors
+        return None, _gradient(grad, result, ctx.dim, ctx.input_dtype), None, None
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, tangent: Tensor, *others: None) -> Tensor:
+        (result,) = ctx.saved_tensors
+        return _gradient(tangent, result, ctx.dim, result.dtype)  # The Jacobian is symmetric.
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Sequence[Any], op: str, values: Tensor, *others: Any) -> Any:
+        dim, dtype = others
+        values = values.movedim(in_dims[1], 0)
+        rows = samples_first(values, 0, max(values.dim() - 1, 1))
+        return normalize(op, rows, dim + 1, dtype).view(values.shape), 0
+
+
+class _SoftmaxGradient(_Gradient):
+    """`result * (grad - (grad * result).sum(dim))`."""
+
+    is_log = False
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.op, grad, result, ctx.dim, ctx.dtype = inputs
+        ctx.save_for_backward(grad, result)
+        ctx.save_for_forward(grad, result)
+
+    @staticmethod
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
+        grad, result = ctx.saved_tensors
+        of_result = outer * (grad - _dot(ctx, grad, result)) - grad * _dot(ctx, outer, result)
+        of_grad = _gradient(outer, result, ctx.dim, grad.dtype)
+        return None, of_grad, cast(of_result, result.dtype), None, None
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, d_grad: Tensor, d_result: Tensor, *others: None) -> Tensor:
+        grad, result = ctx.saved_tensors
+        moved = d_result * (grad - _dot(ctx, grad, result)) - result * _dot(ctx, grad, d_result)
+        return _gradient(d_grad, result, ctx.dim, ctx.dtype) + cast(moved, ctx.dtype)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Sequence[Any], op: str, *arguments: Any) -> Any:
+        grad, result, dim, dtype = arguments
+        shape = [n for position, n in enumerate(result.shape) if position != in_dims[2]]
+        grad, result = (
+            samples_first(tensor, mapped, max(len(shape), 1)).expand(info.batch_size, *shape or [1])
+            for tensor, mapped in zip((grad, result), in_dims[1:3], strict=True)
+        )
+        return differentiate(op, grad, result, dim + 1, dtype).view(info.batch_size, *shape), 0
+
+
+normalize, differentiate = define(_Softmax), define(_SoftmaxGradient)
+normalize_log, differentiate_log = define(_LogSoftmax), define(_LogSoftmaxGradient)
+
+
+def _gradient(grad: Tensor, result: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    return differentiate("softmax_backward", grad, result, dim, dtype)
+
+
+def _dot(ctx: Any, first: Tensor, second: Tensor) -> Tensor:
+    products = first * second
+    shape = [1 if dim == ctx.dim else n for dim, n in enumerate(products.shape)]
+    return sum_to(ctx.op, products, shape, 1, products.dtype)
+
+
+def check_dtype(op: str, dtype: torch.dtype) -> None:
+    if not dtype.is_floating_point or dtype.itemsize == 1:
+        raise NotImplementedError(f"{op}: not implemented for {dtype}. Pass dtype=torch.float32.")
+
+
+def softmax(
+    input: Tensor, dim: int, dtype: torch.dtype | None = None, *, out: Tensor | None = None
+) -> Tensor:
+    """`torch.softmax` at any size. `out` may be `input`, on another device, or a mapped file."""
+    checks.dense_tensors("softmax", input=input)
+    dim = checks.dimension("softmax", dim, input)
+    if dtype is None:
+        kind, dtype = input.device.type, input.dtype
+        is_eligible = out is None and input.is_floating_point() and dtype != torch.float64
+        if is_eligible and kind in _AUTOCAST_TO_FLOAT32 and torch.is_autocast_enabled(kind):
+            dtype = torch.float32
+    check_dtype("softmax", dtype)
+    return normalize("softmax", input, dim, dtype, out=out)

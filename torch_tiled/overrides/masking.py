@@ -1,0 +1,82 @@
+"""masked_fill, where and dropout's bernoulli: what attention by hand needs that is unsafe on MPS.
+
+In every torch from 2.10 to 2.14, masked_fill refuses over 2**32 elements, where is a graph, and
+bernoulli is a graph or one 32-bit launch. Arithmetic needs no override: torch splits it itself.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_tiled.backends.portable import masking as portable
+from torch_tiled.ops import checks, destination
+from torch_tiled.overrides.registry import override
+from torch_tiled.tiling import allocate, layout, limits_for, run
+
+_MPS = torch.device("mps", 0)
+
+
+def _fill_is_safe(tensor: Tensor, mask: Tensor, value: Any) -> bool:
+    limits = limits_for(_MPS)
+    return (limits.admits(tensor) and limits.admits(mask)) or mask.dtype != torch.bool
+
+
+@override(
+    "masked_fill",
+    "masked_fill_.Scalar",
+    "masked_fill_.Tensor",
+    is_safe=_fill_is_safe,
+    devices=["mps"],
+)
+def _masked_fill(tensor: Tensor, mask: Tensor, value: Any) -> Tensor:
+    op = "masked_fill"
+    checks.same_device(op, input=tensor, mask=mask)
+    checks.expands_to(op, "mask", mask, tensor.shape)
+    if isinstance(value, Tensor):
+        checks.rank(op, 0, value=value)
+        value = value.item()
+    destination.check_memory(op, tensor, [])
+    run(op, portable.masked_fill(tensor, layout.unexpanded(mask), value))
+    return tensor
+
+
+def _where_is_safe(condition: Tensor, first: Tensor, second: Tensor, **out: Tensor) -> bool:
+    limits, tensors = limits_for(_MPS), (condition, first, second, *out.values())
+    if not all(map(limits.admits, tensors)):
+        return condition.dtype != torch.bool
+    most = condition.numel() * first.numel() * second.numel()
+    return most <= limits.safe_count or limits.holds(
+        _broadcast(condition, first, second).numel(), max(first.itemsize, second.itemsize)
+    )
+
+
+def _broadcast(*tensors: Tensor) -> torch.Size:
+    return torch.broadcast_tensors(*tensors)[0].shape
+
+
+@override("where", "where.self", "where.self_out", is_safe=_where_is_safe, devices=["mps"])
+def _where(condition: Tensor, first: Tensor, second: Tensor, out: Tensor | None = None) -> Tensor:
+    op, named = "where", {"condition": condition, "input": first, "other": second}
+    checks.same_device(op, **{name: each for name, each in named.items() if each.dim()})
+    shape, dtype = _broadcast(condition, first, second), torch.result_type(first, second)
+    if out is None:
+        out = allocate(op, shape, dtype, _MPS)
+    else:
+        destination.prepare(op, out, shape, dtype, [*named.values()])
+        others = [each for each in named.values() if not layout.is_same_view(each, out)]
+        destination.check_memory(op, out, others)
+    run(op, portable.where(*map(layout.unexpanded, named.values()), out))
+    return out
+
+
+def _bernoulli_is_safe(tensor: Tensor, p: float = 0.5, generator: Any = None) -> bool:
+    limits = limits_for(_MPS)
+    return limits.admits(tensor) and limits.holds(tensor.numel(), 4)  # It draws in float32.
+
+
+@override("bernoulli", "bernoulli_.float", is_safe=_bernoulli_is_safe, devices=["mps"])
+def _bernoulli(tensor: Tensor, p: float = 0.5, generator: Any = None) -> Tensor:
+    destination.check_memory("bernoulli", tensor, [])
+    run("bernoulli", portable.bernoulli(tensor, p, generator))
+    return tensor
