@@ -13,6 +13,9 @@ from tests.support import simulated_mps
 from tests.support.attention import assert_matches, reference, with_gradients
 from tests.support.tiling import expect_tiling, patched, tiny, unpatched
 from torch_tiled import config, stats
+from torch_tiled.overrides import masking
+
+pytestmark = pytest.mark.usefixtures("no_retry_after_a_violation")
 
 sdpa = F.scaled_dot_product_attention
 needs_flash = pytest.mark.skipif(torch.__version__ < "2.13", reason="needs torch's flash kernel")
@@ -88,8 +91,8 @@ def test_calls_that_the_mps_flash_kernel_does_not_take(why, mps):
     mask = {"mask dtype": torch.zeros(1, 200), "mask of rows": torch.zeros(200, 1).half()}.get(why)
     call = partial(sdpa, x, x, x, mask if mask is None else mask.to(mps), 0.1 * (why == "dropout"))
     with tiny(mps, 13_000):
-        before = stats(reset=True)
-        assert call().shape == x.shape and stats()["attention"].calls == 1, before
+        stats(reset=True)
+        assert call().shape == x.shape and stats()["attention"].calls == 1
         fails_without(None, call)
 
 
@@ -178,13 +181,30 @@ def test_where_broadcasts_promotes_and_writes_in_place(mps):
 
 def test_dropout_of_oversize_weights(mps):
     weights = torch.ones(40, 50).to(mps).requires_grad_()
-    with tiny(mps, 300), expect_tiling("bernoulli"):
+    with tiny(mps, 300):
         dropped = F.dropout(weights, 0.2)
         dropped.backward(weights.detach())
-        fails_without("bernoulli", lambda: F.dropout(weights, 0.2))
     assert_close(weights.grad.cpu(), dropped.detach().cpu())
     assert dropped.cpu().unique().tolist() == [0, 1.25]
-    assert 0.75 < dropped.cpu().gt(0).float().mean() < 0.85
+
+
+def test_the_draws_of_dropout_are_tiled_for_older_torch(mps):
+    with tiny(mps, 300), expect_tiling("bernoulli"):
+        draws = masking.bernoulli(torch.empty(40, 50, device=mps), 0.8).cpu()
+    assert draws.unique().tolist() == [0, 1] and 0.75 < draws.mean() < 0.85
+    assert len(draws.unique(dim=0)) == 40
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_softmax_with_a_dtype(name, mps):
+    values, function = torch.randn(20, 9).half(), getattr(torch, name)
+    with tiny(mps, 50), expect_tiling(name, f"{name}_backward"):
+        assert_matches(
+            lambda x: function(x, 1, torch.float32), partial(function, dim=1), [values], mps
+        )
+        with torch.inference_mode():
+            found = function(values.to(mps), 1, torch.float32)
+    assert_close(found.cpu(), function(values, 1, torch.float32))
 
 
 @pytest.mark.parametrize("need_weights", [False, True])
@@ -213,6 +233,6 @@ def test_multihead_attention(need_weights, masks, mps):
 @pytest.mark.parametrize("need_weights", [False, True])
 def test_multihead_attention_trains_with_dropout(need_weights, mps):
     layer, x = nn.MultiheadAttention(8, 2, dropout=0.1).to(mps), torch.randn(40, 2, 8).to(mps)
-    with tiny(mps, 2000), expect_tiling("bernoulli" if need_weights else "attention"):
+    with tiny(mps, 2000), expect_tiling("softmax" if need_weights else "attention"):
         layer(x, x, x, need_weights=need_weights)[0].sum().backward()
     assert layer.in_proj_weight.grad.cpu().isfinite().all()

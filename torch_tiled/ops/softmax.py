@@ -12,6 +12,7 @@ from torch_tiled.ops import checks
 from torch_tiled.ops.primitive import Primitive, Result, define, samples_first
 from torch_tiled.ops.sums import cast, sum_to
 from torch_tiled.tiling import device_of
+from torch_tiled.tiling.context import state
 
 _NORMALIZE = Routes(portable=portable.normalize)
 _DIFFERENTIATE = Routes(portable=portable.differentiate)
@@ -150,3 +151,12 @@ def softmax(
             dtype = torch.float32
     check_dtype("softmax", dtype)
     return normalize("softmax", input, dim, dtype, out=out)
+
+
+def log_softmax(input: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    """For the patch: its gradient is torch's own formula, which is patched in turn."""
+    check_dtype("log_softmax", dtype)
+    values, dim = cast(input, dtype), checks.dimension("log_softmax", dim, input)
+    if state.inside_op:
+        return normalize_log("log_softmax", values, dim, dtype)
+    return torch.log_softmax(values, dim)

@@ -1,7 +1,7 @@
-"""masked_fill, where and dropout's bernoulli: what attention by hand needs that is unsafe on MPS.
+"""The steps of hand-written attention that are unsafe on MPS: masked_fill, where and dropout.
 
-In every torch from 2.10 to 2.14, masked_fill refuses over 2**32 elements, where is a graph, and
-bernoulli is a graph or one 32-bit launch. Arithmetic needs no override: torch splits it itself.
+In every torch from 2.10 to 2.14, masked_fill refuses over 2**32 elements and where is a graph.
+Arithmetic needs no override, since torch cuts it into 32-bit pieces itself.
 """
 
 from typing import Any
@@ -70,13 +70,21 @@ def _where(condition: Tensor, first: Tensor, second: Tensor, out: Tensor | None 
     return out
 
 
+_BERNOULLI_IS_A_GRAPH = torch.__version__ < "2.13.0.dev"
+
+
 def _bernoulli_is_safe(tensor: Tensor, p: float = 0.5, generator: Any = None) -> bool:
     limits = limits_for(_MPS)
     return limits.admits(tensor) and limits.holds(tensor.numel(), 4)  # It draws in float32.
 
 
-@override("bernoulli", "bernoulli_.float", is_safe=_bernoulli_is_safe, devices=["mps"])
-def _bernoulli(tensor: Tensor, p: float = 0.5, generator: Any = None) -> Tensor:
+@override(
+    "bernoulli",
+    "bernoulli_.float",
+    is_safe=_bernoulli_is_safe,
+    devices=["mps"] if _BERNOULLI_IS_A_GRAPH else [],
+)
+def bernoulli(tensor: Tensor, p: float = 0.5, generator: Any = None) -> Tensor:
     destination.check_memory("bernoulli", tensor, [])
     run("bernoulli", portable.bernoulli(tensor, p, generator))
     return tensor

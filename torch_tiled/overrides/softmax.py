@@ -44,3 +44,21 @@ def _declare(name: str, normalize: Callable[..., Tensor], gradient: Callable[...
 
 _declare("softmax", softmax.normalize, softmax.differentiate)
 _declare("log_softmax", softmax.normalize_log, softmax.differentiate_log)
+
+
+def _cast_is_safe(values: Tensor, dim: int, dtype: torch.dtype | None = None) -> bool:
+    """Given a dtype, as by autocast, torch first casts the whole input."""
+    if dtype is None or dtype == values.dtype:
+        return True
+    limits = limits_for(values.device)
+    return limits.admits(values) and limits.holds(values.numel(), dtype.itemsize)
+
+
+def _override_casting(name: str) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
+    return override(
+        name, f"{name}.int", is_safe=_cast_is_safe, devices=["mps"], differentiable=True
+    )
+
+
+_override_casting("softmax")(softmax.softmax)
+_override_casting("log_softmax")(softmax.log_softmax)

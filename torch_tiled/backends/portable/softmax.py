@@ -65,6 +65,7 @@ class _Rows:
             device=self.device,
             axes=self.axes,
             reduced=[] if whole else [self.row],
+            passes=1 if whole else 2,
             operands=operands,
             temporaries=temporaries,
             kernel=kernel,
