@@ -3,6 +3,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tests.support import simulated_mps
+from tests.support.simulated_mps.rules import TOO_LARGE
 
 # Before any test imports torch_tiled, so that the bare import finds the device and patches it.
 simulated_mps.load()
@@ -69,3 +70,14 @@ def device(request):
     if request.param == "mps":
         return request.getfixturevalue("mps")
     return torch.empty(0, device=request.param).device
+
+
+@pytest.fixture
+def no_retry_after_a_violation(monkeypatch):
+    """The executor would hide an oversize tensor, by trying again with smaller tiles."""
+    from torch_tiled.tiling import executor
+
+    is_too_big = executor.is_too_big
+    monkeypatch.setattr(
+        executor, "is_too_big", lambda error: TOO_LARGE not in str(error) and is_too_big(error)
+    )

@@ -9,11 +9,13 @@ from torch_tiled import quant
 from torch_tiled.batching import auto_batch, map_chunks
 from torch_tiled.errors import ResultTooLargeError
 from torch_tiled.explanation import explain
+from torch_tiled.ops.attention import attention
 from torch_tiled.ops.distances import cdist, iter_cdist
 from torch_tiled.ops.histograms import histc
 from torch_tiled.ops.neighbours import knn, radius
 from torch_tiled.ops.products import addmm, baddbmm, bmm, iter_bmm, linear, matmul, mm
 from torch_tiled.ops.quantiles import nanquantile, quantile
+from torch_tiled.ops.softmax import softmax
 from torch_tiled.overrides import is_patched, patch, unpatch
 from torch_tiled.settings import config
 from torch_tiled.tiling.statistics import stats
@@ -23,6 +25,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ResultTooLargeError",
     "addmm",
+    "attention",
     "auto_batch",
     "baddbmm",
     "bmm",
@@ -43,6 +46,7 @@ __all__ = [
     "quant",
     "quantile",
     "radius",
+    "softmax",
     "stats",
     "unpatch",
 ]

@@ -23,6 +23,7 @@ class Routes:
     """
 
     portable: Callable[..., Job]
+    fused: Callable[..., Job | None] | None = None  # A kernel that torch ships, on any device.
     cpu: Callable[..., Job | None] | None = None
     mps: NativeRoute | None = None
 
@@ -44,7 +45,8 @@ class Routes:
             return None
         if device.type == "mps" and self.mps is not None:
             return self._native(self.mps, arguments)
-        job = self.cpu(*arguments) if device.type == "cpu" and self.cpu else None
+        describe = self.cpu if device.type == "cpu" and self.cpu else self.fused
+        job = describe(*arguments) if describe else None
         return job if job is not None and fits(job) else None
 
     def _native(self, route: NativeRoute, arguments: tuple[Any, ...]) -> Job | None:

@@ -4,16 +4,19 @@ Each family declares its overrides with `registry.override`, and importing it he
 """
 
 from torch_tiled.overrides import (  # noqa: F401  # noqa: F401
+    attention,
     convolution,
     copies,
     distances,
     fake_quant,
     histograms,
     indexing,
+    masking,
     normalization,
     products,
     quantiles,
     reductions,
+    softmax,
     sums,
     topk,
     upsampling,

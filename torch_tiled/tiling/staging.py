@@ -33,7 +33,9 @@ def is_reachable(view: Tensor, operand: Operand, job: Job, limits: Limits) -> bo
         return limits.admits(view)
     if isinstance(operand, Output):
         return layout.is_plain(view) and limits.admits(view)
-    return limits.admits(view) and not layout.is_expanded(view)
+    # Even a plain view counts by its storage, since the kernel may transpose it.
+    reach = max(view.numel(), layout.storage_behind(view))
+    return reach <= limits.max_elements and not layout.is_expanded(view)
 
 
 def is_usable(view: Tensor, operand: Operand, job: Job, limits: Limits) -> bool:

@@ -19,9 +19,27 @@ def linear_backward(input, grad_output, weight, output_mask):
     return grad_input, grad_weight, grad_bias
 
 
-def attention_kernel(query, key, value, attn_mask=None, *args, **kwargs):
-    mask = _additive(attn_mask, query.dtype)
-    return aten._scaled_dot_product_attention_math(query, key, value, mask, *args, **kwargs)
+def has_fused_attention(query, key, value, attn_mask, is_causal):
+    """Whether Attention.mm picks a Metal kernel, and not the graph that builds the scores."""
+    has_flash = torch.__version__ >= "2.13"
+    (queries, width), keys = query.shape[-2:], key.shape[-2]
+    if query.dim() < 3 or width != value.shape[-1]:
+        return False
+    if attn_mask is not None and attn_mask.dtype not in (torch.bool, query.dtype):
+        return False
+    if queries > 8:
+        return has_flash and width in (32, 64, 72, 80, 96, 128, 256)
+    masks = (attn_mask is not None) + is_causal
+    is_known = width in (64, 96, 128) or (has_flash and width == 256)
+    return is_known and queries <= keys and masks <= has_flash
+
+
+def attention_kernel(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
+    inputs = query, key, value, _additive(attn_mask, query.dtype), dropout_p, is_causal
+    if not has_fused_attention(query, key, value, attn_mask, is_causal):
+        return aten._scaled_dot_product_attention_math(*inputs, **options)
+    result = aten.scaled_dot_product_attention(*inputs, **options).contiguous()
+    return result, result
 
 
 def route_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):

@@ -8,6 +8,7 @@ import math
 
 import torch
 
+from . import mac_kernels
 from .errors import Violation
 from .state import state
 
@@ -17,14 +18,23 @@ TOO_LARGE = "MPSGraph does not support tensor dims larger than INT_MAX"
 # (exec_unary_kernel and exec_binary_kernel in OperationUtils.mm). These are the ones in the macOS
 # wheel of 2.13. Every other op is held to the limits of MPSGraph.
 _SPLIT_BY_ITERATOR = """
-    abs acos add angle asin atan atan2 bitwise_and bitwise_left_shift bitwise_not bitwise_or
-    bitwise_right_shift bitwise_xor copysign cos cosh digamma div eq erf erfc erfinv exp exp2 expm1
-    fill floor_divide fmax fmin fmod gcd ge gelu gelu_backward gt hardsigmoid hardswish hypot isnan
-    lcm le lgamma log log10 log1p log2 logaddexp logaddexp2 lt maximum minimum mul ne neg nextafter
-    reciprocal relu remainder round rsqrt rsub sigmoid silu silu_backward sin sinc sinh sqrt sub tan
-    tanh xlogy zero
+    abs acos add angle asin atan atan2 bernoulli bitwise_and bitwise_left_shift bitwise_not
+    bitwise_or bitwise_right_shift bitwise_xor copysign cos cosh digamma div eq erf erfc erfinv exp
+    exp2 expm1 fill floor_divide fmax fmin fmod gcd ge gelu gelu_backward gt hardsigmoid hardswish
+    hypot isnan lcm le lgamma log log10 log1p log2 logaddexp logaddexp2 lt maximum minimum mul ne
+    neg nextafter reciprocal relu remainder round rsqrt rsub sigmoid silu silu_backward sin sinc
+    sinh sqrt sub tan tanh xlogy zero
 """
-ANY_SIZE = {name + suffix for name in _SPLIT_BY_ITERATOR.split() for suffix in ("", "_")}
+# The first wheel in which each of these is. The arithmetic of attention is in all from 2.10 on.
+_SPLIT_SINCE = {
+    "2.11": "reciprocal",
+    "2.12": "fill relu silu zero",
+    "2.13": "bernoulli bitwise_and bitwise_or bitwise_xor eq ge gelu gelu_backward gt le lt ne",
+}
+_SPLIT = set(_SPLIT_BY_ITERATOR.split()).difference(
+    *(ops.split() for since, ops in _SPLIT_SINCE.items() if torch.__version__ < since)
+)
+ANY_SIZE = {name + suffix for name in _SPLIT for suffix in ("", "_")}
 TAKE_HOST_INDICES = {"index", "_index_put_impl_"}
 
 _rules = {}
@@ -189,7 +199,11 @@ def _linear_backward(op, self, weight, output_mask, **_):
 
 
 @rule("_scaled_dot_product_attention_math_for_mps")
-def _attention(op, query, key, value, **_):
+def _attention(op, query, key, value, attn_mask, is_causal, **_):
+    if mac_kernels.has_fused_attention(query, key, value, attn_mask, is_causal):
+        if attn_mask is not None and (attn_mask.shape[-1] == 1 or attn_mask.stride(-1) != 1):
+            _use_scratch(op, query.shape[:-1].numel() * key.shape[-2], attn_mask.dtype)
+        return
     batch, (queries, width), keys = math.prod(query.shape[:-2]), query.shape[-2:], key.shape[-2]
     _check_product(op, queries, width, keys, batch)
     _check_product(op, queries, keys, value.shape[-1], batch)
