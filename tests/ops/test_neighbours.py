@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-import sys
 from functools import partial
 
 import pytest
@@ -13,6 +12,7 @@ import torch_tiled
 from tests.support import simulated_mps
 from tests.support.memory import peak_cpu_bytes
 from tests.support.neighbours import (
+    LOOPBACK,
     assert_nearest,
     assert_same_but_for_near_ties,
     awkward_sets,
@@ -25,7 +25,6 @@ from torch_tiled import knn, radius
 from torch_tiled.backends.search import METRICS
 
 every_metric = pytest.mark.parametrize("metric", METRICS)
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 @pytest.fixture(params=["cpu", "portable", "mps"])

@@ -1,6 +1,10 @@
 """Neighbour searches by definition, in float64, and a comparison that forgives only near-ties."""
 
+import sys
+
 import torch
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"  # For gloo.
 
 TOLERANCES = {
     torch.float64: 1e-12,

@@ -29,6 +29,7 @@ from torch_tiled.tiling import (
 METRICS = ("euclidean", "sqeuclidean", "manhattan", "chebyshev", "cosine", "inner_product")
 NO_POINT = -1  # The index in a slot that a shard has too few points to fill.
 
+_OFFSETS_AT_ONCE = 4096  # They are read before there is a plan, so outside the budget.
 _RANK_DTYPES = {torch.float32: torch.int32, torch.float64: torch.int64}
 _KEY_DTYPES = {rank: key for key, rank in _RANK_DTYPES.items()}
 
@@ -64,6 +65,11 @@ class Ragged(NamedTuple):
     offsets: Tensor  # On the host.
     indices: Tensor
     distances: Tensor
+
+
+def longest_list(offsets: Tensor) -> int:
+    starts = range(0, len(offsets) - 1, _OFFSETS_AT_ONCE)
+    return max(int(offsets[start:][: _OFFSETS_AT_ONCE + 1].diff().amax()) for start in starts)
 
 
 def empty_rank(dtype: torch.dtype) -> int:

@@ -79,11 +79,8 @@ class ShardedNearest(torch.autograd.Function):
                 if has_points:
                     first = shard.first_index
                     searches.find_nearest(op, queries, points, metric, exclude_self, out, first)
-                merge = _Merge(*out, metric, has_points, group) if out[0].numel() else None
-                longest = merge and plan_job(op, merge.job).tile_shape[0]
-            if merge:
-                merge.rows.least = merge.rows.most = min(ranks.gather_objects(longest or 1, group))
-                run(op, merge.job)
+            if out[0].numel():
+                _Merge(*out, metric, has_points, group).run(op)
             distances, indices = cast(out[0], dtype), out[1]
         ctx.op, ctx.metric, ctx.shard, ctx.group = op, metric, shard, group
         ctx.save_for_backward(queries, points, indices)
@@ -103,28 +100,35 @@ class ShardedNearest(torch.autograd.Function):
 
 
 class _Merge:
-    """Replaces each rank's own nearest by the group's. All ranks must cut `rows` alike."""
+    """Replaces each rank's own nearest by the group's."""
 
     def __init__(
         self, distances: Tensor, indices: Tensor, metric: str, has_points: bool, group: Group
     ) -> None:
         k = indices.shape[-1]
         self._metric, self._has_points, self._group = metric, has_points, group
-        self.rows = Axis("queries", indices.numel() // k)
+        self._rows = Axis("queries", indices.numel() // k)
         self._outputs = [
-            Output(each.view(-1, k), [self.rows, None]) for each in (distances, indices)
+            Output(each.view(-1, k), [self._rows, None]) for each in (distances, indices)
         ]
-        gathered = [self.rows, k * torch.distributed.get_world_size(group)]
-        self.job = Job(
+        gathered = [self._rows, k * torch.distributed.get_world_size(group)]
+        self._job = Job(
             route="portable",
             device=indices.device,
-            axes=[self.rows],
+            axes=[self._rows],
             operands=self._outputs,
             temporaries=[Temporary(gathered, torch.int64, copies=9)],
             kernel=self._kernel,
             cost=1000 * k,
             preparatory=True,
         )
+
+    def run(self, op: str) -> None:
+        """Each tile is a collective, so all ranks take the tiles of the one with least room."""
+        with ranks.failing_together(self._group):
+            longest = plan_job(op, self._job).tile_shape[0]
+        self._rows.least = self._rows.most = min(ranks.gather_objects(longest, self._group))
+        run(op, self._job)
 
     def _kernel(self, tile: Tile) -> None:
         distances, indices = (tile.update(each) for each in self._outputs)

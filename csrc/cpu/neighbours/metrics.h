@@ -29,6 +29,15 @@ struct Rows {
   const float* operator[](int64_t row) const { return start + row * stride; }
 };
 
+inline constexpr int kLine = 16;  // Floats in a cache line.
+
+inline void prefetch(const float* row, int64_t dims) {
+  constexpr int64_t kMost = 16 * kLine;  // The hardware follows a longer row itself.
+  const int64_t count = min(dims, kMost);
+  for (int64_t dim = 0; dim < count; dim += kLine) __builtin_prefetch(row + dim);
+  __builtin_prefetch(row + count - 1);
+}
+
 inline int32_t flip_negative(int32_t bits) { return bits < 0 ? bits ^ INT32_MAX : bits; }
 inline float key_of(int32_t rank) { return bit_cast<float>(flip_negative(rank)); }
 inline int32_t rank_of(float key) {
@@ -77,18 +86,24 @@ struct Sums {
   }
 };
 
-// A lower bound on the pair's measure, or NaN, at the speed of float arithmetic.
+// A lower bound on the pair's measure, or NaN, at the speed of float arithmetic. Meanwhile it
+// prefetches the row `next`.
 template <Metric kMetric>
-TORCH_TILED_INLINE float least_measure(const float* query, const float* point, int64_t dims) {
+TORCH_TILED_INLINE float least_measure(const float* query, const float* point, const float* next,
+                                       int64_t dims) {
   Sums<kMetric, Floats> sums, odd;
   int64_t dim = 0;
   for (; dim + 2 * kLanes <= dims; dim += 2 * kLanes) {
+    for (int line = 0; line < 2 * kLanes; line += kLine) __builtin_prefetch(next + dim + line);
     sums.add(load(query + dim), load(point + dim));
     odd.add(load(query + dim + kLanes), load(point + dim + kLanes));
   }
-  for (; dim < dims; dim += kLanes) {
-    sums.add(load_some(query + dim, dims - dim), load_some(point + dim, dims - dim));
+  __builtin_prefetch(next + dims - 1);
+  if (dim + kLanes <= dims) {
+    odd.add(load(query + dim), load(point + dim));
+    dim += kLanes;
   }
+  if (dim < dims) sums.add(load_some(query + dim, dims - dim), load_some(point + dim, dims - dim));
   sums.merge(odd);
   const float total = sums.total(), error = rounding_error(dims);
   if constexpr (kMetric == Metric::kInnerProduct) {
@@ -114,34 +129,58 @@ TORCH_TILED_INLINE Doubles half_as_doubles(Floats x) {
 #endif
 }
 
+// Sums of doubles for kCount neighbouring dimensions, kept in a tree so that they stay in
+// registers.
+template <Metric kMetric, int kCount>
+struct WideSums {
+  using Half =
+      std::conditional_t<kCount == kLanes, Sums<kMetric, Doubles>, WideSums<kMetric, kCount / 2>>;
+  Half low, high;
+
+  TORCH_TILED_INLINE void add(const float* query, const float* point, int64_t count) {
+    if constexpr (kCount == kLanes) {
+      const Floats q = load_some(query, count), p = load_some(point, count);
+      low.add(half_as_doubles<0>(q), half_as_doubles<0>(p));
+      high.add(half_as_doubles<1>(q), half_as_doubles<1>(p));
+    } else {
+      low.add(query, point, count);
+      if (count > kCount / 2) high.add(query + kCount / 2, point + kCount / 2, count - kCount / 2);
+    }
+  }
+
+  TORCH_TILED_INLINE void merge(const WideSums& other) {
+    low.merge(other.low);
+    high.merge(other.high);
+  }
+
+  // Halves are folded onto each other, as sum_lanes goes on to do.
+  TORCH_TILED_INLINE Sums<kMetric, Doubles> folded() {
+    low.merge(high);
+    if constexpr (kCount == kLanes) {
+      return low;
+    } else {
+      return low.folded();
+    }
+  }
+};
+
 // The pair's key. Doubles hold every square of a float, and sixteen sums of them, folded pairwise
 // and without fma, give the same bits on every SIMD level.
 template <Metric kMetric>
 float exact_key(const float* query, const float* point, int64_t dims) {
-  constexpr int kSums = 16, kVectors = kSums / kLanesOf<double>;
-  Sums<kMetric, Doubles> sums[kVectors];
-  for (int64_t start = 0; start < dims; start += kSums) {
-#pragma GCC unroll 4
-    for (int vector = 0; vector < kVectors; vector += 2) {
-      const int64_t dim = start + vector * kLanesOf<double>;
-      if (dim >= dims) break;
-      const Floats q = load_some(query + dim, dims - dim), p = load_some(point + dim, dims - dim);
-      sums[vector].add(half_as_doubles<0>(q), half_as_doubles<0>(p));
-      sums[vector + 1].add(half_as_doubles<1>(q), half_as_doubles<1>(p));
-    }
-  }
-#pragma GCC unroll 3
-  for (int half = kVectors / 2; half > 0; half /= 2) {
-#pragma GCC unroll 4
-    for (int vector = 0; vector < half; ++vector) sums[vector].merge(sums[vector + half]);
-  }
-  double key = sums[0].total();
+  constexpr int kSums = 16;
+  WideSums<kMetric, kSums> wide;
+  int64_t dim = 0;
+  for (; dim + kSums <= dims; dim += kSums) wide.add(query + dim, point + dim, kSums);
+  if (dim < dims) wide.add(query + dim, point + dim, dims - dim);
+  const Sums<kMetric, Doubles> sums = wide.folded();
+  double key = sums.total();
   if constexpr (kMetric == Metric::kEuclidean) {
     key = __builtin_sqrt(key);
   } else if constexpr (kMetric == Metric::kChebyshev) {
-    if (const double sizes = sum_lanes(sums[0].first); sizes != sizes) key = sizes;
+    if (const double sizes = sum_lanes(sums.first); sizes != sizes) key = sizes;
   } else if constexpr (kMetric == Metric::kCosine) {
-    const double squares = sum_lanes(sums[0].first) * sum_lanes(sums[0].second);
+    const double squares = sum_lanes(sums.first) * sum_lanes(sums.second);
     key = squares == 0 ? 1 : max(0.0, 1 - key / __builtin_sqrt(squares));
   } else if constexpr (kMetric == Metric::kInnerProduct) {
     key = -key;

@@ -125,7 +125,7 @@ class Search {
   }
 
  private:
-  static constexpr int64_t kRestingChunks = 8, kFloatsPerTask = 1 << 14, kPrefetchedRows = 8;
+  static constexpr int64_t kRestingChunks = 8, kFloatsPerTask = 1 << 14, kGroupEntries = 1 << 14;
 
   // In cycles: what judging a pair costs, against what bytes save on every pair.
   bool is_too_many(int64_t wasted) const {
@@ -135,7 +135,7 @@ class Search {
 
   void scan_rows() const {
     const int64_t count = problem_.points.count, slices = settings_.slices;
-    const int64_t pieces = divide_up(count, divide_up(kFloatsPerTask, dims_ + 16));
+    const int64_t pieces = divide_up(count, divide_up(4 * kFloatsPerTask, dims_ + 16));
     const Scatter order(pieces);
     const Judge judge = judge_for(problem_.metric);
     parallel_tasks(slices, settings_.workers, [&](int64_t slice, int64_t) {
@@ -163,7 +163,7 @@ class Search {
     Copies copies;
     int64_t count = 0;
     for (int64_t point = begin; point < end; ++point) {
-      __builtin_prefetch(points[min(point + 4 * kPrefetchedRows, end - 1)]);
+      __builtin_prefetch(points[min(point + 32, end - 1)]);
       // One more than k, since one of them may be the query itself.
       if (!sink.heap || copies.see(points, point) <= sink.k) room_.kept[count++] = point;
     }
@@ -177,9 +177,7 @@ class Search {
   void pack_points() {
     Chunk& chunk = room_.chunk;
     pack(Side::kPoints, chunk.packed, chunk.count, kPatchColumns, [&](int64_t slot) {
-      const float* const ahead = problem_.points[chunk.points[min(slot + 2, chunk.count - 1)]];
-      for (int64_t dim = 0; dim < min<int64_t>(dims_, 256); dim += 16)
-        __builtin_prefetch(ahead + dim);
+      prefetch(problem_.points[chunk.points[min(slot + 4, chunk.count - 1)]], dims_);
       return problem_.points[chunk.points[slot]];
     });
     Lengths longest;
@@ -207,9 +205,12 @@ class Search {
     const int64_t count = problem_.queries.count, slices = settings_.slices;
     const int64_t strips = divide_up(count, kPatchRows);
     const int64_t panels = divide_up(room_.chunk.count, kPatchColumns);
-    // Equal groups, and the same number of them for each thread.
-    const int64_t sharers = divide_up(settings_.workers, slices);
-    const int64_t groups = min(round_up(divide_up(count, kGroupRows), sharers), strips);
+    // Equal groups whose heaps stay in L2, and the same number of them for each thread.
+    const int64_t most_strips = kGroupEntries / kPatchRows / (problem_.sinks.first.k + 1) + 1;
+    const int64_t fewest_groups =
+        divide_up(strips, min<int64_t>(most_strips, kGroupRows / kPatchRows));
+    const int64_t groups =
+        min(round_up(fewest_groups, divide_up(settings_.workers, slices)), strips);
     int64_t wasted = 0;
     parallel_tasks(groups * slices, settings_.workers, [&](int64_t task, int64_t) {
       const int64_t group = task / slices, slice = task % slices;

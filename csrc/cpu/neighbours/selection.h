@@ -15,17 +15,16 @@ struct Entry {
   bool operator<(Entry other) const { return bits < other.bits; }
 };
 
-// Puts `entry` in place of the largest of a heap.
+// Puts `entry` in place of the largest of a heap. Four children each halve the chain of loads.
 inline void replace_top(Entry* heap, int64_t size, Entry entry) {
-  int64_t hole = 0, child = 1;
-  for (; child + 1 < size; hole = child, child = 2 * hole + 1) {
-    child += heap[child] < heap[child + 1];
-    if (!(entry < heap[child])) break;
-    heap[hole] = heap[child];
-  }
-  if (child + 1 == size && entry < heap[child]) {
-    heap[hole] = heap[child];
-    hole = child;
+  const auto larger = [&](int64_t a, int64_t b) { return a + (b - a) * (heap[a] < heap[b]); };
+  int64_t hole = 0;
+  for (int64_t first = 1; first < size; first = 4 * hole + 1) {
+    const auto child = [&](int which) { return min(first + which, size - 1); };
+    const int64_t largest = larger(larger(first, child(1)), larger(child(2), child(3)));
+    if (!(entry < heap[largest])) break;
+    heap[hole] = heap[largest];
+    hole = largest;
   }
   heap[hole] = entry;
 }
@@ -121,17 +120,20 @@ int64_t judge(const Problem& problem, const Sink& sink, int64_t query, int64_t b
               bool estimates) {
   const Rows points = problem.points;
   const float* const row = problem.queries[query];
-  double most = largest_measure(kMetric, sink.worst_rank());
-  int64_t ruled_out = 0;
-  for (int64_t point = begin; point < end; ++point) {
-    if (estimates && least_measure<kMetric>(row, points[point], points.dims) > most) {
-      ++ruled_out;
-    } else if (point != query + problem.self_shift) {
-      sink.offer(rank_of(exact_key<kMetric>(row, points[point], points.dims)), point);
-      most = largest_measure(kMetric, sink.worst_rank());
+  const int64_t ahead = points.dims > 256 ? 1 : points.dims > 64 ? 6 : 32;
+  int64_t recomputed = 0;
+  for (int64_t point = begin; point < end; ++point, ++recomputed) {
+    if (estimates) {
+      const double most = largest_measure(kMetric, sink.worst_rank());
+      while (least_measure<kMetric>(row, points[point], points[min(point + ahead, end - 1)],
+                                    points.dims) > most) {
+        if (++point == end) return end - begin - recomputed;
+      }
     }
+    if (point == query + problem.self_shift) continue;
+    sink.offer(rank_of(exact_key<kMetric>(row, points[point], points.dims)), point);
   }
-  return ruled_out;
+  return end - begin - recomputed;
 }
 
 using Judge = decltype(&judge<Metric::kEuclidean>);

@@ -59,6 +59,10 @@ class Sweep {
 
  private:
   using Patch = Floats[kPatchRows][kPatchVectors];
+  struct Pair {
+    uint32_t row, point;
+  };
+  static constexpr int kMostWaiting = 128;
 
   template <typename Body>
   static TORCH_TILED_INLINE void for_each_vector(const Body& body) {
@@ -87,6 +91,7 @@ class Sweep {
   __attribute__((noinline, flatten)) void by_patches(int64_t begin, int64_t end) {
     for (int64_t slot = begin; slot < end; slot += kPatchColumns) {
       for (int64_t row = 0; row < rows_; row += kPatchRows) (this->*kScreen)(row, slot);
+      if (waiting_count_ > 0) judge_waiting();
     }
   }
 
@@ -136,6 +141,7 @@ class Sweep {
               [&](int r, int v) { sums[r][v] = load(&products[row + r][column + v * kLanes]); });
           screen_products(sums, row, first + column);
         }
+        judge_waiting();
       }
     }
   }
@@ -215,17 +221,27 @@ class Sweep {
     });
     for (; rows != 0; rows &= rows - 1) {
       const int r = __builtin_ctz(rows);
-      const int64_t row = first_row + r, query = first_query_ + row;
-      if (row >= rows_) return;
-      const Sink sink = problem_.sinks.of(slice_, query);
+      if (first_row + r >= rows_) return;
       for (uint64_t left = columns[r]; left != 0; left &= left - 1) {
         const int64_t slot = first_slot + __builtin_ctzll(left);
         if (slot >= chunk_.count) break;
-        const int64_t point = chunk_.points[slot];
-        wasted_ += judge_(problem_, sink, query, point, point + 1, filter_ == Filter::kBytes);
+        if (waiting_count_ == kMostWaiting) judge_waiting();
+        waiting_[waiting_count_++] = {static_cast<uint32_t>(first_row + r), chunk_.points[slot]};
+        prefetch(problem_.points[chunk_.points[slot]], problem_.points.dims);
       }
+    }
+  }
+
+  // Pairs wait for the end of their panel, by when their points have arrived in the cache.
+  __attribute__((noinline)) void judge_waiting() {
+    for (int64_t i = 0; i < waiting_count_; ++i) {
+      const auto [row, point] = waiting_[i];
+      const Sink sink = problem_.sinks.of(slice_, first_query_ + row);
+      wasted_ +=
+          judge_(problem_, sink, first_query_ + row, point, point + 1, filter_ == Filter::kBytes);
       limits_[row] = limit(row, sink);
     }
+    waiting_count_ = 0;
   }
 
   // What a pair's bound, less the query's term, may not be above.
@@ -241,7 +257,8 @@ class Sweep {
   const Packed queries_;
   const Chunk chunk_;
   const int64_t words_, slice_, first_query_, rows_;
-  int64_t wasted_ = 0;
+  int64_t wasted_ = 0, waiting_count_ = 0;
+  Pair waiting_[kMostWaiting];
   float limits_[kGroupRows], margins_[kGroupRows];
   Patch spilled_;
 };

@@ -52,12 +52,17 @@ def _choose_filter(search: Search) -> _Filter:
     return _Filter.BLAS if native.run("has_blas") else _Filter.PRODUCTS
 
 
+def _queries_sorted_at_once(pairs_each: float) -> int:
+    """So few that their sort lets Ctrl-C through."""
+    return int(2**22 / (pairs_each + 1)) + 1
+
+
 class _Tiles(SearchTiles):
     def __init__(self, search: Search, k: int) -> None:
         # Many queries spread the cost of packing a point, but each step sorts their k best anew.
         queries = min(max(2**17 // max(k, 1), 128), 4096)
         super().__init__(search, torch.float32, efficient_queries=queries)
-        self.rows.most = self.columns.most = _MOST_ROWS
+        self.rows.most, self.columns.most = _queries_sorted_at_once(k), _MOST_ROWS
         self._k = k
         self._filter = _choose_filter(search)
         self._resting = 0
@@ -158,7 +163,7 @@ def list_within(search: Search, r: float, result: Ragged) -> Job | None:
         return None
     tiles, radius = _Tiles(search, 0), rank_of_radius(search, r)
     mean_count = len(result.indices) / tiles.rows.extent
-    tiles.rows.most = min(max(int(2**22 / mean_count), 1), _MOST_ROWS)  # A tile's sort stays short.
+    tiles.rows.most = _queries_sorted_at_once(mean_count)
 
     def kernel(tile: Tile) -> None:
         offsets = result.offsets[tile.start(tiles.rows) :][: tile.length(tiles.rows) + 1]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torch_tiled.backends.dtypes import accumulation_dtype
 from torch_tiled.backends.portable import metrics
+from torch_tiled.backends.search import longest_list
 from torch_tiled.tiling import (
     Axis,
     Input,
@@ -41,7 +42,7 @@ class _Gradient:
         self._of_queries = of_queries
         self._device = device_of(found.queries)
         self._dtype = dtype = accumulation_dtype(out.dtype)
-        most_pairs = found.indices.shape[-1] if offsets is None else int(offsets.diff().amax())
+        most_pairs = found.indices.shape[-1] if offsets is None else longest_list(offsets)
         batch = axes_of("batch", found.indices.shape[:-2])
         self._rows = rows = Axis("queries", found.queries.shape[-2], efficient=256)
         self._slots = slots = Axis("neighbours", most_pairs, efficient=16)

@@ -14,6 +14,7 @@ from torch_tiled.backends.search import (
     SearchTiles,
     best_of,
     keys_of,
+    longest_list,
     rank_of_radius,
     ranks_of,
     signed,
@@ -115,7 +116,7 @@ class _Tiles(SearchTiles):
         super().__init__(
             search,
             search.working_dtype,
-            efficient_queries=512 if self._has_products else 32,
+            efficient_queries=min(512 if self._has_products else 32, 2**17 // (k + 1) + 1),
             efficient_points=max(1024, 4 * k),
         )
         self._k = k
@@ -186,12 +187,12 @@ def count_within(search: Search, r: float, counts: Tensor) -> Job:
 
 def list_within(search: Search, r: float, result: Ragged) -> Job:
     """Fills a result whose offsets are known: each query's list is its nearest so many points."""
-    tiles = _Tiles(search, int(result.offsets.diff().amax()))
+    tiles = _Tiles(search, longest_list(result.offsets))
     radius, limits = rank_of_radius(search, r), limits_for(search.device)
 
     def kernel(tile: Tile) -> None:
         offsets = result.offsets[tile.start(tiles.rows) :][: tile.length(tiles.rows) + 1]
-        k = int(offsets.diff().amax())
+        k = longest_list(offsets)
         if k == 0:
             return
         best = Best.empty([1, len(offsets) - 1, k], search.rank_dtype, search.device)
