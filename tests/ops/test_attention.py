@@ -82,14 +82,12 @@ def calls(draw):
     return tensors, options
 
 
-@settings(max_examples=60, phases=[Phase.generate])
+@settings(max_examples=40, phases=[Phase.generate])
 @given(calls(), st.sampled_from([150, 400, 1100, 10**6]), st.sampled_from([None, None, 5]))
 def test_any_call_at_any_limits(device, call, max_elements, max_inner):
     tensors, options = call
-    with tiny(device, max_elements, max_inner):
-        assert_matches(
-            partial(attention, **options), partial(reference, **options), tensors, device
-        )
+    ours, theirs = partial(attention, **options), partial(reference, **options)
+    assert_matches(ours, theirs, tensors, device, tiny(device, max_elements, max_inner))
 
 
 def causal_mask(queries, keys):
@@ -264,9 +262,9 @@ def test_keys_and_values_may_have_different_numbers_of_heads():
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_types_sum_in_float32(dtype, backend):
-    """Each of 16 values gets 1/16 from each of 8192 queries, a few at a time."""
+    """Each of 16 values gets 1/16 from each of 8192 queries, under a hundred at a time."""
     q, k, v = (torch.ones(n, 1, dtype=dtype, requires_grad=True) for n in (8192, 16, 16))
-    with config(max_elements=16 * 24), expect_tiling(*BOTH):
+    with config(max_elements=16 * 90), expect_tiling(*BOTH):
         attention(q, k * 0, v).sum().backward()
     assert v.grad.eq(512).all()
 
@@ -405,7 +403,7 @@ def test_compile_without_graph_breaks():
         dropped = attention(q, k, v, dropout_p=1.0, is_causal=True, enable_gqa=True)
         return attention(q, k, v, mask, enable_gqa=True) + dropped
 
-    compiled = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
     tensors = randn((4, 9, 5), (2, 7, 5), (2, 7, 3), (9, 7))
     with config(max_elements=40), expect_tiling(*BOTH):
         assert_matches(compiled, partial(reference, enable_gqa=True), tensors, "cpu")

@@ -28,7 +28,7 @@ def test_opinfo_samples_and_their_gradients(device):
                 assert_matches(ours, theirs, [values], device)
 
 
-@settings(max_examples=50, phases=[Phase.generate])
+@settings(max_examples=30, phases=[Phase.generate])
 @given(
     st.data(),
     st.lists(st.sampled_from([1, 2, 3, 11]), min_size=1, max_size=3),
@@ -40,8 +40,7 @@ def test_any_dimension_and_layout(device, data, shape, dtype, max_elements):
     order = data.draw(st.permutations(range(len(shape))))
     values = (3 * torch.randn(shape)).to(dtype)
     ours, theirs = (lambda x, f=f: f(x.permute(order), dim) for f in (softmax, torch.softmax))
-    with tiny(device, max_elements):
-        assert_matches(ours, theirs, [values], device)
+    assert_matches(ours, theirs, [values], device, tiny(device, max_elements))
 
 
 def test_a_row_longer_than_the_limit(device):

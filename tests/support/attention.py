@@ -1,5 +1,7 @@
 """What the tests of attention compare with."""
 
+from contextlib import nullcontext
+
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -14,24 +16,29 @@ def reference(*args, **kwargs):
         return F.scaled_dot_product_attention(*args, **kwargs)
 
 
-def with_gradients(function, tensors, device="cpu", dtype=None):
-    """The result of `function`, and a gradient for each floating-point tensor, in CPU float64."""
+def with_gradients(function, tensors, device="cpu", dtype=None, limits=None):
+    """The result of `function`, and a gradient for each floating-point tensor, in CPU float64.
+
+    `limits` is a context around the work alone, for tensors that could not be moved under it.
+    """
     leaves = [
         tensor.detach().to(device, dtype, copy=True).requires_grad_()
         if tensor.is_floating_point()
         else tensor.to(device)
         for tensor in tensors
     ]
-    result = function(*leaves)
-    # Exact in every dtype.
-    grad = torch.randint(-4, 5, result.shape, generator=torch.Generator().manual_seed(1)) / 4
-    wanted = [leaf for leaf in leaves if leaf.requires_grad]
-    grads = torch.autograd.grad(result, wanted, grad.to(result.dtype).to(device))
+    with limits or nullcontext():
+        result = function(*leaves)
+        # Exact in every dtype.
+        grad = torch.randint(-4, 5, result.shape, generator=torch.Generator().manual_seed(1)) / 4
+        wanted = [leaf for leaf in leaves if leaf.requires_grad]
+        grads = torch.autograd.grad(result, wanted, grad.to(result.dtype).to(device))
     return [each.detach().cpu().double() for each in (result, *grads)]
 
 
-def assert_matches(ours, theirs, tensors, device):
+def assert_matches(ours, theirs, tensors, device, limits=None):
     """`ours` on `device` agrees with `theirs` in float64, forward and backward."""
     expected = with_gradients(theirs, tensors, dtype=torch.float64)
     tolerance = TOLERANCES[tensors[0].dtype]
-    assert_close(with_gradients(ours, tensors, device), expected, atol=tolerance, rtol=tolerance)
+    found = with_gradients(ours, tensors, device, limits=limits)
+    assert_close(found, expected, atol=tolerance, rtol=tolerance)
