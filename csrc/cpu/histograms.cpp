@@ -1,4 +1,4 @@
-// Histograms. Each block of values is first turned into slots, with vectors, and then counted.
+// Histograms. Values are first turned into slots, with vectors, and then counted.
 #include "cpu/blocks.h"
 #include "cpu/kernel.h"
 
@@ -6,6 +6,7 @@ namespace torch_tiled::cpu::TORCH_TILED_LEVEL {
 namespace {
 
 constexpr int64_t kTaskLength = 1 << 16;
+constexpr int64_t kRun = 16, kLag = 2 * kRun;
 
 // A worker has `copies` neighbouring slots for each bin, and for one more that takes the outsiders.
 int64_t slots_per_worker(int64_t bins, int64_t copies) { return round_up((bins + 1) * copies, 16); }
@@ -34,17 +35,21 @@ void tally(const TensorView& values, const TensorView& counts, const TensorView&
     const int64_t begin = task * kTaskLength, end = min(begin + kTaskLength, total);
     for_each_block<T>(values, begin, end, [&](const T* block, int64_t count) {
       alignas(64) uint32_t slots[kBlockLength];
-      find_slots(block, count, slots);
-      // Prefetching here, a line at a time, hides the wait for memory behind the counting.
-      constexpr int64_t kLine = 16;
       uint32_t* const tally = own;
-      int64_t i = 0;
-      for (; i + kLine <= count; i += kLine) {
-        __builtin_prefetch(block + i + 2 * kBlockLength);
+      const FindSlots find = find_slots;  // A copy, which no count can alias.
+      // Counting trails behind finding, so that memory, vectors and integers all work at once.
+      int64_t found = 0, counted = 0;
+      for (; found + kRun <= count; found += kRun) {
+        __builtin_prefetch(block + found + 2 * kBlockLength);
+        find(block + found, kRun, slots + found);
+        if (found < kLag) continue;
 #pragma GCC unroll 16
-        for (int64_t j = 0; j < kLine; ++j) ++tally[slots[i + j]];
+        for (int64_t i = 0; i < kRun; ++i) ++tally[slots[counted + i]];
+        counted += kRun;
       }
-      for (; i < count; ++i) ++tally[slots[i]];
+      find(block + found, count - found, slots + found);
+#pragma GCC unroll 8
+      for (; counted < count; ++counted) ++tally[slots[counted]];
     });
   });
 
