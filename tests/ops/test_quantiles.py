@@ -13,6 +13,7 @@ from tests.support import opinfo, simulated_mps
 from tests.support.memory import peak_cpu_bytes
 from tests.support.tiling import expect_tiling, tiny
 from torch_tiled import nanquantile, quantile
+from torch_tiled.tiling import sampling
 from torch_tiled.tiling.progress import Progress
 
 NAMES = ["quantile", "nanquantile"]
@@ -137,6 +138,15 @@ def test_the_metal_route(dtype, native_mps):
         assert torch_tiled.stats()["nanquantile"].route == "metal"
 
 
+def test_the_metal_route_passes_the_check_of_its_reading(native_mps, monkeypatch):
+    monkeypatch.setattr(sampling, "_QUICK_WINDOW_WORK", 0)
+    x = torch.randn(2, 17_000)
+    on_device = x.to(native_mps)
+    with tiny(native_mps, 20_000), expect_tiling("quantile"):
+        assert_same(quantile(on_device, FEW, 1), in_float64("quantile", x, FEW, 1))
+    assert torch_tiled.stats()["quantile"].route == "metal"
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_long_rows_on_several_threads(dtype):
     x, threads = (torch.randn(2, 600_001) + 0.5).relu().to(dtype), torch.get_num_threads()
@@ -227,6 +237,9 @@ def test_torchs_modes_and_compiler():
     assert_close(*(torch.autograd.grad(each.sum(), x) for each in (result, expected)))
     for q in (0.6, torch.tensor([0.1, 0.2])):
         assert_close(compiled(x.detach()[1:], q, 1), torch.quantile(x[1:], q, 1))
+    out = torch.zeros(4)
+    compiled(x.detach(), 0.25, 1, out=out)
+    assert_close(out, expected)
     arguments = "quantile", x, torch.rand(2), None, [1], "linear", False, False, x.dtype
     torch.library.opcheck(torch.ops.torch_tiled.pick_quantiles, arguments)
 

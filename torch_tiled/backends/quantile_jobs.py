@@ -156,10 +156,10 @@ def _search(kernels: Kernels, rows: Rows, quantiles: Quantiles, *, is_short: boo
         axis.efficient = min(_ROWS_IN_A_CACHE_LINE, axis.extent) if stride == 1 else 1
     tables = math.prod([axis.efficient for axis in row_axes]) * min(count, _MOST_QUANTILES)
 
-    if kernels.route == "portable":
-        source = _dense(Input, tensor, [*row_axes, *value_axes])
-    else:  # The planner cuts a contiguous tensor into contiguous tiles, so it needs no staging.
-        source = Input(tensor, [*row_axes, *value_axes], contiguous=not tensor.is_contiguous())
+    # A contiguous tensor is cut into contiguous tiles, and CPU kernels need no room to stage them.
+    is_in_place = kernels.route == "cpu" and tensor.is_contiguous()
+    dtype = accumulation_dtype(tensor.dtype) if kernels.route == "portable" else None
+    source = Input(tensor, [*row_axes, *value_axes], dtype, contiguous=not is_in_place)
     return Search(
         kernels=kernels,
         quantiles=quantiles,
