@@ -23,14 +23,11 @@ inline int slot_of(int key, device const int* prefixes, int targets, int shift, 
 }
 
 // The grid is (parts of a row, rows). `sizes` is: length, slots, targets, shift, bits.
-kernel void count_digits(device const scalar_t* values [[buffer(0)]],
-                         device const int* all_prefixes [[buffer(1)]],
-                         device atomic_uint* all_counts [[buffer(2)]],
-                         constant long* sizes [[buffer(3)]],
-                         uint2 position [[thread_position_in_grid]],
-                         uint2 threads [[threads_per_grid]],
-                         uint2 member [[thread_position_in_threadgroup]],
-                         uint2 members [[threads_per_threadgroup]]) {
+kernel void count_digits(
+    device const scalar_t* values [[buffer(0)]], device const int* all_prefixes [[buffer(1)]],
+    device atomic_uint* all_counts [[buffer(2)]], constant long* sizes [[buffer(3)]],
+    uint2 position [[thread_position_in_grid]], uint2 threads [[threads_per_grid]],
+    uint2 member [[thread_position_in_threadgroup]], uint2 members [[threads_per_threadgroup]]) {
   const long length = sizes[0], slots = sizes[1], row = position.y;
   const int targets = int(sizes[2]), shift = int(sizes[3]), bits = int(sizes[4]);
   device const int* prefixes = all_prefixes + row * targets;
