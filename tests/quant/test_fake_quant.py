@@ -77,6 +77,15 @@ def test_threads_change_no_bit(axis):
 
 
 @pytest.mark.parametrize("axis", [None, 1])
+def test_a_plain_call_skips_the_planner_and_gives_the_same_bits(axis, monkeypatch):
+    x, grad = torch.randn(2, 3, 5, 70)
+    tensors = [x, *grid_for(x, axis)]
+    planned = with_gradients(fake_quantize, tensors, grad, max_elements=10**6, axis=axis)
+    monkeypatch.delattr("torch_tiled.backends.routes.run")
+    assert all(map(same_bits, with_gradients(fake_quantize, tensors, grad, axis=axis), planned))
+
+
+@pytest.mark.parametrize("axis", [None, 1])
 def test_float64(axis):
     x = torch.randn(9, 50, dtype=torch.float64)
     grid = grid_for(x, axis)
@@ -189,6 +198,7 @@ def test_explain():
     x = torch.empty(2**16, 2**16, device="meta")
     plan = torch_tiled.explain(fake_quantize, x, 0.1, 0, 0, 255, device="mps")
     assert plan.op == "fake_quantize" and plan.tile_count > 2
+    assert torch_tiled.explain(fake_quantize, torch.ones(3), 0.1, 0, 0, 255).route == "cpu"
 
 
 def straight_through(x, scale, zero_point, low, high, axis):

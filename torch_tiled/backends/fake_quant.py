@@ -10,6 +10,8 @@ from torch import Tensor
 from torch_tiled.backends.dtypes import accumulation_dtype
 from torch_tiled.tiling import Input, Job, Output, Temporary, Tile, axes_of, device_of, layout
 
+NATIVE_COST = 100
+
 
 class Grid(NamedTuple):
     """The values `(level - zero_point) * scale`, for whole levels in [quant_min, quant_max]."""
@@ -95,7 +97,7 @@ class Pass:
             axes=self.axes,
             operands=self._operands,
             kernel=kernel,
-            cost=100 if self._native else 600,
+            cost=NATIVE_COST if self._native else 600,
             native=self._native,
             **details,
         )

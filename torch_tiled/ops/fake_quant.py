@@ -1,6 +1,6 @@
 """The differentiable primitives of fake quantization. `quant.fake_quantize` chooses among them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch_tiled.backends.fake_quant import Gradients, Grid, Quantized, memory_o
 from torch_tiled.backends.mps import fake_quant as mps
 from torch_tiled.backends.portable import fake_quant as portable
 from torch_tiled.backends.routes import Routes
-from torch_tiled.ops.primitive import Primitive, define
+from torch_tiled.ops.primitive import Primitive, define, loop_over_samples
 from torch_tiled.ops.quant_grid import check_host_values
 from torch_tiled.tiling import allocate, device_of, inside_op
 
@@ -58,7 +58,8 @@ def run_forward(
     check_host_values(op, grid)
     wanted = ((x.dtype, True), (torch.bool, mask), (torch.uint8, codes))
     out = Quantized._make(_allocate_like(op, x, dtype) if on else None for dtype, on in wanted)
-    _QUANTIZE.run(op, device_of(x), x, grid, out, enabled, fractional)
+    if enabled is not None or fractional or not cpu.quantize_at_once(op, x, grid, out):
+        _QUANTIZE.run(op, device_of(x), x, grid, out, enabled, fractional)
     return out
 
 
@@ -113,6 +114,14 @@ class _FakeQuantize(Primitive):
         return _fake_like(arguments[0], arguments[0].dtype)
 
     @staticmethod
+    def vmap(info: Any, in_dims: Sequence[int | None], *arguments: Any) -> tuple[Tensor, int]:
+        op, x, *grid, axis, factor = arguments
+        if in_dims[2] is not None or in_dims[3] is not None:
+            return loop_over_samples(quantize, info.batch_size, in_dims, arguments)
+        shifted = None if axis is None else axis + 1
+        return quantize(op, x.movedim(in_dims[1], 0), *grid, shifted, factor), 0
+
+    @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         op, x, *grid, factor = inputs
         _save(ctx, op, x, Grid(*grid), factor)
@@ -141,7 +150,8 @@ class _FakeQuantizeGradients(Primitive):
         grid, device = Grid(*fields), device_of(x)
         sums = (allocate(op, grid.scale.shape, accumulation_dtype(x.dtype), device) for _ in "sz")
         out = Gradients(_allocate_like(op, x, x.dtype), *sums)
-        _GRADIENTS.run(op, device, grad, x, grid, factor, out)
+        if not cpu.gradients_at_once(op, grad, x, grid, factor, out):
+            _GRADIENTS.run(op, device, grad, x, grid, factor, out)
         return tuple(out)
 
     @classmethod
@@ -179,7 +189,7 @@ class _FakeQuantizeTangent(Primitive):
         f"(str op, Tensor x, {_GRID}, float factor, Tensor dx, Tensor dscale, Tensor dzero_point)"
         " -> Tensor"
     )
-    fake = _FakeQuantize.fake  # type: ignore[assignment]
+    fake = _FakeQuantize.fake
 
     @classmethod
     def forward(cls, op: str, *arguments: Any) -> Tensor:

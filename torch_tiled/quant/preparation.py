@@ -23,6 +23,7 @@ _QAT_TYPES: dict[type, type] = {
     nn.Conv3d: qat.Conv3d,
 }
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_LAYER_TYPES: Any = (*_QAT_TYPES, *_TRANSPOSED)
 
 
 def prepare_qat(
@@ -103,7 +104,7 @@ def _chosen_layers(model: nn.Module, skip: Skip | Iterable[Skip]) -> list[Any]:
     skipped = _skipped(model, skip)
     layers = []
     for name, layer in model.named_modules():
-        if not isinstance(layer, (*_QAT_TYPES, *_TRANSPOSED)) or layer in skipped:
+        if not isinstance(layer, _LAYER_TYPES) or layer in skipped:
             continue
         if hasattr(layer, "weight_fake_quant") or hasattr(layer, "input_fake_quant"):
             raise ValueError(
@@ -121,10 +122,10 @@ def _chosen_layers(model: nn.Module, skip: Skip | Iterable[Skip]) -> list[Any]:
 
 
 def _skipped(model: nn.Module, skip: Skip | Iterable[Skip]) -> set[nn.Module]:
-    is_single = isinstance(skip, Skip) or not isinstance(skip, Iterable)
+    entries = [skip] if isinstance(skip, Skip) or not isinstance(skip, Iterable) else skip
     named = list(model.named_modules(remove_duplicate=False))
     skipped: set[nn.Module] = set()
-    for entry in [skip] if is_single else skip:
+    for entry in entries:
         found = [module for name, module in named if _matches(entry, name, module)]
         if not found and not isinstance(entry, type):
             raise ValueError(

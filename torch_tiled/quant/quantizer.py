@@ -34,6 +34,7 @@ class FakeQuantize(KeepsDtypes):
 
     scale: Tensor
     zero_point: Tensor
+    observer: "HistogramObserver | _ChannelObserver"
 
     def __init__(
         self,

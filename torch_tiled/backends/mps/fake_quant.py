@@ -87,8 +87,8 @@ def quantize(
         spare = x.new_empty(1, dtype=torch.uint8)
         buffers = [spare if each is None else tile.write(each) for each in outputs]
         buffers.append(tile.read(switch or walk.scale))
-        arguments = *walk.grid_arguments(tile), grid.nan_code, *buffers, flags
-        _launch("quantize", x.dtype, x.numel(), x, *arguments)
+        arguments = *walk.grid_arguments(tile), grid.nan_code
+        _launch("quantize", x.dtype, x.numel(), x, *arguments, *buffers, flags)
 
     return walk.job("metal", kernel, bounds=_bounds(walk))
 
@@ -136,8 +136,8 @@ def gradients(grad: Tensor, x: Tensor, grid: Grid, factor: float, out: Gradients
         outer, channels, inner = x.shape
         shares = max(min(outer * inner // _LEAST_SUMMED, _MOST_SUMMING_THREADS // channels), 1)
         parts = [total.new_empty(channels, shares) for total in sums]
-        arguments = *walk.grid_arguments(step), step.read(incoming), step.write(outgoing), *parts
-        _launch("gradients", x.dtype, channels * shares, x, *arguments, shares)
+        arguments = *walk.grid_arguments(step), step.read(incoming), step.write(outgoing)
+        _launch("gradients", x.dtype, channels * shares, x, *arguments, *parts, shares)
         for total, part in zip(sums, parts, strict=True):
             total.view(-1).add_(part.sum(1))
 
