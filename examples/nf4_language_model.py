@@ -1,7 +1,8 @@
 """Loads SmolLM2-135M straight into NF4, beside the dense model: time, memory and perplexity.
 
 Needs the `examples` extra. Each variant runs in a process of its own, so that its peak memory is
-its own. The default text is Lincoln's Gettysburg Address, which is in the public domain.
+its own. The default text is Lincoln's Gettysburg Address, which is in the public domain. The
+model knows it almost by heart, so quantizing may cost more there than on a text of your own.
 """
 
 import argparse

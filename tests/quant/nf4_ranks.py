@@ -6,6 +6,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    set_model_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
@@ -94,6 +99,24 @@ def check_a_refusal_is_agreed(mesh, double_quant):
     with pytest.raises(ValueError, match="NaN or infinity"):
         layer.weight.copy_(distribute_tensor(source, mesh, [Shard(0)]))
     assert_same_bits(layer.weight.to_local(), before)
+
+
+def check_replicas_agree_on_a_refusal_too(mesh, double_quant):
+    replicas = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
+    layer = fully_shard(NF4Linear(50, 6, double_quant=double_quant), mesh=replicas)
+    before = layer.weight.to_local().clone()
+    with pytest.raises(ValueError, match="NaN or infinity"):
+        layer.weight.to_local().copy_(torch.ones(6, 50) / dist.get_rank())
+    assert_same_bits(layer.weight.to_local(), before)
+
+
+def check_full_state_dicts(mesh, double_quant):
+    dense, options = nn.Linear(128, 67), StateDictOptions(full_state_dict=True)
+    layer = fully_shard(NF4Linear(128, 67, double_quant=double_quant), mesh=mesh)
+    set_model_state_dict(layer, dense.state_dict(), options=options)
+    found = get_model_state_dict(layer, options=options)["weight"]
+    expected = to_nf4(dense.weight, double_quant=double_quant)
+    assert torch.equal(found.dequantize(), expected.dequantize())
 
 
 def check_any_module_gathers_what_each_rank_wrote(mesh, double_quant):

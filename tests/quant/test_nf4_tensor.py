@@ -68,6 +68,24 @@ def test_to_moves_the_packed_data_and_changes_only_the_label(weight, mps, mode):
         assert weight.to("cpu") is weight
 
 
+def test_views_and_copies_in_inference_mode(weight):
+    source = torch.randn(weight.shape).bfloat16()
+    with torch.inference_mode():
+        weight.detach().view(-1).copy_(source.view(-1))
+        made_inside = weight.clone()
+    expected = to_nf4(source, block_size=32, double_quant=weight.double_quant)
+    assert_same_bits(weight, expected)
+    assert_same_bits(made_inside.detach(), expected)
+
+
+def test_assigning_data_and_sharing_memory(weight):
+    layer = NF4Linear(64, 2)
+    layer.weight.data = weight
+    assert_same_bits(layer.weight, weight)
+    assert not layer.weight.is_shared()
+    assert layer.share_memory().weight.is_shared() and weight.scales.is_shared()
+
+
 def test_a_dense_tensor_takes_the_values(weight):
     assert torch.equal(torch.empty(weight.shape).copy_(weight), weight.dequantize().float())
     assert torch.equal(torch.dequantize(weight), weight.dequantize())
@@ -83,6 +101,10 @@ def test_a_dense_tensor_takes_the_values(weight):
         lambda w: w[:, :5],
         lambda w: w[::2],
         lambda w: w.double(),
+        lambda w: w.tolist(),
+        lambda w: w.numpy(),
+        lambda w: w.storage(),
+        lambda w: setattr(w, "data", torch.ones(w.shape)),
         lambda w: torch.ones(70).bfloat16() @ w,
     ],
 )

@@ -174,19 +174,24 @@ class _Nf4Quantize(Primitive):
 
     @classmethod
     def forward(cls, op: str, weight: Tensor, dtype: torch.dtype, *arguments: Any) -> Any:
-        *layout, device = arguments
-        packed = lay_out(weight.numel(), *layout, lambda n, kind: allocate(op, [n], kind, device))
+        block_size, double_quant, device = arguments
+        packed = lay_out(
+            weight.numel(),
+            block_size,
+            double_quant,
+            lambda n, kind: allocate(op, [n], kind, device),
+        )
         quantize_into(op, weight, dtype, packed)
         return cls._four_tensors(packed)
 
     @classmethod
     def fake(cls, op: str, weight: Tensor, dtype: torch.dtype, *arguments: Any) -> Any:
-        *layout, device = arguments
+        block_size, double_quant, device = arguments
 
         def make(length: int, kind: torch.dtype) -> Tensor:
             return weight.new_empty(length, dtype=kind, device=device)
 
-        return cls._four_tensors(lay_out(weight.numel(), *layout, make))
+        return cls._four_tensors(lay_out(weight.numel(), block_size, double_quant, make))
 
     @staticmethod
     def _four_tensors(packed: Packed) -> tuple[Tensor, ...]:

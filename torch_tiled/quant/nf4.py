@@ -1,7 +1,7 @@
 """NF4Tensor: a weight of 4-bit codes that stands for a float tensor."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -33,7 +33,7 @@ class NF4Tensor(Tensor):
     _shard: Shard | None
 
     @staticmethod
-    def __new__(cls: type, codes: Tensor, *others: Any) -> Any:  # type: ignore[misc]
+    def __new__(cls: type, codes: Tensor, *others: Any) -> Any:
         *_, shape, dtype, _, _ = others
         return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=codes.device)
 
@@ -86,7 +86,37 @@ class NF4Tensor(Tensor):
         """Shares the codes of torchao's `NF4Tensor`, and holds its scales as float32."""
         return wrap(*nf4_exchange.from_torchao(tensor))
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    # These of torch's methods reach for the storage, which is empty, and never get dispatched.
+
+    @property
+    def data(self) -> Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        if not isinstance(other, NF4Tensor):
+            raise unsupported("assigning a dense tensor to data")
+        Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
+        for name in NF4Tensor.__annotations__:
+            setattr(self, name, getattr(other, name))
+
+    def share_memory_(self) -> "NF4Tensor":
+        packed_of(self).map(Tensor.share_memory_)
+        return self
+
+    def is_shared(self) -> bool:
+        return self.codes.is_shared()
+
+    def storage(self) -> NoReturn:
+        raise unsupported("storage(), which safetensors needs; to_bitsandbytes() has its tensors")
+
+    def tolist(self) -> NoReturn:
+        raise unsupported("tolist()")
+
+    def numpy(self, *, force: bool = False) -> NoReturn:
+        raise unsupported("numpy()")
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return (
             f"NF4Tensor(shape={list(self.shape)}, dtype={self.dtype}, device={self.device}, "
             f"block_size={self.block_size}, double_quant={self.double_quant})"
@@ -113,8 +143,14 @@ class NF4Tensor(Tensor):
         inner: dict[str, Tensor], context: Any, shape: Sequence[int], strides: Sequence[int]
     ) -> "NF4Tensor":
         block_size, first, *others = context
-        tensors = [inner.get(name) for name in Packed._fields[:4]]
-        return NF4Tensor(*tensors, block_size, first, shape, *others)  # type: ignore[arg-type]
+        nested = inner.get("group_scales"), inner.get("offset")
+        return wrap(
+            Packed(inner["codes"], inner["scales"], *nested, block_size, first), shape, *others
+        )
+
+    def _stable_hash_for_caching(self) -> str:
+        """What torch.compile's cache tells weights apart by."""
+        return repr((self.shape, self.device, self.requires_grad, self.__tensor_flatten__()))
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -124,7 +160,9 @@ class NF4Tensor(Tensor):
             return func(*args, **(kwargs or {}))
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         from torch_tiled.quant.nf4_dispatch import HANDLERS  # It needs this class.
 
         if handler := HANDLERS.get(str(func)):

@@ -35,9 +35,10 @@ def _handles(*overloads: Any) -> Callable[[Handler], Handler]:
 def _view_of(
     base: NF4Tensor, packed: Packed, shape: Sequence[int], shares_scales: bool, shard: Shard | None
 ) -> NF4Tensor:
-    view = wrap(packed, shape, base.dtype, base._shares_scales or shares_scales, shard)
+    with torch.inference_mode(base.is_inference()):  # A view is of the same kind as its base.
+        view = wrap(packed, shape, base.dtype, base._shares_scales or shares_scales, shard)
     # The wrappers' own storages hold nothing, but tracers read aliasing from them.
-    torch._functionalize_unsafe_set(view, base)  # type: ignore[attr-defined]
+    torch._functionalize_unsafe_set(view, base)
     return view
 
 

@@ -33,7 +33,7 @@ def _fields_of(data: Tensor, quant_state: Any) -> dict[str, Any]:
             f"{_FROM_BITSANDBYTES}: quant_state must be a QuantState or its dictionary, but got "
             f"{type(state).__name__}. Only a quantized Params4bit can go without."
         )
-    fields = {}
+    fields: dict[str, Any] = {}
     for key, value in state.items():
         if "quant_state.bitsandbytes__" in key:
             try:
@@ -88,7 +88,7 @@ def to_bitsandbytes(packed: Packed, shape: torch.Size, dtype: torch.dtype) -> tu
     def table(levels: Sequence[float]) -> Tensor:
         return torch.tensor(levels, dtype=torch.float32, device=packed.codes.device)
 
-    nested = {}
+    nested: dict[str, Any] = {}
     if packed.offset is not None:
         nested["offset"] = packed.offset.view(())
         nested["state2"] = QuantState(

@@ -49,6 +49,10 @@ class NF4Linear(nn.Linear):
         dtype = dtype or torch.get_default_dtype()
         nf4_format.check_dtype("NF4Linear", dtype)
         nf4_format.check_block_size("NF4Linear", block_size)
+        if min(in_features, out_features) < 0:
+            raise RuntimeError(
+                f"NF4Linear: sizes cannot be negative, but got {in_features} and {out_features}."
+            )
         self.in_features, self.out_features = in_features, out_features
         biases = torch.empty(out_features, dtype=dtype, device=device)
         packed = ops.zeros(out_features * in_features, block_size, double_quant, biases.device)

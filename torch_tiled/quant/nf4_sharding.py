@@ -66,7 +66,7 @@ def encode_into(
         group = shard.mesh.get_group(shard.mesh_dim)
         sums = ranks.gather_objects(sums[0], group)
     totals, counts = zip(*sums, strict=True)
-    mean = sum(totals) / max(sum(counts), 1)
+    mean = Fraction(sum(totals), max(sum(counts), 1))
     ops.encode_into("copy_", source, dtype, packed, mean)
     if group is not None and not packed.is_nested:
         _round_as_nested(packed.scales, sum(counts[: group.rank()]), mean, group)

@@ -91,8 +91,9 @@ def _random_weight(count: int, block_size: int, is_nested: bool, first: int) -> 
 
 def _decode_cases() -> Iterator[Arguments]:
     shapes = [(1501, 32, False, 33), (1000, 32, True, 7744), (700, 256, False, 0)]
-    for dtype, (count, *others) in zip(DTYPES, shapes, strict=True):
-        yield _random_weight(count, *others), torch.zeros(count + 1, dtype=dtype)[1:]
+    for dtype, (count, block_size, is_nested, first) in zip(DTYPES, shapes, strict=True):
+        weight = _random_weight(count, block_size, is_nested, first)
+        yield weight, torch.zeros(count + 1, dtype=dtype)[1:]
 
 
 def _multiply_cases() -> Iterator[Arguments]:
