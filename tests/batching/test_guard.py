@@ -32,7 +32,9 @@ def settle(function, start):
 def staying_under(most, device):
     with peak_cpu_bytes() if device.type == "cpu" else simulated_mps.watch() as peak:
         yield
-    assert 0 < (peak.bytes if device.type == "cpu" else peak.peak_bytes) <= most
+    held = peak.bytes if device.type == "cpu" else peak.peak_bytes
+    print(f"peak {held / MIB:.1f} MiB of {most / MIB:.1f}")
+    assert 0 < held <= most
 
 
 @auto_batch()
@@ -224,16 +226,8 @@ def test_compiled_functions_stay_compiled():
 
 
 @pytest.mark.slow
-def test_a_hundred_thousand_queries_in_512_mib(device):
-    assert_finds_neighbours(100_000, device)
-
-
-@pytest.mark.slow
-def test_a_tenth_of_that(device):
-    assert_finds_neighbours(10_000, device)
-
-
-def assert_finds_neighbours(count, device):
+@pytest.mark.parametrize("count", [10_000, 100_000], ids=["tenth", "whole"])
+def test_nearest_of_200_000_points_in_512_mib(count, device):
     queries, points = torch.randn(count, 100), torch.randn(200_000, 100)
     moved = queries.to(device), points.to(device)
     with torch_tiled.config(memory_budget="512 MiB"), staying_under(512 * MIB, device):

@@ -121,6 +121,11 @@ BACKWARD = {
 }
 
 
+def without(override):
+    """Before torch 2.13 a group norm is made of other ops, which have overrides too."""
+    return unpatched([override, "batch_norm", "sum"] if override == "group_norm" else override)
+
+
 def leaves(shapes, device, dtype=torch.float32):
     """The same values as leaves in float64 on the host, and in `dtype` on the device."""
     values = [torch.randn(shape).to(dtype) for shape in shapes]
@@ -148,9 +153,7 @@ def assert_matches(call, shapes, device, limit=LIMIT):
 def test_call_needs_its_override(name, mps):
     needs, call, shapes = CALLS[name]
     _, tensors = leaves(shapes, mps)
-    # Before torch 2.13 a group norm is made of a batch norm.
-    needs = [needs, "batch_norm"] if needs == "group_norm" else needs
-    with simulated_mps.tiny(LIMIT), unpatched(needs), pytest.raises(simulated_mps.Violation):
+    with simulated_mps.tiny(LIMIT), without(needs), pytest.raises(simulated_mps.Violation):
         call(*tensors)
 
 
@@ -169,7 +172,7 @@ def test_backward_needs_its_override(name, mps):
     result = call(*leaves(shapes, mps)[1])
     grad = torch.ones(result.shape).to(mps)
     with simulated_mps.tiny(LIMIT):
-        with unpatched(needs), pytest.raises(simulated_mps.Violation):
+        with without(needs), pytest.raises(simulated_mps.Violation):
             result.backward(grad, retain_graph=True)
         with expect_tiling(op):
             result.backward(grad)
