@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import torch_tiled
 from tests.support import simulated_mps
+from tests.support.processes import run_python
 from tests.support.tiling import expect_tiling, unpatched
 
 pytestmark = pytest.mark.slow
@@ -42,14 +43,24 @@ def unet():
 
 
 # Under the first limit only the attention scores are oversize; under the second, every activation.
+SCORES, ACTIVATIONS = 200_000, 12_000
 IMAGE_OPS = ["attention", "convolution", "group_norm", "upsample", "linear"]
-UNET_LIMITS = [(200_000, ["attention"]), (12_000, [*IMAGE_OPS, "layer_norm", "cat", "clone"])]
 
 
-@pytest.mark.parametrize(("limit", "ops"), UNET_LIMITS, ids=["scores", "activations"])
-def test_denoising_with_a_unet(limit, ops, mps):
+@pytest.mark.parametrize(
+    ("processor", "limit", "ops"),
+    [
+        ("AttnProcessor", SCORES, ["baddbmm", "softmax", "bmm"]),
+        ("AttnProcessor2_0", ACTIVATIONS, [*IMAGE_OPS, "layer_norm", "cat", "clone"]),
+    ],
+    ids=["scores", "activations"],
+)
+def test_denoising_with_a_unet(processor, limit, ops, mps):
     from diffusers import DDIMScheduler
+    from diffusers.models import attention_processor
 
+    model = unet().eval()
+    model.set_attn_processor(getattr(attention_processor, processor)())
     noise, prompt = torch.randn(2, 4, 24, 24), torch.randn(2, 7, 16)
 
     @torch.no_grad()
@@ -61,7 +72,7 @@ def test_denoising_with_a_unet(limit, ops, mps):
             latents = scheduler.step(predicted, step, latents).prev_sample
         return latents
 
-    assert_needs_and_matches(denoise, unet().eval(), mps, limit, ops, rtol=1e-4, atol=1e-4)
+    assert_needs_and_matches(denoise, model, mps, limit, ops, rtol=1e-4, atol=1e-4)
 
 
 def test_a_unets_gradients(mps):
@@ -77,22 +88,27 @@ def test_a_unets_gradients(mps):
         return torch.autograd.grad(loss, list(model.parameters()))
 
     ops = [f"{op}_backward" for op in IMAGE_OPS]
-    assert_needs_and_matches(gradients, unet(), mps, 12_000, ops, rtol=1e-4, atol=1e-6)
+    assert_needs_and_matches(gradients, unet(), mps, ACTIVATIONS, ops, rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.parametrize(
-    ("limit", "ops"), [(200_000, ["attention"]), (12_000, IMAGE_OPS)], ids=["scores", "activations"]
+    ("channels", "side", "limit", "ops"),
+    [
+        (272, 36, 1_500_000, ["attention"]),  # Like the usual 512, too wide for a fused kernel.
+        (32, 24, ACTIVATIONS, IMAGE_OPS),
+    ],
+    ids=["scores", "activations"],
 )
-def test_decoding_with_a_vae(limit, ops, mps):
+def test_decoding_with_a_vae(channels, side, limit, ops, mps):
     from diffusers import AutoencoderKL
 
     vae = AutoencoderKL(
-        block_out_channels=(8, 32),
+        block_out_channels=(8, channels),
         down_block_types=("DownEncoderBlock2D",) * 2,
         up_block_types=("UpDecoderBlock2D",) * 2,
         norm_num_groups=4,
     )
-    latents = torch.randn(1, 4, 24, 24)
+    latents = torch.randn(1, 4, side, side)
 
     @torch.inference_mode()
     def decode(model, device):
@@ -101,17 +117,16 @@ def test_decoding_with_a_vae(limit, ops, mps):
     assert_needs_and_matches(decode, vae.eval(), mps, limit, ops, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("name", "options", "ops"),
-    [
-        ("RESCAL", {"embedding_dim": 64}, ["bmm", "index_select"]),
-        ("ComplEx", {"embedding_dim": 256}, ["bmm"]),
-        ("ConvE", {"embedding_dim": 64}, ["convolution", "batch_norm", "linear"]),
-        ("TransE", {"embedding_dim": 256}, ["norm"]),
-    ],
-)
-def test_evaluating_with_pykeen(name, options, ops, mps, monkeypatch, tmp_path):
-    monkeypatch.setenv("PYSTOW_HOME", str(tmp_path))  # Its import makes folders there.
+# Each model's embedding width, and the ops in which it passes the limit.
+PYKEEN_MODELS = {
+    "RESCAL": (64, ["bmm", "index_select"]),
+    "ComplEx": (256, ["bmm"]),
+    "ConvE": (64, ["convolution", "batch_norm", "linear"]),
+    "TransE": (256, ["norm"]),
+}
+
+
+def evaluate_with_pykeen():
     from pykeen import datasets, evaluation, models
 
     nations = datasets.Nations()
@@ -124,8 +139,23 @@ def test_evaluating_with_pykeen(name, options, ops, mps, monkeypatch, tmp_path):
             batch_size=32,
             use_tqdm=False,
         )
-        assert model.device.type == torch.device(device).type
+        assert model.device.type == device
         return {key: float(value) for key, value in metrics.to_flat_dict().items()}
 
-    model = getattr(models, name)(triples_factory=nations.training, random_seed=0, **options)
-    assert_needs_and_matches(evaluate, model, mps, 70_000, ops, rtol=0, atol=0)
+    for name, (width, ops) in PYKEEN_MODELS.items():
+        print(name)
+        model = getattr(models, name)(
+            triples_factory=nations.training, embedding_dim=width, random_seed=0
+        )
+        assert_needs_and_matches(evaluate, model, "mps", 70_000, ops, rtol=0, atol=0)
+
+
+@pytest.mark.skipif(not simulated_mps.is_loaded(), reason="needs the simulated mps device")
+def test_evaluating_with_pykeen(tmp_path):
+    """In a process of its own: PyKEEN cannot be imported after both torchao and bitsandbytes."""
+    code = """
+        import tests.conftest
+        from tests.test_real_programs import evaluate_with_pykeen
+        evaluate_with_pykeen()
+    """
+    print(run_python(code, timeout=900, PYSTOW_HOME=str(tmp_path)).stdout)

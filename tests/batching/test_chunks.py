@@ -5,6 +5,7 @@ import torch_tiled
 from tests.support import simulated_mps
 from tests.support.memory import peak_cpu_bytes
 from torch_tiled import map_chunks
+from torch_tiled.batching import chunks, sizing
 
 
 def at_most(most, function, dim=0, lengths=None):
@@ -21,8 +22,6 @@ def at_most(most, function, dim=0, lengths=None):
 @pytest.fixture(autouse=True)
 def _no_remembered_sizes(monkeypatch):
     """Every `at_most` has the same code, and so would share them."""
-    from torch_tiled.batching import chunks, sizing
-
     monkeypatch.setattr(chunks, "_sizer", sizing.Sizer())
 
 
@@ -61,6 +60,14 @@ def test_what_fits_is_one_call_and_no_copy(length):
     results = []
     result = map_chunks(lambda x: results.append(x + 1) or results[-1], torch.zeros(length, 2))
     assert len(results) == 1 and result is results[0]
+
+
+def test_a_model_is_a_function():
+    class Model(torch.nn.Linear):
+        dtype = torch.float32  # As in transformers.
+
+    model, x = Model(3, 2), torch.randn(5, 3)
+    assert torch.equal(map_chunks(model, x), model(x))
 
 
 def test_the_budget_holds_beside_a_larger_result():

@@ -182,6 +182,27 @@ def test_other_threads_are_not_held_to_the_budget():
         assert len(once(lambda: pool.submit(torch.ones, 1000).result())) == 1000
 
 
+@pytest.mark.filterwarnings("ignore:.*(fork|worker)")
+def test_nor_are_forked_workers():
+    def load():
+        options = {"num_workers": 1, "multiprocessing_context": "fork"}
+        loader = torch.utils.data.DataLoader(
+            [0], collate_fn=lambda _: len(torch.ones(1000)), **options
+        )
+        return list(loader)
+
+    with torch_tiled.config(memory_budget=100):
+        assert once(load) == [1000]
+
+
+def test_a_tensor_subclass_is_counted_by_the_ops_that_it_calls():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    pair = TwoTensor(torch.ones(4096), torch.ones(4096))
+    with torch_tiled.config(memory_budget=4096):
+        assert settle(lambda size: pair[:size] + 1, 4096) == 512
+
+
 def autocast(function):
     return torch.autocast("cpu", torch.bfloat16)(function)
 
@@ -223,6 +244,12 @@ def test_compiled_functions_stay_compiled():
     compiled = torch.compile(lambda x: x.sin() + 1, backend=backend, fullgraph=True)
     x = torch.randn(5)
     assert torch.equal(once(compiled, x), x.sin() + 1) and len(graphs) == 1
+
+
+def test_a_compiled_caller_still_retries():
+    caller = torch.compile(lambda: settle(torch.ones, 64), backend="eager")
+    with torch_tiled.config(memory_budget=64):
+        assert caller() == 16
 
 
 @pytest.mark.slow

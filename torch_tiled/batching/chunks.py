@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from torch_tiled.batching.sizing import Sizer, Sizes
+from torch_tiled.batching.sizing import Sizer, Sizes, describe
 from torch_tiled.ops import checks
 from torch_tiled.tiling import layout, limits_for, staging
 from torch_tiled.tiling.results import require_room
@@ -25,7 +25,8 @@ def map_chunks(fn: Callable[..., Any], *tensors: Tensor, dim: int = 0) -> Any:
     length = _common_length(fn, tensors, dim)
     longest = min(_longest_slice(tensor, dim) for tensor in tensors)
     # By its code, since a lambda or a closure is a new object at each call.
-    inputs = (getattr(fn, "__code__", type(fn)), dim, *tensors)
+    identity = getattr(fn, "__code__", None) or getattr(fn, "__qualname__", type(fn))
+    inputs = identity, dim, *map(describe, tensors)
     gathered, start = None, 0
     while gathered is None or start < length:
         attempt = functools.partial(_apply, fn, tensors, dim, start)
@@ -92,7 +93,7 @@ class _Gathered:
         for leaf in leaves:
             self._check_length(leaf, count)
         parts = [w if w is None else w.narrow(self._dim, start, count) for w in self._wholes]
-        expected, found = [_describe(part) for part in parts], [_describe(leaf) for leaf in leaves]
+        expected, found = [_spell(part) for part in parts], [_spell(leaf) for leaf in leaves]
         if structure != self._structure or found != expected:
             raise RuntimeError(
                 f"{_OP}: fn must return the same kind of result for every slice. At {start} that "
@@ -127,5 +128,5 @@ class _Gathered:
         return leaf.new_empty(shape)
 
 
-def _describe(leaf: Tensor | None) -> str | None:
+def _spell(leaf: Tensor | None) -> str | None:
     return None if leaf is None else f"{leaf.dtype} {list(leaf.shape)} on {leaf.device}"

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, overload
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from torch_tiled.batching.sizing import Sizer, Sizes
+from torch_tiled.batching.sizing import Sizer, Sizes, describe
 
 Result = TypeVar("Result")
 Start = int | Sequence[int | None] | None
@@ -73,7 +73,7 @@ def _decorate(starts: dict[str, int | None], function: Any) -> Any:
             call.arguments.update(zip(starts, sizes, strict=True))
             return function(*call.args, **call.kwargs)
 
-        return sizer.run(arrays, wanted, attempt)
+        return sizer.run(tuple(map(describe, arrays)), wanted, attempt)
 
     return sized
 
@@ -103,10 +103,12 @@ def _arrays_in(arguments: list[Any]) -> list[Any]:
         is_list = isinstance(value, (list, tuple, dict)) and value is not arguments
         return is_list and len(value) > _LONGEST_SEARCHED_LIST
 
-    leaves = tree_leaves(arguments, is_leaf=is_data)
-    return [
-        leaf for leaf in leaves if isinstance(leaf, Tensor) or hasattr(leaf, "__array_interface__")
-    ]
+    def is_array(value: Any) -> bool:
+        return isinstance(value, Tensor) or (
+            isinstance(getattr(value, "shape", None), tuple) and hasattr(value, "dtype")
+        )
+
+    return list(filter(is_array, tree_leaves(arguments, is_leaf=is_data)))
 
 
 def _first_size(name: str, choices: Sequence[Any], arrays: list[Any]) -> int:
@@ -115,7 +117,7 @@ def _first_size(name: str, choices: Sequence[Any], arrays: list[Any]) -> int:
             return _size(name, choice)
     for array in arrays:
         if array.ndim:
-            return max(len(array), 1)
+            return max(array.size(0) if isinstance(array, Tensor) else array.shape[0], 1)
     raise TypeError(
         f"auto_batch: {name} was not given, and no argument is a tensor whose length could stand "
         f"in for it. Pass {name}, or use @auto_batch(start=...)."

@@ -1,7 +1,6 @@
 """How much an aten op will allocate, learnt by running it on meta tensors."""
 
 import math
-import warnings
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
@@ -60,7 +59,7 @@ def forecast(
     op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], is_pointwise: bool
 ) -> Forecast | None:
     """None if only running the op would tell."""
-    parts: list[Hashable] = [id(op), *kwargs]
+    parts: list[Any] = [id(op), *kwargs]
     try:
         _describe((*args, *kwargs.values()) if kwargs else args, is_pointwise, parts)
         return _remembered[tuple(parts)]
@@ -74,7 +73,7 @@ def forecast(
     return answer
 
 
-def _describe(values: Iterable[Any], is_pointwise: bool, parts: list[Hashable]) -> None:
+def _describe(values: Iterable[Any], is_pointwise: bool, parts: list[Any]) -> None:
     """Adds to `parts` all that the size of a result can depend on. It runs for every op."""
     for value in values:
         kind = type(value)
@@ -94,8 +93,7 @@ def _rehearse(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     device = kwargs.get("device") or device_for(tensors)
     if device.type not in ("cpu", "mps", "cuda") or not all(map(is_dense, tensors)):
         return None
-    with _disable_current_modes(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # The real call will give them.
+    with _disable_current_modes():
         try:
             meta_args, meta_kwargs = tree_map_only(Tensor, on_meta, (args, kwargs))
             if any(argument.name == "device" for argument in op._schema.arguments):

@@ -21,7 +21,7 @@ _OPENED_TOO = ("aten::_euclidean_dist", "aten::_safe_softmax")
 _NEVER_OPENED = ("aten::linear",)  # A composite, but one kernel on MPS.
 _AUTOCAST_KEYS = {
     "cpu": DispatchKey.AutocastCPU,
-    "mps": DispatchKey.AutocastMPS,
+    "mps": DispatchKey.AutocastMPS,  # type: ignore[attr-defined]
     "cuda": DispatchKey.AutocastCUDA,
 }
 _BELOW_MODES = torch._C._dispatch_keyset_full_after(DispatchKey.Python)
@@ -115,7 +115,7 @@ class _Guard(TorchDispatchMode):
         key = _AUTOCAST_KEYS.get(device_type)
         if key is None or not self._may_autocast:
             return self
-        with torch._C._RestorePythonTLSSnapshot():
+        with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
             if not torch.is_autocast_enabled(device_type):
                 return self
         if op._schema.name in _OPENED_TOO or _has_kernel(op, key):

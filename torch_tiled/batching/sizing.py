@@ -2,10 +2,12 @@
 
 import gc
 import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
+
+import torch
 
 from torch_tiled import settings
 from torch_tiled.batching.guard import guarded
@@ -37,11 +39,10 @@ class Sizer:
         self._ceilings: dict[Hashable, _Ceiling] = {}
         self._lock = threading.Lock()
 
-    def run(
-        self, inputs: Iterable[Any], wanted: Sizes, attempt: Callable[[Sizes], Result]
-    ) -> Result:
+    @torch._disable_dynamo  # As torch.compiler.disable, which would import the compiler now.
+    def run(self, inputs: Hashable, wanted: Sizes, attempt: Callable[[Sizes], Result]) -> Result:
         """The result of `attempt` with the first sizes, at most `wanted`, that are not too big."""
-        key = (settings.current(), *map(_describe, inputs))
+        key = settings.current(), inputs
         sizes = first = self._first_sizes(key, wanted)
         while True:
             # A try inside another shares its ledger: the outer one's tensors take room too.
@@ -88,12 +89,10 @@ class Sizer:
                 del self._ceilings[next(iter(self._ceilings))]
 
 
-def _describe(value: Any) -> Hashable:
-    """Tensors and arrays by their shape, dtype and device. Anything else stands for itself."""
-    if not hasattr(value, "dtype"):
-        return value
-    is_ragged = getattr(value, "is_nested", False)
-    return None if is_ragged else tuple(value.shape), value.dtype, getattr(value, "device", None)
+def describe(array: Any) -> Hashable:
+    """What the memory that a tensor or array needs depends on."""
+    shape = None if getattr(array, "is_nested", False) else tuple(array.shape)
+    return shape, array.dtype, getattr(array, "device", None)
 
 
 def _halved(sizes: Sizes) -> Sizes:

@@ -19,7 +19,7 @@ _KEEP_CONTIGUOUS = (None, torch.preserve_format, torch.contiguous_format)
 
 
 def _clone_is_safe(tensor: Tensor, memory_format: torch.memory_format | None = None) -> bool:
-    if memory_format in _KEEP_CONTIGUOUS and tensor.is_contiguous():
+    if memory_format in _KEEP_CONTIGUOUS and tensor.is_contiguous() and not tensor.is_conj():
         return True  # A plain copy of bytes, at any size.
     return limits_for(tensor.device).admits(tensor)
 

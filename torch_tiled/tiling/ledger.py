@@ -1,5 +1,6 @@
 """Counts the memory that one try of `auto_batch` holds, and refuses what would be too much."""
 
+import os
 import time
 import weakref
 from dataclasses import dataclass
@@ -48,6 +49,7 @@ class Ledger:
     def __init__(self) -> None:
         self.accounts = _Accounts()
         self._entries: dict[int, _Entry] = {}
+        self._process = os.getpid()
 
     def room(self, device: torch.device, wanted: int) -> int:
         """The bytes that may still be allocated, as far as that matters for `wanted` bytes."""
@@ -63,7 +65,7 @@ class Ledger:
     def require(self, op: object, device: torch.device, wanted: int) -> None:
         """Raises torch.OutOfMemoryError unless `wanted` more bytes fit."""
         room = self.room(device, wanted)
-        if wanted <= room:
+        if wanted <= room or os.getpid() != self._process:  # A forked worker is on its own.
             return
         account = self.accounts[device]
         most = account.held + room
