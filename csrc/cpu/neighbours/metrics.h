@@ -27,6 +27,9 @@ struct Rows {
   int64_t count, dims, stride;
 
   const float* operator[](int64_t row) const { return start + row * stride; }
+  bool are_equal(int64_t a, int64_t b) const {
+    return __builtin_memcmp((*this)[a], (*this)[b], 4 * dims) == 0;
+  }
 };
 
 inline constexpr int kLine = 16;  // Floats in a cache line.

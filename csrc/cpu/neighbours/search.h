@@ -33,8 +33,7 @@ class Copies {
       hash = (hash + bit_cast<uint32_t>(points[point][dim])) * 0x9e3779b97f4a7c15;
     }
     Seen& seen = table_[hash >> (64 - kTableBits)];
-    if (seen.count > 0 && seen.hash == hash &&
-        __builtin_memcmp(points[seen.point], points[point], 4 * points.dims) == 0) {
+    if (seen.count > 0 && seen.hash == hash && points.are_equal(seen.point, point)) {
       return seen.count++;
     }
     seen = {hash, static_cast<uint32_t>(point), 1};
@@ -172,6 +171,7 @@ class Search {
       room_.chunk.points[slot] = room_.kept[place];
     }
     room_.chunk.count = count;
+    room_.chunk.first_point = begin;
   }
 
   void pack_points() {

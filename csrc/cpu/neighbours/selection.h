@@ -43,16 +43,21 @@ struct Sink {
 
   int32_t worst_rank() const { return heap ? heap[0].rank() : radius; }
 
-  void offer(int32_t rank, int64_t point) const {
+  // Says whether the pair was kept.
+  bool offer(int32_t rank, int64_t point) const {
+    const Entry entry = Entry::of(rank, first_number + point);
     if (heap) {
-      const Entry entry = Entry::of(rank, first_number + point);
-      if (entry < heap[0]) replace_top(heap, k, entry);
-    } else if (rank <= radius) {
-      const int64_t place = __atomic_fetch_add(cursor, 1, __ATOMIC_RELAXED);
-      if (!list) return;
-      require(place < list_end, "radius: the inputs changed during the search");
-      list[place] = Entry::of(rank, first_number + point);
+      if (!(entry < heap[0])) return false;
+      replace_top(heap, k, entry);
+      return true;
     }
+    if (rank > radius) return false;
+    const int64_t place = __atomic_fetch_add(cursor, 1, __ATOMIC_RELAXED);
+    if (list) {
+      require(place < list_end, "radius: the inputs changed during the search");
+      list[place] = entry;
+    }
+    return true;
   }
 };
 
@@ -113,6 +118,19 @@ struct Problem {
   Sinks sinks;
 };
 
+// Whether no point from `first_point` on can enter the heap of a query of zeros. Such a query ties
+// with every point under cosine and the inner product, so no filter would rule any out.
+inline bool is_settled(const Problem& problem, const Sink& sink, int64_t query,
+                       int64_t first_point) {
+  if (!sink.heap || problem.metric < Metric::kCosine) return false;
+  const int32_t tie = rank_of(problem.metric == Metric::kCosine ? 1 : 0);
+  if (Entry::of(tie, sink.first_number + first_point) < sink.heap[0]) return false;
+  for (int64_t dim = 0; dim < problem.queries.dims; ++dim) {
+    if (problem.queries[query][dim] != 0) return false;
+  }
+  return true;
+}
+
 // Offers points [begin, end) to the query's sink. With `estimates` it first tries float
 // arithmetic on each, and returns how many that ruled out.
 template <Metric kMetric>
@@ -131,7 +149,9 @@ int64_t judge(const Problem& problem, const Sink& sink, int64_t query, int64_t b
       }
     }
     if (point == query + problem.self_shift) continue;
-    sink.offer(rank_of(exact_key<kMetric>(row, points[point], points.dims)), point);
+    if (sink.offer(rank_of(exact_key<kMetric>(row, points[point], points.dims)), point)) continue;
+    // The copies that follow it would lose too.
+    while (point + 1 < end && points.are_equal(point, point + 1)) ++point;
   }
   return end - begin - recomputed;
 }

@@ -11,7 +11,7 @@ namespace torch_tiled::cpu::TORCH_TILED_LEVEL::neighbours {
 struct Chunk {
   Packed packed;
   uint32_t* points;  // The one in each slot.
-  int64_t count = 0;
+  int64_t count = 0, first_point = 0;
   Lengths longest = {};
 };
 
@@ -30,10 +30,11 @@ class Sweep {
         first_query_(first_query),
         rows_(rows) {
     for (int64_t row = 0; row < round_up(rows, kPatchRows); ++row) {
-      limits_[row] =
-          row < rows ? limit(row, problem.sinks.of(slice, first_query + row)) : -kInfinity;
-      margins_[row] =
-          margin(queries.lengths[first_query + row], chunk.longest, problem.points.dims);
+      const int64_t query = first_query + row;
+      const Sink sink = row < rows ? problem.sinks.of(slice, query) : Sink{};
+      const bool is_idle = row >= rows || is_settled(problem, sink, query, chunk.first_point);
+      limits_[row] = is_idle ? -kInfinity : limit(row, sink);
+      margins_[row] = margin(queries.lengths[query], chunk.longest, problem.points.dims);
     }
   }
 

@@ -101,6 +101,16 @@ def test_threads_and_chunks(simd_level, kind, batch, count):
             assert all(map(torch.equal, radius(queries[0], points[0], r), lists))
 
 
+@pytest.mark.parametrize("metric", ["cosine", "inner_product"])
+def test_a_query_of_zeros_gets_the_first_points_that_are_not_nan(simd_level, metric):
+    queries, points = torch.randn(9, 16), torch.randn(300, 16)
+    queries[4], points[1:90, 0] = 0, torch.nan
+    with mock.patch.object(cpu, "_CHUNK_BYTES", 2000):
+        found = knn(queries, points, 3, metric=metric)
+    assert found.indices[4].tolist() == [0, 90, 91]
+    assert_identical(found, unfiltered(queries, points, 3, metric=metric))
+
+
 @pytest.mark.parametrize(("kind", "rests"), [("normal", False), ("clustered", True)])
 def test_bytes_give_way_to_floats_where_they_are_too_coarse(kind, rests):
     if not native.run("has_byte_products"):
