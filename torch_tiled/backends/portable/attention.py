@@ -19,10 +19,12 @@ from torch_tiled.backends.scores import (
 )
 from torch_tiled.tiling import Axis, Input, Job, Output, Reduction, Temporary, Tile, limits_for
 
-_EFFICIENT_SIDE = 256
+_EFFICIENT_SIDE = 1024
+_SHORTEST_CPU_STRIP = 256
 _LONGEST_SIDE = 16384  # Every Apple GPU can sum a product this deep.
 _CAUSAL_STRIPS = 8  # With n tiles a side, 1/2 + 1/2n of them are needed.
-_CPU_SCORES_PER_THREAD = 2**18  # They stay in the cache from one pass to the next.
+# Such tiles stay in the cache from one pass over them to the next.
+_CPU_SCRATCH_PER_THREAD, _MOST_CPU_SCRATCH = 6 * 2**20, 32 * 2**20
 _ELEMENTWISE_COST = 100
 
 
@@ -38,7 +40,8 @@ class _Scores:
         for axis in (axes.queries, axes.keys):
             axis.efficient = _EFFICIENT_SIDE
         if call.is_causal:
-            strip = max(axes.queries.extent // _CAUSAL_STRIPS, self._shortest_strip())
+            shortest = _SHORTEST_CPU_STRIP if call.device.type == "cpu" else _EFFICIENT_SIDE
+            strip = max(-(-axes.queries.extent // _CAUSAL_STRIPS), shortest)
             axes.queries.most = axes.keys.most = strip
 
         self.query = Input(call.query, axes.of_queries, dtype)
@@ -52,9 +55,6 @@ class _Scores:
         if call.seeds is not None:
             self.dropout = Dropout(call.seeds, call.dropout_p, axes, dtype)
         self.gain = self.dropout.gain if self.dropout else 1.0
-
-    def _shortest_strip(self) -> int:
-        return _EFFICIENT_SIDE if self.call.device.type == "cpu" else 4 * _EFFICIENT_SIDE
 
     def job(
         self,
@@ -79,8 +79,8 @@ class _Scores:
         widths = call.query.shape[-1] + call.value.shape[-1]
         preferred = None
         if call.device.type == "cpu":
-            floats = 2 * _CPU_SCORES_PER_THREAD + 8 * _EFFICIENT_SIDE * widths
-            preferred = passes * floats * self.dtype.itemsize * torch.get_num_threads()
+            wanted = passes * _CPU_SCRATCH_PER_THREAD * torch.get_num_threads()
+            preferred = min(wanted, _MOST_CPU_SCRATCH)
         return Job(
             route="portable",
             device=call.device,
