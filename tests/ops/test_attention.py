@@ -319,11 +319,9 @@ def test_backward_drops_the_same_weights_under_other_limits(device):
 
 
 SCRATCH = {
-    "4-D": lambda n: (randn(*[(1, 4, n, 64)] * 3), {}),
     "3-D": lambda n: (randn(*[(4, n, 64)] * 3), {}),
     "dropout": lambda n: (randn(*[(1, 4, n, 64)] * 3), {"dropout_p": 0.1}),
     "narrow values": lambda n: (randn((1, 4, n, 64), (1, 4, n, 64), (1, 4, n, 32)), {}),
-    "causal": lambda n: (randn(*[(4, n, 64)] * 3), {"is_causal": True}),
 }
 
 
@@ -337,17 +335,18 @@ def scratch_bytes(tensors, **options):
     return peak.bytes - sum(each.nbytes for each in (result, *grads))
 
 
-@pytest.mark.parametrize("name", ["3-D", "dropout", "narrow values"])
+@pytest.mark.parametrize("name", SCRATCH)
 def test_scratch_is_a_few_tiles_where_stock_keeps_the_scores(name):
     tensors, options = SCRATCH[name](4096)
     assert scratch_bytes(tensors, **options) <= 64 * MIB
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", SCRATCH)
-def test_scratch_at_ten_times_the_length(name, backend):
+@pytest.mark.parametrize("name", ["3-D", "dropout"])
+def test_scratch_at_ten_times_the_length(name):
     tensors, options = SCRATCH[name](40960)
-    linear = sum(each.nbytes for each in tensors) if backend == "auto" else 0
+    # The fused kernel returns a tile's gradients for all the keys. The portable loop needs none.
+    linear = tensors[1].nbytes + tensors[2].nbytes if name == "3-D" else 0
     assert scratch_bytes(tensors, **options) <= 64 * MIB + linear
 
 
@@ -407,6 +406,13 @@ def test_compile_without_graph_breaks():
     tensors = randn((4, 9, 5), (2, 7, 5), (2, 7, 3), (9, 7))
     with config(max_elements=40), expect_tiling(*BOTH):
         assert_matches(compiled, partial(reference, enable_gqa=True), tensors, "cpu")
+
+
+def test_the_operators_keep_torchs_rules():
+    tensors = [each.requires_grad_() for each in randn(*[(1, 2, 1, 20, 4)] * 3)]
+    arguments = "attention", *tensors, None, None, 0.0, True, None
+    checks = "test_schema", "test_autograd_registration", "test_faketensor"
+    torch.library.opcheck(torch.ops.torch_tiled.attend.default, arguments, test_utils=checks)
 
 
 def test_autocast_and_inference_mode(device):

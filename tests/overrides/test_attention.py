@@ -98,10 +98,15 @@ def test_calls_that_the_mps_flash_kernel_does_not_take(why, mps):
 
 def test_transforms_and_compile_reach_the_patch(mps):
     tensors = inputs(2, 2, 24, 4)
-    compiled = torch.compile(sdpa, backend="aot_eager", fullgraph=True)
+
+    def function(*tensors):
+        return sdpa(*(each.transpose(0, 1) for each in tensors)).transpose(0, 1)
+
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
     gradient = torch.func.grad(lambda *x: sdpa(*x).square().sum())
     with tiny(mps, 500):
-        assert_matches(compiled, reference, tensors, mps)
+        with expect_tiling("attention", "attention_backward"):
+            assert_matches(compiled, reference, tensors, mps)
         with expect_tiling("attention_backward"):
             found = gradient(*(each.to(mps) for each in tensors))
     assert_close(found.cpu(), gradient(*tensors))

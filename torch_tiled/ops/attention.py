@@ -146,8 +146,10 @@ def _differentiate(op: str, call: Attention) -> None:
 
 
 def _lacks_log_sum_exp(call: Attention) -> bool:
+    # Whether forward could have been fused: our settings, and CUDA's, may have changed since.
+    if call.device.type == "cuda":
+        return not call.dropout_p
     if call.device.type != "cpu":
-        # Whatever the settings, which may have changed since forward.
         return fused.attend(call) is not None
     if not call.has_additive_mask or call.peaks.numel() == 0:
         return False
@@ -157,7 +159,7 @@ def _lacks_log_sum_exp(call: Attention) -> bool:
 
 def _with_log_sum_exp(op: str, call: Attention) -> Attention:
     """Runs forward again, on values of no width."""
-    peaks, totals = (allocate(op, call.peaks.shape, call.peaks.dtype, call.device) for _ in "12")
+    peaks, totals = (allocate(op, x.shape, x.dtype, call.device) for x in (call.peaks, call.totals))
     call = replace(call, peaks=peaks, totals=totals)
     job = portable.attend(
         replace(call, value=call.value[..., :0], out=call.out[..., :0], seeds=None)

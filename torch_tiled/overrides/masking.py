@@ -66,7 +66,8 @@ def _where(condition: Tensor, first: Tensor, second: Tensor, out: Tensor | None 
         destination.prepare(op, out, shape, dtype, [*named.values()])
         others = [each for each in named.values() if not layout.is_same_view(each, out)]
         destination.check_memory(op, out, others)
-    run(op, portable.where(*map(layout.unexpanded, named.values()), out))
+    condition, first, second = map(layout.unexpanded, named.values())
+    run(op, portable.where(condition, first, second, out))
     return out
 
 

@@ -31,9 +31,10 @@ from torch_tiled.tiling import (
     limits_for,
 )
 
-_EFFICIENT_QUERIES = 1024
+_FEWEST_QUERIES, _EFFICIENT_QUERIES = 32, 1024
 _CPU_BLOCK = 256, 512  # The scores that each thread of torch's kernel holds.
-_PREFERRED_CPU_SCRATCH = 32 * 2**20
+_PREFERRED_CPU_SCRATCH, _PREFERRED_GPU_SCRATCH = 32 * 2**20, 256 * 2**20
+_MASK_BYTES = 8  # For each element, as CUDA converts a mask and then pads it.
 _LONGEST_GPU_HEAD = 2**40  # Multiply-adds, of which a causal kernel skips half.
 
 
@@ -47,7 +48,7 @@ class _Tiles:
         for axis in axes.outer:
             axis.most = 1
         axes.keys.least = UNLIMITED
-        axes.queries.efficient = _EFFICIENT_QUERIES
+        axes.queries.least, axes.queries.efficient = _FEWEST_QUERIES, _EFFICIENT_QUERIES
         self.order = axes.all
         self.operands: list[Input | Output] = []
         self.temporaries: list[Temporary] = []
@@ -102,14 +103,13 @@ class _Tiles:
             yield queries, True
 
     def job(self, kernel: Callable[[Tile], None], cost: int, reduced: Sequence[Axis] = ()) -> Job:
-        axes, fixed, preferred = self.axes, 0, None
-        if self.on_cpu:
-            rows, columns = map(min, _CPU_BLOCK, (axes.queries.extent, axes.keys.extent))
-            itemsize = accumulation_dtype(self.dtype).itemsize
-            fixed = torch.get_num_threads() * rows * (3 * columns + self.width) * itemsize
-            # Whatever the tile, it takes in all the keys of a head for each thread.
-            per_head = 8 * axes.keys.extent * self.width * itemsize
-            preferred = max(_PREFERRED_CPU_SCRATCH, per_head * torch.get_num_threads())
+        axes, itemsize = self.axes, accumulation_dtype(self.dtype).itemsize
+        threads = torch.get_num_threads() if self.on_cpu else 1
+        rows, columns = map(min, _CPU_BLOCK, (axes.queries.extent, axes.keys.extent))
+        fixed = threads * rows * (3 * columns + self.width) * itemsize if self.on_cpu else 0
+        # However few its queries, a tile holds copies of all the keys of a head for each thread.
+        for_keys = 8 * axes.keys.extent * self.width * itemsize * threads
+        preferred = max(for_keys, _PREFERRED_CPU_SCRATCH if self.on_cpu else _PREFERRED_GPU_SCRATCH)
         return Job(
             route="fused",
             device=self.call.device,
@@ -211,12 +211,10 @@ def _attend_on_cpu(tiles: _Tiles) -> Job:
 def _attend_on_gpu(tiles: _Tiles) -> Job:
     """Leaves `peaks` and `totals` at zero: backward must work them out."""
     call, axes, (out, *unknown) = tiles.call, tiles.axes, _outputs(tiles)
-    shortest = conditions.MOST_DECODED_QUERIES + 1
-    axes.queries.least = shortest
     tiles.temporaries.append(tiles.like(tiles.query))
     if call.device.type == "mps":
         # A few queries, as in a last tile, may get a kernel that builds scores.
-        few = min(shortest - 1, axes.queries.extent)
+        few = min(conditions.MOST_DECODED_QUERIES, axes.queries.extent)
         tiles.temporaries.append(Temporary([*axes.matrices, few, axes.keys], torch.float32, 3))
     triangle = Temporary([axes.queries, axes.keys], tiles.dtype)
 
@@ -237,7 +235,7 @@ def _attend_on_gpu(tiles: _Tiles) -> Job:
         return job
     axes.queries.least = UNLIMITED  # Whole heads need no mask.
     if axes.queries.extent * axes.keys.extent * job.cost > _LONGEST_GPU_HEAD or not fits(job):
-        axes.queries.least = shortest
+        axes.queries.least = _FEWEST_QUERIES
         job.temporaries = [*job.temporaries, triangle]
     return job
 
@@ -326,7 +324,7 @@ def hand_over(
     is_broadcast = not query.shape[:-3] == key.shape[:-3] == value.shape[:-3]
     if query.dim() > 5 or is_broadcast or limits.restricts_tensors:
         return None
-    if mask is not None and (mask.requires_grad or 2 * mask.numel() * 4 > limits.budget):
+    if mask is not None and (mask.requires_grad or _MASK_BYTES * mask.numel() > limits.budget):
         return None
     tensors = heads(query), heads(key), heads(value), None if mask is None else heads(mask)
     is_grouped = query.shape[-3] > 1

@@ -110,4 +110,8 @@ def _cuda_fuses(call: Attention, width: int, dtype: torch.dtype) -> bool:
         return dtype != torch.float64
     # With a mask, since causal tiles need one too, and the kernels that take one take the most.
     head = torch.empty(1, 1, _CUDA_ALIGNMENT, width, dtype=dtype, device=call.device)
-    return stock_fuses(head, head, head, head.new_empty(1, 1, *[_CUDA_ALIGNMENT] * 2), 0.0, False)
+    mask = head.new_empty(1, 1, _CUDA_ALIGNMENT, _CUDA_ALIGNMENT)
+    try:
+        return stock_fuses(head, head, head, mask, 0.0, False)
+    except RuntimeError:  # `sdpa_kernel` allows none that takes it.
+        return False

@@ -229,7 +229,7 @@ class _Backward:
         scores, sums = self._scores, self._sums
         per_row = Temporary(scores.axes.per_query(1), scores.dtype)
         temporaries = [*self._room.values(), *sums.temporaries, per_row]
-        operands = [*self._saved, *sums.operands.values()]
+        operands: list[Input | Output] = [*self._saved, *sums.operands.values()]
         return scores.job(self._run, sums.reduced, operands, temporaries, passes=3)
 
     def _run(self, tile: Tile) -> None:
