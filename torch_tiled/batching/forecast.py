@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,10 +16,12 @@ from torch_tiled.tiling.layout import on_meta
 
 _MOST_REMEMBERED = 8192
 _PLAIN_TYPES = frozenset([int, float, bool, type(None)])
+_GENERATOR = torch.Generator
 _CPU = torch.device("cpu")
 
 
-class Forecast(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Forecast:
     device: torch.device
     peak_bytes: int  # The results, and the temporaries that are known.
     has_new_results: bool
@@ -59,9 +62,9 @@ def forecast(
     op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], is_pointwise: bool
 ) -> Forecast | None:
     """None if only running the op would tell."""
-    parts: list[Any] = [id(op), *kwargs]
+    parts: list[Any] = [id(op)]
     try:
-        _describe((*args, *kwargs.values()) if kwargs else args, is_pointwise, parts)
+        _describe((*args, *kwargs, *kwargs.values()) if kwargs else args, is_pointwise, parts)
         return _remembered[tuple(parts)]
     except KeyError:
         pass
@@ -81,8 +84,8 @@ def _describe(values: Iterable[Any], is_pointwise: bool, parts: list[Any]) -> No
             parts.append(len(value))
             _describe(value, is_pointwise, parts)
         elif kind not in _PLAIN_TYPES and isinstance(value, Tensor):
-            parts += value.shape, value.dtype, value.device, value.layout
-        elif is_pointwise or kind is torch.Generator:
+            parts += value.shape, value.dtype, value.is_cpu or value.device, value.layout
+        elif kind is _GENERATOR or (is_pointwise and kind is not str):
             parts.append(kind)  # A learning rate changes at each step, and sizes nothing.
         else:
             parts += value, kind

@@ -74,13 +74,13 @@ class _Guard(TorchDispatchMode):
         expected = forecast(op, args, kwargs, pointwise)
         if expected is None:
             return self._run_and_count(op, args, kwargs)
-        device, peak_bytes, has_new_results = expected
         ledger = self._ledger
-        ledger.require(op, device, peak_bytes)
+        ledger.require(op, expected.device, expected.peak_bytes)
         result = op._op(*args, **kwargs)
-        if has_new_results:
-            for tensor in (result,) if isinstance(result, Tensor) else tensors_in(result):
-                ledger.enter(tensor)
+        if expected.has_new_results:
+            for tensor in result if type(result) in (tuple, list) else (result,):
+                if isinstance(tensor, Tensor):
+                    ledger.enter(tensor, expected.device)
         return result
 
     def _run_pointwise(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -92,7 +92,7 @@ class _Guard(TorchDispatchMode):
         for tensor in tensors_in([result]):
             is_real = is_dense(tensor) and not tensor.is_meta
             if is_real and tensor.untyped_storage()._cdata not in given:
-                self._ledger.enter(tensor)
+                self._ledger.enter(tensor, tensor.device)
                 self._ledger.require(op, tensor.device, 0)
         return result
 

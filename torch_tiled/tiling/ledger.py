@@ -60,7 +60,8 @@ class Ledger:
             # Never raised: pages that are allocated but not yet written still show as free.
             account.most = min(account.most, account.held + free)
             account.asked_at = time.monotonic()
-        return min(account.most, settings.current().memory_budget or UNLIMITED) - account.held
+        budget = settings.current().memory_budget
+        return (budget if budget and budget < account.most else account.most) - account.held
 
     def require(self, op: object, device: torch.device, wanted: int) -> None:
         """Raises torch.OutOfMemoryError unless `wanted` more bytes fit."""
@@ -76,14 +77,14 @@ class Ledger:
             "fewer tensors alive, free some memory, or raise torch_tiled.config(memory_budget=...)."
         )
 
-    def enter(self, tensor: Tensor) -> None:
+    def enter(self, tensor: Tensor, device: torch.device) -> None:
         """Counts the tensor's storage, once, until it dies."""
         storage = tensor.untyped_storage()
         key, size = storage._cdata, storage.nbytes()
         entry = self._entries.get(key)
         if entry is None:
             entry = self._entries[key] = _Entry(storage, self._strike)
-            entry.account, entry.key, entry.size = self.accounts[tensor.device], key, 0
+            entry.account, entry.key, entry.size = self.accounts[device], key, 0
         entry.account.held += size - entry.size
         entry.size = size
 

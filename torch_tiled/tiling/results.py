@@ -34,7 +34,7 @@ def allocate(op: str, shape: Sequence[int], dtype: torch.dtype, device: torch.de
             raise
         raise _too_large(op, shape, dtype, f"{device.type} refused it") from error
     if state.ledger is not None:
-        state.ledger.enter(result)
+        state.ledger.enter(result, device)
     native.advise_huge_pages(result)
     return result
 
