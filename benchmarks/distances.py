@@ -1,7 +1,7 @@
 """Pairwise distances."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,33 +13,44 @@ from .case import Case, Options, Peer, close
 
 
 def cases(options: Options) -> Iterator[Case]:
-    def case(p: float, rows: int, columns: int, dims: int, *peers: Peer, **others: Any) -> Case:
-        rows *= options.scale
-        note, draw = others.pop("note", ""), others.pop("draw", torch.randn)
-        wrap = others.pop("wrap", lambda cdist: cdist)
-        stock = wrap(partial(torch.cdist, p=p))
-        return Case(
-            f"cdist p={p:g} {rows}x{columns}x{dims}{note}",
-            lambda: [draw(count, dims).to(options.device) for count in (rows, columns)],
-            wrap(partial(torch_tiled.cdist, p=p)),
-            [Peer("torch", stock, floor=others.pop("floor", None)), *peers],
-            flops=2 * rows * columns * dims,
-            **others,
-        )
-
+    case = partial(_case, options)
     faiss = Peer("faiss", _faiss_distances, floor=1.15, requires="faiss", cpu_only=True)
-    yield case(2, 8192, 8192, 100, faiss, floor=2)
     portable = partial(torch_tiled.config, backend="portable")
-    yield case(2, 4096, 4096, 768, note=", portable", floor=1 / 2, context=portable)
-    yield case(1, 2048, 4096, 100, floor=12)
-    yield case(math.inf, 2048, 4096, 100, floor=12)
-    yield case(2, 4096, 4096, 768)
-    yield case(2, 8192, 8192, 3, check=close(atol=1e-2))  # Stock's error, at small distances.
-    yield case(2, 4096, 4096, 100, note=", clustered", draw=_clustered, check=close(atol=1e-2))
-    yield case(3, 512, 1024, 100)
-    gradients = {"note": ", with backward", "wrap": _with_backward, "check": close(atol=1e-2)}
-    yield case(2, 4096, 4096, 100, **gradients)
-    yield case(1, 1024, 2048, 100, **gradients)
+    yield case(2, (8192, 8192, 100), floor=2, peers=[faiss])
+    yield case(2, (4096, 4096, 768), ", portable", floor=1 / 2, context=portable)
+    yield case(1, (2048, 4096, 100), floor=12)
+    yield case(math.inf, (2048, 4096, 100), floor=12)
+    yield case(3, (512, 1024, 100))
+    yield case(2, (4096, 4096, 768))
+    # The wide tolerance is for stock's error, at small distances and in long sums.
+    case = partial(case, check=close(atol=1e-2))
+    yield case(2, (8192, 8192, 3))
+    yield case(2, (4096, 4096, 100), ", clustered", draw=_clustered)
+    yield case(2, (4096, 4096, 100), ", with backward", wrap=_with_backward)
+    yield case(1, (1024, 2048, 100), ", with backward", wrap=_with_backward)
+
+
+def _case(
+    options: Options,
+    p: float,
+    sizes: tuple[int, int, int],
+    note: str = "",
+    *,
+    floor: float | None = None,
+    peers: Sequence[Peer] = (),
+    draw: Callable[[int, int], torch.Tensor] = torch.randn,
+    wrap: Callable[[Any], Any] = lambda cdist: cdist,
+    **settings: Any,
+) -> Case:
+    rows, columns, dims = sizes[0] * options.scale, *sizes[1:]
+    return Case(
+        f"cdist p={p:g} {rows}x{columns}x{dims}{note}",
+        lambda: [draw(count, dims).to(options.device) for count in (rows, columns)],
+        wrap(partial(torch_tiled.cdist, p=p)),
+        [Peer("torch", wrap(partial(torch.cdist, p=p)), floor=floor), *peers],
+        flops=2 * rows * columns * dims,
+        **settings,
+    )
 
 
 def _clustered(count: int, dims: int) -> torch.Tensor:

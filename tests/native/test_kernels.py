@@ -10,6 +10,7 @@ import torch
 from tests.native import builds, workloads
 from tests.native.remote import DriverError, running_in
 from tests.native.workloads import WORKLOADS, Draw
+from tests.support.threads import threads
 from tests.tiling import test_planner
 from torch_tiled import native
 from torch_tiled.backends.cpu.distances import Form
@@ -23,10 +24,8 @@ build = functools.cache(builds.build)
 
 @pytest.fixture(autouse=True)
 def _three_threads():
-    earlier = torch.get_num_threads()
-    torch.set_num_threads(3)
-    yield
-    torch.set_num_threads(earlier)
+    with threads(3):
+        yield
 
 
 def assert_agree(found, expected, note):
@@ -81,7 +80,7 @@ def test_the_workloads_reach_every_kernel(toolchain):
     reached = [
         each.kernels_threaded if toolchain == "tsan" else each.kernels_run for each in drivers
     ]
-    kernels = kernels_with_tensors()
+    kernels = kernels_with_tensors()  # For TSan, each must have run on several threads.
     assert "distances" in kernels
     assert kernels - set().union(*reached) == set()
 

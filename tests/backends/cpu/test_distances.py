@@ -10,6 +10,7 @@ import torch_tiled
 from tests.ops.test_distances import NORMS, assert_like_float64, with_gradients
 from tests.support.blas import stand_in_blas
 from tests.support.points import HARD_POINTS, assert_accurate, exact_distances
+from tests.support.threads import threads
 from torch_tiled import native
 from torch_tiled.backends.cpu import distances as cpu
 from torch_tiled.backends.pairs import NO_PRODUCTS, Pairs
@@ -23,13 +24,6 @@ def form(request, monkeypatch):
     monkeypatch.setattr(cpu, "fastest_form", lambda pairs: request.param)
     yield request.param
     assert torch_tiled.stats()["cdist"].route == "cpu"
-
-
-@pytest.fixture
-def thread_count():
-    earlier = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(earlier)
 
 
 def norms_of(form):
@@ -86,10 +80,10 @@ def test_gradients(p, simd_level):
     assert torch_tiled.stats()["cdist_backward"].route == "cpu"
 
 
-def test_threads_repeat_their_bits(thread_count):
+def test_threads_repeat_their_bits():
     x1, x2, grad = torch.randn(1100, 40), torch.randn(600, 40), torch.randn(1100, 600)
-    thread_count(3)
-    first, second = (with_gradients(torch_tiled.cdist, x1, x2, 2, grad) for _ in range(2))
+    with threads(3):
+        first, second = (with_gradients(torch_tiled.cdist, x1, x2, 2, grad) for _ in range(2))
     assert all(map(torch.equal, first, second))
     assert_like_float64(x1, x2, 2, grad, first)
 
@@ -110,11 +104,10 @@ def test_choice_of_form(sizes, options, expected):
 
 
 @pytest.mark.parametrize("kind", HARD_POINTS)
-def test_the_platform_blas_supplies_the_products(kind, thread_count):
-    thread_count(2)
+def test_the_platform_blas_supplies_the_products(kind):
     for count, dims in [(530, 33), (60, 300)]:
         points = HARD_POINTS[kind](count, dims)
-        with stand_in_blas() as calls:
+        with threads(2), stand_in_blas() as calls:
             found = torch_tiled.cdist(points[:101], points)
             assert calls() > 0
         assert_accurate(found, points[:101], points, 2)
