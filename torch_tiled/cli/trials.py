@@ -118,6 +118,7 @@ _MANHATTAN = _with_p(torch_tiled.cdist, 1), _with_p(torch.cdist, 1)
 _CDIST_BACKWARD = _gradient_of(torch_tiled.cdist), _gradient_of(torch.cdist)
 _HISTC = _histogram(torch_tiled.histc), _histogram(torch.histc)
 _QUANTILE = _top_percentile(torch_tiled.quantile), _top_percentile(torch.quantile)
+_ATTENTION = torch_tiled.attention, torch.nn.functional.scaled_dot_product_attention
 _HALF = torch.float16
 
 SMALL_TRIAL = Trial("small", *_CDIST, [(2, 301, 19), (2, 203, 19)], 203)
@@ -133,6 +134,7 @@ TRIALS = [
     Trial("cdist, p=1", *_MANHATTAN, [(1, 8192, 128)] * 2, 8192),
     Trial("cdist, backward", *_CDIST_BACKWARD, [(1, 4096, 128)] * 2, 128, stock_survives=True),
     Trial("cdist, result over 2**32", *_CDIST, [(1, 21475, 8), (1, 200000, 8)], 200000, _HALF),
+    Trial("attention", *_ATTENTION, [(12, 29640, 64)] * 3, 64),
     Trial("knn", _nearest, _least_distances, [(1, 10000, 64), (1, 200000, 64)], 10),
     Trial("quantile", *_QUANTILE, [(1, 8, 2**24)], 1),
     Trial("histc", *_HISTC, [(1, 1, 205_520_896)], 2048),
