@@ -111,13 +111,13 @@ class _Merge:
         self._outputs = [
             Output(each.view(-1, k), [self._rows, None]) for each in (distances, indices)
         ]
-        gathered = [self._rows, k * torch.distributed.get_world_size(group)]
+        gathered = k * torch.distributed.get_world_size(group)
         self._job = Job(
             route="portable",
             device=indices.device,
             axes=[self._rows],
             operands=self._outputs,
-            temporaries=[Temporary(gathered, torch.int64, copies=9)],
+            temporaries=[Temporary([self._rows, gathered], torch.int64, copies=9)],
             kernel=self._kernel,
             cost=1000 * k,
             preparatory=True,

@@ -65,16 +65,15 @@ def test_no_filter_loses_a_neighbour(metric, dims):
 
 @pytest.mark.parametrize("metric", ["sqeuclidean", "inner_product"])
 def test_the_margin_covers_the_worst_rounding_to_bytes(simd_level, metric):
-    # Every coordinate lies just short of a half step, on the side that hides the product. Opposite
-    # rows keep both centres at zero, and the first coordinate fixes the step.
-    steps = torch.cat([torch.tensor([126.9, 0]), torch.full((126,), 3.499)])
-    signs = torch.tensor([1.0, -1.0]).repeat(3)[:, None]
-    queries, points = steps * signs, steps * signs * torch.linspace(1, 1.01, 6)[:, None]
-    found = knn(queries, points, 3, metric=metric)
-    for chosen in filters_for(metric):
-        with filtering(chosen):
-            lists = radius(queries, points, found.distances[0, -1], metric=metric)
-        assert lists.indices[: lists.offsets[1]].tolist() == found.indices[0].tolist()
+    # Equal coordinates all round the same way, which for some of these widths is down by nearly
+    # half a step. Opposite rows keep both centres near zero.
+    signs = torch.tensor([1.0, -1.0]).repeat(6)[:, None]
+    for dims in range(40, 129, 4):
+        queries = signs * torch.ones(dims)
+        points = queries * torch.linspace(1.1, 1.2, 12)[:, None]
+        distances, indices = unfiltered(queries, points, 3, metric=metric)
+        lists = radius(queries, points, distances[0, -1], metric=metric)
+        assert lists.indices[: lists.offsets[1]].tolist() == indices[0].tolist()
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine", "inner_product"])

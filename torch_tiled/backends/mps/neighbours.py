@@ -11,7 +11,7 @@ from torch_tiled.backends.mps.route import Arguments, native_route
 from torch_tiled.backends.portable import metrics
 from torch_tiled.backends.portable import neighbours as portable
 from torch_tiled.backends.search import METRICS, Best, Nearest, Search, SearchTiles
-from torch_tiled.tiling import Bound, Job, Temporary, Tile
+from torch_tiled.tiling import Axis, Bound, Job, Temporary, Tile
 
 _SIDE, _TILE, _LISTS = 16, 64, 4  # As in neighbours.metal.
 _MOST_K = 32  # A list is kept by insertion.
@@ -50,7 +50,7 @@ class _Nearest(Nearest):
         groups = tiles.batch.extent * metal.groups_for(tiles.rows.extent, _TILE)
         useful = metal.groups_for(tiles.columns.extent, 2 * _TILE)
         self.slices = min(metal.groups_for(_BUSY_GROUPS, groups), useful, _MOST_SLICES)
-        shape = [*tiles.of_queries, self.slices * _LISTS * self.k]
+        shape: list[Axis | int] = [*tiles.of_queries, self.slices * _LISTS * self.k]
         self._lists = [Temporary(shape, dtype) for dtype in (torch.int32, torch.int64)]
         self.temporaries += self._lists
 
@@ -62,7 +62,12 @@ class _Nearest(Nearest):
         lists = [step.temporary(each) for each in self._lists]
         numbering = tiles.first_index(step), tiles.self_shift(step)
         metal.kernel("neighbours", "select_nearest", METRIC=METRICS.index(metric))(
-            *(queries, queries.stride(), points, points.stride(), state.ranks, *lists),
+            queries,
+            queries.stride(),
+            points,
+            points.stride(),
+            state.ranks,
+            *lists,
             (rows, points.shape[1], dims, self.k, *numbering),
             groups=(self.slices, metal.groups_for(rows, _TILE), batch),
             group_size=(_SIDE, _SIDE, 1),
