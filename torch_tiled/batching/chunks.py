@@ -25,7 +25,7 @@ def map_chunks(fn: Callable[..., Any], *tensors: Tensor, dim: int = 0) -> Any:
     length = _common_length(fn, tensors, dim)
     longest = min(_longest_slice(tensor, dim) for tensor in tensors)
     # By its code, since a lambda or a closure is a new object at each call.
-    identity = getattr(fn, "__code__", None) or getattr(fn, "__qualname__", type(fn))
+    identity: Any = getattr(fn, "__code__", None) or getattr(fn, "__qualname__", type(fn))
     inputs = identity, dim, *map(describe, tensors)
     gathered, start = None, 0
     while gathered is None or start < length:

@@ -85,7 +85,7 @@ def _describe(values: Iterable[Any], is_pointwise: bool, parts: list[Any]) -> No
             _describe(value, is_pointwise, parts)
         elif kind not in _PLAIN_TYPES and isinstance(value, Tensor):
             parts += value.shape, value.dtype, value.is_cpu or value.device, value.layout
-        elif kind is _GENERATOR or (is_pointwise and kind is not str):
+        elif kind is _GENERATOR or (is_pointwise and kind in _PLAIN_TYPES):
             parts.append(kind)  # A learning rate changes at each step, and sizes nothing.
         else:
             parts += value, kind
