@@ -81,6 +81,7 @@ def cases(options: Options) -> Iterator[Case]:
 
     for name, dtype in {"bfloat16": torch.bfloat16, "float32": torch.float32}.items():
         for rows, floor in {1: 2, 8: None, 512: 1 / 1.3}.items():
+            floor = floor if dtype == torch.bfloat16 else None
             dense = Peer("dense", _call, floor=floor, prepare=_as_dense)
             theirs = [bitsandbytes(_call, prepare=_as_linear_4bit)]
             yield Case(

@@ -234,6 +234,7 @@ def test_a_copy_of_one_gibibyte_takes_under_64_mebibytes(double_quant):
     target = torch.empty_like(to_nf4(source.to("meta"), double_quant=double_quant), device="cpu")
     with peak_cpu_bytes() as peak:
         target.copy_(source)
+    print(f"scratch: {peak.bytes:,} bytes")
     assert source.nbytes == 2**30
     assert peak.bytes <= 64 * MIB
     assert torch.equal(target[-4:].codes, to_nf4(source[-4:]).codes)
@@ -248,3 +249,14 @@ def test_more_than_2_to_the_31_elements():
     x = torch.randn(2**14).bfloat16()
     assert torch.equal(quant.nf4_linear(x, packed)[-2:], quant.nf4_linear(x, expected))
     assert torch.equal(packed.dequantize()[-2:], expected.dequantize())
+
+
+def test_the_spot_check_of_an_oversize_result_passes_on_metal(native_mps):
+    """It reruns windows of the portable job, which start inside bytes, blocks and groups."""
+    source = torch.randn(777, 40)
+    expected, x = to_nf4(source, block_size=32, double_quant=True), torch.randn(2, 40)
+    with tiny(native_mps, 8192):
+        weight = to_nf4(source, block_size=32, double_quant=True, device=native_mps)
+        found = quant.nf4_linear(x.to(native_mps), weight[204:])
+    assert torch_tiled.stats()["nf4_linear"].route == "metal, fused"
+    torch.testing.assert_close(found.cpu(), x @ expected.dequantize()[204:].T)

@@ -147,9 +147,9 @@ def test_transforms_and_second_derivatives():
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
-def test_autocast_and_inference_mode():
-    layer, x = NF4Linear(64, 8), torch.randn(3, 64)
-    with torch.autocast("cpu", torch.bfloat16), torch.inference_mode():
+def test_autocast_and_inference_mode(device):
+    layer, x = NF4Linear(64, 8).to(device), torch.randn(3, 64).to(device)
+    with torch.autocast(device.type, torch.bfloat16), torch.inference_mode():
         found = layer(x)
     assert found.dtype == torch.bfloat16
     assert_near(found, exact(x.bfloat16(), layer.weight, layer.bias.bfloat16()))

@@ -294,9 +294,8 @@ def nf4_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
         checks.expands_to(op, "bias", bias, shape[:1])
         bias = bias.expand(shape[:1])
     checks.same_device(op, weight=weight.codes, **tensors)
-    if torch._C._is_any_autocast_enabled() and torch.amp.is_autocast_available(input.device.type):
-        if torch.is_autocast_enabled(input.device.type):
-            dtype = torch.get_autocast_dtype(input.device.type)
+    if not input.is_meta and torch.is_autocast_enabled(kind := input.device.type):
+        dtype = torch.get_autocast_dtype(kind)
         input, bias = autocast(input), None if bias is None else autocast(bias)
     if input.dtype != dtype or (bias is not None and bias.dtype != dtype):
         checks.same_dtype(op, weight=weight, **tensors)

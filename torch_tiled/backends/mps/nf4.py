@@ -18,15 +18,9 @@ _MOST_FUSED_ROWS = 8
 _FUSED_COST = 16
 
 
-def _launch(
-    name: str, dtype: torch.dtype, *arguments: metal.Argument, threads: int, layers: int = 1
-) -> None:
-    groups = metal.groups_for(threads, _GROUP_THREADS), layers
-    kernel = metal.kernel("nf4", name, SCALAR=dtype)
-    if name == "multiply":
-        kernel(*arguments, groups=groups, group_size=(_GROUP_THREADS, 1))
-    else:
-        kernel(*arguments, groups=groups[0], group_size=_GROUP_THREADS)
+def _launch(name: str, dtype: torch.dtype, *arguments: metal.Argument, threads: int) -> None:
+    groups = metal.groups_for(threads, _GROUP_THREADS)
+    metal.kernel("nf4", name, SCALAR=dtype)(*arguments, groups=groups, group_size=_GROUP_THREADS)
 
 
 def _encode_tile(values: Tensor, block_size: int, codes: Tensor, scales: Tensor) -> None:
@@ -58,8 +52,10 @@ def _multiply_tile(weight: Packed, x: Tensor, bias: Tensor | None, out: Tensor) 
     added = x if bias is None else bias
     sizes, strides = (*out.shape, x.shape[1]), (*x.stride(), added.stride(0), *out.stride())
     arguments = *_weight_arguments(weight), x, added, out, bias is not None, sizes, strides
-    layers = metal.groups_for(len(x), _ROWS_PER_THREAD)
-    _launch("multiply", x.dtype, *arguments, threads=out.shape[1] * metal.SIMD_WIDTH, layers=layers)
+    across = metal.groups_for(out.shape[1] * metal.SIMD_WIDTH, _GROUP_THREADS)
+    groups = across, metal.groups_for(len(x), _ROWS_PER_THREAD)
+    kernel = metal.kernel("nf4", "multiply", SCALAR=x.dtype)
+    kernel(*arguments, groups=groups, group_size=(_GROUP_THREADS, 1))
 
 
 # The cost keeps a tile, and so its grid, under 2**32 elements.
