@@ -122,7 +122,8 @@ def test_fused_kernels_take_the_tiles(name, dtype, device):
     if device.type == "cpu" or HAS_MPS_FLASH:
         assert plan.route == stats()["attention"].route == "fused"
         assert plan.tile_count > 1 or name == "2-D"
-    assert stats()["attention_backward"].route == ("fused" if device.type == "cpu" else "portable")
+    is_fused = device.type == "cpu" and shapes[1] == shapes[2]
+    assert stats()["attention_backward"].route == ("fused" if is_fused else "portable")
 
 
 @pytest.mark.skipif(not HAS_MPS_FLASH, reason="needs torch's flash kernel")

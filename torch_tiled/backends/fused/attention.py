@@ -260,6 +260,8 @@ def differentiate(call: Attention) -> Job | None:
     assert grads is not None
     if call.device.type != "cpu" or grads.mask is not None:
         return None
+    if call.key.shape[-1] != call.value.shape[-1]:
+        return None  # With padding, the portable loop is the faster one.
     # In a half type, torch's kernel would round its sums after each block.
     tiles = _tiles(call, accumulation_dtype(call.query.dtype))
     if tiles is None:
