@@ -20,7 +20,8 @@ def test_a_language_model_trains_where_stock_fails_in_attention(attention, op, m
     failure, errors = example("language_model")(["--attention", attention])
     if simulated_mps.is_loaded():
         assert f"in bmm, the result has {4 * 12 * 920 * 920} elements" in failure
-    assert all(torch_tiled.stats()[name].calls_tiled == 6 for name in (op, f"{op}_backward"))
+    # In each of six layers. Forward needs no cut where the flash kernel takes it.
+    assert torch_tiled.stats()[op].calls == torch_tiled.stats()[f"{op}_backward"].calls_tiled == 6
     assert errors["logits"] < 1e-5 and errors["worst gradient"] < 1e-3
 
 
