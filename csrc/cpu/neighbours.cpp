@@ -35,10 +35,12 @@ void check_inputs(const TensorView& queries, const TensorView& points, Metric me
   require(metric >= Metric::kEuclidean && metric <= Metric::kInnerProduct, "unknown metric");
   const bool has_products = is_euclidean(metric) || metric >= Metric::kCosine;
   const Filter filter = settings.filter;
-  require(filter == Filter::kNone || (filter == Filter::kDifferences && metric < Metric::kCosine) ||
+  require(filter == Filter::kNone || (uses_differences(filter) && metric < Metric::kCosine) ||
               (has_products && (filter == Filter::kProducts || filter == Filter::kBlas ||
                                 (filter == Filter::kBytes && has_byte_products()))),
           "the filter does not suit the metric or the CPU");
+  require(filter != Filter::kBoxes || (points.sizes[2] <= kMostBoxDims && settings.slices == 1),
+          "boxes take few dimensions, and one slice");
   require(min(settings.chunk_points, min(settings.workers, settings.slices)) > 0, "bad settings");
   require(scratch.dims == 2 && scratch.sizes[0] > 0, "scratch must be a matrix");
 }

@@ -33,7 +33,12 @@ enum class Filter {
   kProducts,     // Products of floats, in registers.
   kBlas,         // The same, by the platform's BLAS.
   kBytes,        // Products of bytes, of which a cycle does four times as many.
+  kBoxes,        // Differences, within the leaves that boxes.h cannot rule out.
 };
+
+constexpr bool uses_differences(Filter filter) {
+  return filter == Filter::kDifferences || filter == Filter::kBoxes;
+}
 
 // A patch of pairs stays in registers. A group of queries stays in L2 while points stream past.
 inline constexpr int kPatchRows = 6, kPatchVectors = kVectorRegisters / 8;
@@ -136,7 +141,7 @@ class Packer {
     const Target target{packed.bytes + 4 * ((slot - slot % width) * words + slot % width), width};
     float term = row ? -kTiny : kInfinity, scale = 0;
     Lengths lengths;
-    if (row && filter == Filter::kDifferences) {
+    if (row && uses_differences(filter)) {
       target.fill(row, dims, 1);
     } else if (row && centre(side, row, room, term)) {
       scale = filter == Filter::kBytes ? to_bytes(side, room, target, lengths)

@@ -80,7 +80,8 @@ struct Workspace {
         rooms(scratch.take<float>(settings.workers * round_up(dims, 16))),
         room_length(round_up(dims, 16)),
         queries(scratch, rows, dims),
-        chunk{Packed(scratch, slots, dims), scratch.take<uint32_t>(slots)},
+        chunk{Packed(scratch, slots, dims), scratch.take<uint32_t>(slots),
+              Boxes(scratch, settings.filter == Filter::kBoxes ? slots : 0)},
         kept(scratch.take<uint32_t>(slots)) {}
 };
 
@@ -106,7 +107,7 @@ class Search {
       scan_rows();
       return resting;
     }
-    if (settings_.filter != Filter::kDifferences) {
+    if (!uses_differences(settings_.filter)) {
       find_centre(problem_.metric, problem_.queries, room_.centres);
       find_centre(problem_.metric, problem_.points, room_.centres + room_.room_length);
     }
@@ -170,6 +171,7 @@ class Search {
     for (int64_t slot = 0, place = 0; slot < count; ++slot, place = order.after(place)) {
       room_.chunk.points[slot] = room_.kept[place];
     }
+    if (filter_ == Filter::kBoxes) room_.chunk.boxes.arrange(points, room_.chunk.points, count);
     room_.chunk.count = count;
     room_.chunk.first_point = begin;
   }
@@ -186,6 +188,8 @@ class Search {
       longest.rounded = max(longest.rounded, chunk.packed.lengths[slot].rounded);
     }
     chunk.longest = longest;
+    if (filter_ == Filter::kBoxes)
+      chunk.boxes.measure(reinterpret_cast<float*>(chunk.packed.bytes));
   }
 
   template <typename RowAt>

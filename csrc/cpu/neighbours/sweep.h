@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/core/blas.h"
-#include "cpu/neighbours/packing.h"
+#include "cpu/neighbours/boxes.h"
 #include "cpu/neighbours/selection.h"
 
 namespace torch_tiled::cpu::TORCH_TILED_LEVEL::neighbours {
@@ -11,6 +11,7 @@ namespace torch_tiled::cpu::TORCH_TILED_LEVEL::neighbours {
 struct Chunk {
   Packed packed;
   uint32_t* points;  // The one in each slot.
+  Boxes boxes;
   int64_t count = 0, first_point = 0;
   Lengths longest = {};
 };
@@ -49,11 +50,11 @@ class Sweep {
       by_patches<&Sweep::byte_products>(begin, end);
 #endif
     } else if (problem_.metric == Metric::kManhattan) {
-      by_patches<&Sweep::differences<Metric::kManhattan>>(begin, end);
+      by_differences<Metric::kManhattan>(begin, end);
     } else if (problem_.metric == Metric::kChebyshev) {
-      by_patches<&Sweep::differences<Metric::kChebyshev>>(begin, end);
+      by_differences<Metric::kChebyshev>(begin, end);
     } else {
-      by_patches<&Sweep::differences<Metric::kEuclidean>>(begin, end);
+      by_differences<Metric::kEuclidean>(begin, end);
     }
     return wasted_;
   }
@@ -62,6 +63,7 @@ class Sweep {
   using Patch = Floats[kPatchRows][kPatchVectors];
   struct Pair {
     uint32_t row, point;
+    float bound;
   };
   static constexpr int kMostWaiting = 128;
 
@@ -97,6 +99,65 @@ class Sweep {
   }
 
   template <Metric kMetric>
+  static TORCH_TILED_INLINE Floats add_gap(Floats sum, Floats gap) {
+    if constexpr (is_euclidean(kMetric)) return fma(gap, gap, sum);
+    return kMetric == Metric::kManhattan ? sum + abs(gap) : max(sum, abs(gap));
+  }
+
+  template <Metric kMetric>
+  void by_differences(int64_t begin, int64_t end) {
+    if (filter_ == Filter::kDifferences)
+      return by_patches<&Sweep::differences<kMetric>>(begin, end);
+    for (int64_t row = 0; row < rows_; ++row) by_boxes<kMetric>(row);
+  }
+
+  // It starts where the query lies and works outwards, so that the limit is tight at once.
+  template <Metric kMetric>
+  void by_boxes(int64_t row) {
+    const Boxes& boxes = chunk_.boxes;
+    const float* const query = problem_.queries[first_query_ + row];
+    const int64_t leaves = boxes.leaf_count(), home = boxes.home_of(query);
+    const auto try_boxes = [&](int64_t first) __attribute__((always_inline)) {
+      Floats bounds = {};
+      for (int dim = 0; dim < words_; ++dim) {
+        bounds = add_gap<kMetric>(bounds, boxes.gaps(first, dim, query[dim]));
+      }
+      for (uint32_t left = lanes_within(bounds, row); left != 0; left &= left - 1) {
+        const int lane = __builtin_ctz(left);
+        if (first + lane == home || first + lane >= leaves || bounds[lane] > limits_[row]) continue;
+        search_leaf<kMetric>(row, first + lane);
+      }
+    };
+    search_leaf<kMetric>(row, home);
+    for (int64_t up = home - home % kLanes, down = up - kLanes; up < leaves || down >= 0;
+         up += kLanes, down -= kLanes) {
+      if (up < leaves) try_boxes(up);
+      if (down >= 0) try_boxes(down);
+    }
+  }
+
+  template <Metric kMetric>
+  __attribute__((noinline)) void search_leaf(int64_t row, int64_t leaf) {
+    const float* const query = problem_.queries[first_query_ + row];
+    const float* const panels = reinterpret_cast<const float*>(panel(0));
+    const int64_t first = leaf * kLeafPoints,
+                  count = min<int64_t>(kLeafPoints, chunk_.count - first);
+    float bounds[kLeafPoints];
+    uint64_t within = 0;
+    for (int64_t place = 0; place < count; place += kLanes) {
+      Floats sum = {};
+      for (int dim = 0; dim < words_; ++dim) {
+        sum = add_gap<kMetric>(sum,
+                               query[dim] - chunk_.boxes.coordinates(panels, first + place, dim));
+      }
+      store(bounds + place, sum);
+      within |= uint64_t{lanes_within(sum, row)} << place;
+    }
+    enqueue(row, first, within, bounds);
+    judge_waiting();
+  }
+
+  template <Metric kMetric>
   void differences(int64_t row, int64_t slot) {
     const char *const queries = strip(row), *const points = panel(slot);
     Patch sums = {};
@@ -104,10 +165,7 @@ class Sweep {
     do {
       for_each_vector([&](int r, int v) {
         const Floats gap = query_word<float>(queries, dim, r) - point_words<float>(points, dim, v);
-        Floats& sum = sums[r][v];
-        if constexpr (is_euclidean(kMetric)) sum = fma(gap, gap, sum);
-        if constexpr (kMetric == Metric::kManhattan) sum += abs(gap);
-        if constexpr (kMetric == Metric::kChebyshev) sum = max(sum, abs(gap));
+        sums[r][v] = add_gap<kMetric>(sums[r][v], gap);
       });
     } while (++dim < words_);
     screen(sums, row, slot);
@@ -208,35 +266,46 @@ class Sweep {
     Ints all_above = splat(-1);
     for_each_vector([&](int r, int v) { all_above &= bounds[r][v] > limits_[row + r]; });
     if (__builtin_expect(all(all_above), true)) return;
-    for_each_vector([&](int r, int v) { spilled_[r][v] = bounds[r][v]; });
+    for_each_vector([&](int r, int v) { store(spilled_[r] + v * kLanes, bounds[r][v]); });
     pass_on(row, slot);
+  }
+
+  TORCH_TILED_INLINE uint32_t lanes_within(Floats bounds, int64_t row) const {
+    return mask_bits(bounds > limits_[row]) ^ kAllLanes;
   }
 
   __attribute__((noinline)) void pass_on(int64_t first_row, int64_t first_slot) {
     uint64_t columns[kPatchRows] = {};
     uint32_t rows = 0;
     for_each_vector([&](int r, int v) {
-      const uint64_t above = mask_bits(spilled_[r][v] > limits_[first_row + r]);
-      columns[r] |= (above ^ kAllLanes) << v * kLanes;
+      columns[r] |= uint64_t{lanes_within(load(spilled_[r] + v * kLanes), first_row + r)}
+                    << v * kLanes;
       if (v + 1 == kPatchVectors) rows |= (columns[r] != 0) << r;
     });
     for (; rows != 0; rows &= rows - 1) {
       const int r = __builtin_ctz(rows);
-      if (first_row + r >= rows_) return;
-      for (uint64_t left = columns[r]; left != 0; left &= left - 1) {
-        const int64_t slot = first_slot + __builtin_ctzll(left);
-        if (slot >= chunk_.count) break;
-        if (waiting_count_ == kMostWaiting) judge_waiting();
-        waiting_[waiting_count_++] = {static_cast<uint32_t>(first_row + r), chunk_.points[slot]};
-        prefetch(problem_.points[chunk_.points[slot]], problem_.points.dims);
-      }
+      if (first_row + r < rows_) enqueue(first_row + r, first_slot, columns[r], spilled_[r]);
+    }
+  }
+
+  // Each bit of `chosen` stands for a slot from `first_slot` on.
+  TORCH_TILED_INLINE void enqueue(int64_t row, int64_t first_slot, uint64_t chosen,
+                                  const float* bounds) {
+    for (; chosen != 0; chosen &= chosen - 1) {
+      const int place = __builtin_ctzll(chosen);
+      if (first_slot + place >= chunk_.count) return;
+      if (waiting_count_ == kMostWaiting) judge_waiting();
+      const uint32_t point = chunk_.points[first_slot + place];
+      waiting_[waiting_count_++] = {static_cast<uint32_t>(row), point, bounds[place]};
+      prefetch(problem_.points[point], problem_.points.dims);
     }
   }
 
   // Pairs wait for the end of their panel, by when their points have arrived in the cache.
   __attribute__((noinline)) void judge_waiting() {
     for (int64_t i = 0; i < waiting_count_; ++i) {
-      const auto [row, point] = waiting_[i];
+      const auto [row, point, bound] = waiting_[i];
+      if (bound > limits_[row]) continue;
       const Sink sink = problem_.sinks.of(slice_, first_query_ + row);
       wasted_ +=
           judge_(problem_, sink, first_query_ + row, point, point + 1, filter_ == Filter::kBytes);
@@ -261,7 +330,7 @@ class Sweep {
   int64_t wasted_ = 0, waiting_count_ = 0;
   Pair waiting_[kMostWaiting];
   float limits_[kGroupRows], margins_[kGroupRows];
-  Patch spilled_;
+  alignas(Floats) float spilled_[kPatchRows][kPatchColumns];
 };
 
 }  // namespace torch_tiled::cpu::TORCH_TILED_LEVEL::neighbours

@@ -15,9 +15,12 @@ from torch_tiled.backends.cpu.neighbours import _Filter
 from torch_tiled.backends.search import METRICS
 
 
-def filters_for(metric):
+def filters_for(metric, dims):
     """All that this level has, but for the BLAS."""
-    differences = [] if metric in ("cosine", "inner_product") else [_Filter.DIFFERENCES]
+    if metric in ("cosine", "inner_product"):
+        differences = []
+    else:
+        differences = [_Filter.DIFFERENCES, *[_Filter.BOXES] * (dims <= 4)]
     products = [_Filter.PRODUCTS, *[_Filter.BYTES] * native.run("has_byte_products")]
     return [_Filter.NONE, *differences, *([] if metric in ("manhattan", "chebyshev") else products)]
 
@@ -50,14 +53,14 @@ def assert_identical(found, expected, where=None):
 
 
 @pytest.mark.parametrize("metric", METRICS)
-@pytest.mark.parametrize("dims", [1, 7, 64, 263])
+@pytest.mark.parametrize("dims", [1, 4, 64, 263])
 def test_no_filter_loses_a_neighbour(metric, dims):
     for kind, (queries, points) in awkward_sets(200, dims).items():
         queries = queries[:13]
         expected = unfiltered(queries, points, 4, metric=metric)
         for level in native.simd_levels():
             with native.force_simd_level(level):
-                for chosen in filters_for(metric):
+                for chosen in filters_for(metric, dims):
                     with filtering(chosen):
                         found = knn(queries, points, 4, metric=metric)
                     assert_identical(found, expected, (kind, level, chosen))
@@ -108,6 +111,22 @@ def test_a_query_of_zeros_gets_the_first_points_that_are_not_nan(simd_level, met
         found = knn(queries, points, 3, metric=metric)
     assert found.indices[4].tolist() == [0, 90, 91]
     assert_identical(found, unfiltered(queries, points, 3, metric=metric))
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan", "chebyshev"])
+@pytest.mark.parametrize("dims", [2, 3])
+def test_boxes_lose_no_neighbour(simd_level, metric, dims):
+    sets = awkward_sets(2500, dims)
+    for kind in ("normal", "far apart", "whole numbers", "all magnitudes"):
+        queries, points = sets[kind]
+        queries[3, 0], points[::50, 0], points[7::200, 1] = torch.nan, torch.nan, torch.inf
+        with filtering(_Filter.NONE):
+            expected = knn(queries, points, 70, metric=metric)
+            lists = radius(queries, points, expected.distances[0, -1], metric=metric)
+        with filtering(_Filter.BOXES), threads(2):
+            assert_identical(knn(queries, points, 70, metric=metric), expected, kind)
+            found = radius(queries, points, expected.distances[0, -1], metric=metric)
+        assert all(map(torch.equal, found, lists)), kind
 
 
 @pytest.mark.parametrize(("kind", "rests"), [("normal", False), ("clustered", True)])

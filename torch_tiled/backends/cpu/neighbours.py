@@ -22,9 +22,9 @@ from torch_tiled.tiling import Job, Output, Temporary, Tile, limits_for
 _MOST_ROWS = 2**30  # In one call, and the largest k: the kernel numbers pairs with 32 bits.
 _CHUNK_BYTES = 4 * 2**20  # Of points that are packed together, and stay in the last cache.
 _QUERIES_FOR_A_THREAD = 24  # With fewer, threads share out the points instead.
-_LEAST_QUERIES_TO_PACK = 8
+_LEAST_QUERIES_TO_PACK, _LEAST_QUERIES_TO_SORT = 8, 64
 _MOST_DIMS_TO_PACK = 2**16  # Beyond it the filters' margins rule out too little.
-_MOST_DIMS_FOR_DIFFERENCES, _LEAST_DIMS_FOR_BYTES = 4, 12
+_MOST_DIMS_FOR_BOXES, _LEAST_DIMS_FOR_BYTES = 4, 12
 _COST_OF_A_KEPT_PAIR = 2000
 
 
@@ -36,14 +36,17 @@ class _Filter(enum.IntEnum):
     PRODUCTS = 2
     BLAS = 3
     BYTES = 4
+    BOXES = 5
 
 
 def _choose_filter(search: Search) -> _Filter:
     if search.queries.shape[1] < _LEAST_QUERIES_TO_PACK or search.dims > _MOST_DIMS_TO_PACK:
         return _Filter.NONE
-    is_euclidean = search.metric in ("euclidean", "sqeuclidean")
-    has_few_dims = search.dims <= _MOST_DIMS_FOR_DIFFERENCES
-    if not has_product_form(search.metric) or (is_euclidean and has_few_dims):
+    is_norm = search.metric not in ("cosine", "inner_product")
+    if is_norm and search.dims <= _MOST_DIMS_FOR_BOXES:
+        pays_to_sort = search.queries.shape[1] >= _LEAST_QUERIES_TO_SORT
+        return _Filter.BOXES if pays_to_sort else _Filter.DIFFERENCES
+    if not has_product_form(search.metric):
         return _Filter.DIFFERENCES
     if search.dims < _LEAST_DIMS_FOR_BYTES:
         return _Filter.PRODUCTS
@@ -75,7 +78,7 @@ class _Tiles(SearchTiles):
         self._workers = threads // self._at_once
         self._chunk_points = min(max(chunk_bytes // row_bytes, 1), self.columns.extent)
         wanted_slices = -(-self._workers * _QUERIES_FOR_A_THREAD // self.rows.extent)
-        self._slices = min(wanted_slices, self._workers)
+        self._slices = 1 if self._filter == _Filter.BOXES else min(wanted_slices, self._workers)
 
     def call(self, kernel: str, step: Tile, *results: Tensor | int | None) -> None:
         size = self._at_once, self._scratch_bytes(step.length(self.rows))
