@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 
 import torch_tiled
-from tests.support.processes import ROOT
 
-PACKAGE = ROOT / "torch_tiled"
+PACKAGE = Path(torch_tiled.__file__).parent
 # A layer imports from those before it. Modules at the top of the package belong to none.
 LAYERS = ["tiling", "backends", "ops", "batching", "quant", "overrides", "cli"]
 
