@@ -1,6 +1,6 @@
 // out = beta * addend + alpha * a @ b, summed in float32. Half types are widened as they are packed
 // and rounded as they are stored, which a BLAS could only do in passes of their own.
-#include "cpu/kernel.h"
+#include "cpu/matrix.h"
 
 namespace torch_tiled::cpu::TORCH_TILED_LEVEL {
 namespace {
@@ -15,26 +15,6 @@ constexpr int64_t kBlockRows = 128 * kPatchRows;
 
 using Patch = Floats[kPatchRows][kPatchVectors];
 
-template <typename T>
-struct Matrix {
-  T* start;
-  int64_t row_stride;
-  int64_t column_stride;
-
-  static Matrix of(const TensorView& view, int64_t batch) {
-    if (!view.defined()) return {};
-    // A dimension of length 1 is broadcast.
-    const auto stride = [&](int dim) { return view.sizes[dim] == 1 ? 0 : view.strides[dim]; };
-    return {view.data<T>() + batch * stride(0), stride(1), stride(2)};
-  }
-  T* at(int64_t row, int64_t column) const {
-    return start + row * row_stride + column * column_stride;
-  }
-  Matrix from(int64_t row, int64_t column) const {
-    return {start ? at(row, column) : nullptr, row_stride, column_stride};
-  }
-};
-
 struct Workspace {
   float* strip;     // kPatchRows rows of kBlockDepth.
   float* panels;    // For each kPatchColumns columns of `b`, their rows one after another.
@@ -46,46 +26,6 @@ struct Workspace {
         partials(scratch.take<Patch>(
             inner > kBlockDepth ? kBlockRows / kPatchRows * (kBlockColumns / kPatchColumns) : 0)) {}
 };
-
-template <typename T>
-void pack_strip(Matrix<T> a, int64_t rows, int64_t depth, float* strip) {
-  for (int row = 0; row < kPatchRows; ++row) {
-    for (int64_t k = 0; k < depth; k += kLanes) {
-      store(strip + row * kBlockDepth + k,
-            row < rows ? load_some(a.at(row, k), depth - k, a.column_stride) : Floats{});
-    }
-  }
-}
-
-template <typename T>
-void pack_panels(Matrix<T> b, int64_t depth, int64_t columns, float* panels) {
-  const int64_t padded = round_up(columns, kPatchColumns);
-  const auto place = [&](int64_t k, int64_t column) {
-    const int64_t within = column % kPatchColumns;
-    return panels + (column - within) * depth + k * kPatchColumns + within;
-  };
-  const auto load_or_zero = [&](int64_t k, int64_t column, int64_t count, int64_t stride) {
-    return column < columns ? load_some(b.at(k, column), count, stride) : Floats{};
-  };
-  if (b.row_stride != 1) {
-    for (int64_t k = 0; k < depth; ++k) {
-      for (int64_t column = 0; column < padded; column += kLanes) {
-        store(place(k, column), load_or_zero(k, column, columns - column, b.column_stride));
-      }
-    }
-    return;
-  }
-  for (int64_t column = 0; column < padded; column += kLanes) {
-    for (int64_t k = 0; k < depth; k += kLanes) {
-      Floats square[kLanes];
-      for (int i = 0; i < kLanes; ++i) square[i] = load_or_zero(k, column + i, depth - k, 1);
-      transpose(square);
-      for (int i = 0; i < min<int64_t>(kLanes, depth - k); ++i) {
-        store(place(k + i, column), square[i]);
-      }
-    }
-  }
-}
 
 template <typename Body>
 TORCH_TILED_INLINE void for_each_vector(const Body& body) {
@@ -110,16 +50,20 @@ TORCH_TILED_INLINE void multiply_patch(const float* strip, const float* panel, i
 template <typename T>
 struct Block {
   Matrix<T> a, b, addend, out;
-  int64_t rows, columns, inner;
   float alpha, beta;
 
   void multiply(const Workspace& workspace) const {
+    const int64_t rows = out.rows, columns = out.columns, inner = a.columns;
     for (int64_t k = 0; k < inner; k += kBlockDepth) {
       const int64_t depth = min(kBlockDepth, inner - k);
-      pack_panels(b.from(k, 0), depth, columns, workspace.panels);
+      for (int64_t column = 0; column < columns; column += kPatchColumns) {
+        pack(b.block(k, column, depth, kPatchColumns), workspace.panels + column * depth, depth,
+             kPatchColumns, kPatchColumns);
+      }
       Patch* partial = workspace.partials;
       for (int64_t row = 0; row < rows; row += kPatchRows) {
-        pack_strip(a.from(row, k), rows - row, depth, workspace.strip);
+        pack(a.block(row, k, kPatchRows, depth), workspace.strip, kPatchRows,
+             round_up(depth, kLanes), kBlockDepth);
         for (int64_t column = 0; column < columns; column += kPatchColumns) {
           Patch sums = {};
           multiply_patch(workspace.strip, workspace.panels + column * depth, depth, sums);
@@ -136,7 +80,7 @@ struct Block {
   }
 
   TORCH_TILED_INLINE void finish(const Patch& sums, int64_t row, int64_t column) const {
-    const bool is_whole = row + kPatchRows <= rows && column + kPatchColumns <= columns;
+    const bool is_whole = row + kPatchRows <= out.rows && column + kPatchColumns <= out.columns;
     if (is_whole && out.column_stride == 1 && !addend.start) {
       T* const corner = out.at(row, column);
       const int64_t stride = out.row_stride;
@@ -151,14 +95,11 @@ struct Block {
   }
 
   void finish_any(const Patch& sums, int64_t row, int64_t column) const {
-    for (int r = 0; r < kPatchRows && row + r < rows; ++r) {
-      for (int v = 0; v < kPatchVectors && column + v * kLanes < columns; ++v) {
-        const int64_t first = column + v * kLanes, count = columns - first;
+    for (int r = 0; r < kPatchRows && row + r < out.rows; ++r) {
+      for (int v = 0; v < kPatchVectors && column + v * kLanes < out.columns; ++v) {
         Floats values = alpha * sums[r][v];
-        if (addend.start) {
-          values += beta * load_some(addend.at(row + r, first), count, addend.column_stride);
-        }
-        store_some(out.at(row + r, first), values, count, out.column_stride);
+        if (addend.start) values += beta * addend.load(row + r, column + v * kLanes);
+        out.store(row + r, column + v * kLanes, values);
       }
     }
   }
@@ -178,6 +119,8 @@ void multiply(const TensorView& a, const TensorView& b, const TensorView& addend
   require(!addend.defined() || (addend.dims == 3 && addend.dtype == out.dtype), "wrong addend");
   const int64_t rows = out.sizes[1], columns = out.sizes[2], inner = a.sizes[2];
   require(a.sizes[1] == rows && b.sizes[2] == columns && b.sizes[1] == inner, "shapes differ");
+  require(a.sizes[0] == out.sizes[0] && b.sizes[0] == out.sizes[0], "batches differ");
+  require(!addend.defined() || addend.numel() == out.numel(), "the addend is not expanded");
   require(inner > 0, "the inner dimension is empty");
   if (out.numel() == 0) return;
 
@@ -198,13 +141,17 @@ void multiply(const TensorView& a, const TensorView& b, const TensorView& addend
       if (column >= columns) return;
       char* const bytes = scratch.data<char>() + worker * scratch.strides[0];
       Scratch own(TensorView{bytes, scratch.dtype, 1, {scratch.sizes[1]}, {scratch.strides[1]}});
-      const Block<T> block{Matrix<T>::of(a, batch).from(row, 0),
-                           Matrix<T>::of(b, batch).from(0, column),
-                           Matrix<T>::of(addend, batch).from(row, column),
-                           Matrix<T>::of(out, batch).from(row, column),
-                           min(block_rows, rows - row),
-                           min(block_columns, columns - column),
-                           inner,
+      const auto matrix = [&](const TensorView& view) {
+        return Matrix<T>::of(view, batch * view.strides[0]);
+      };
+      const auto part = [&](const TensorView& view) {
+        return view.defined() ? matrix(view).block(row, column, block_rows, block_columns)
+                              : Matrix<T>{};
+      };
+      const Block<T> block{matrix(a).some_rows(row, block_rows),
+                           matrix(b).some_columns(column, block_columns),
+                           part(addend),
+                           part(out),
                            static_cast<float>(alpha),
                            static_cast<float>(beta)};
       block.multiply(Workspace(own, inner));

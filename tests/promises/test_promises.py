@@ -1,7 +1,5 @@
 """The six promises of docs/settings.md, in their order."""
 
-import contextlib
-
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
@@ -10,6 +8,7 @@ import torch_tiled
 from tests.promises.table import LARGE, MAX_ELEMENTS, OPS, SMALL, assert_same, for_each_op
 from tests.support import simulated_mps
 from tests.support.memory import peak_cpu_bytes
+from tests.support.threads import threads
 from tests.support.tiling import expect_tiling, patched, tiny, unpatched
 from torch_tiled import native
 from torch_tiled.explanation import known_ops
@@ -64,16 +63,6 @@ def test_scratch_stays_within_the_budget(op, backend):
             with peak_cpu_bytes() as peak:
                 gradients = torch.autograd.grad(result, inputs, weights)
             assert peak.bytes - sum(each.nbytes for each in gradients) <= budget
-
-
-@contextlib.contextmanager
-def threads(count):
-    earlier = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(earlier)
 
 
 @for_each_op()
