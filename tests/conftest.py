@@ -72,8 +72,8 @@ def device(request):
     return torch.empty(0, device=request.param).device
 
 
-@pytest.fixture
-def no_retry_after_a_violation(monkeypatch):
+@pytest.fixture(autouse=True)
+def _no_retry_after_a_violation(monkeypatch):
     """The executor would hide an oversize tensor, by trying again with smaller tiles."""
     from torch_tiled.tiling import executor
 

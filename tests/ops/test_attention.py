@@ -16,8 +16,6 @@ from torch_tiled import attention, config, explain, stats
 from torch_tiled.backends.fused import conditions
 from torch_tiled.ops import attention as ops
 
-pytestmark = pytest.mark.usefixtures("no_retry_after_a_violation")
-
 BOTH = "attention", "attention_backward"
 MIB = 2**20
 HAS_MPS_FLASH = torch.__version__ >= "2.13"

@@ -7,7 +7,7 @@ from tests.support import simulated_mps
 from tests.support.processes import ROOT
 from tests.support.tiling import expect_tiling
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_retry_after_a_violation")]
+pytestmark = pytest.mark.slow
 
 
 def example(name):

@@ -11,6 +11,7 @@ from tests.ops.test_products import views
 from tests.support import opinfo, simulated_mps
 from tests.support.memory import peak_cpu_bytes
 from tests.support.processes import run_python
+from tests.support.threads import threads
 from tests.support.tiling import expect_tiling, tiny
 from torch_tiled import histc
 
@@ -87,14 +88,10 @@ def test_any_shapes_strides_and_dtypes(device, data, dtype, max_elements, backen
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, *HALF_TYPES])
 def test_long_strided_inputs_on_several_threads(dtype, simd_level):
     x = torch.randn(9, 31, 1100).relu().to(dtype)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(3)
-    try:
+    with threads(3):
         for part in (x, x[1:, :, 3:], x[..., :70], x[..., ::3], x.permute(2, 0, 1)):
             wide = part if dtype == torch.float64 else part.float()
             assert torch.equal(histc(part, 99, dtype=wide.dtype), torch.histc(wide, 99))
-    finally:
-        torch.set_num_threads(threads)
 
 
 def test_counts_do_not_stick():

@@ -11,6 +11,7 @@ import torch_tiled
 from tests.ops.test_products import views
 from tests.support import opinfo, simulated_mps
 from tests.support.memory import peak_cpu_bytes
+from tests.support.threads import threads
 from tests.support.tiling import expect_tiling, tiny
 from torch_tiled import nanquantile, quantile
 from torch_tiled.tiling import sampling
@@ -149,9 +150,8 @@ def test_the_metal_route_passes_the_check_of_its_reading(native_mps, monkeypatch
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_long_rows_on_several_threads(dtype):
-    x, threads = (torch.randn(2, 600_001) + 0.5).relu().to(dtype), torch.get_num_threads()
-    torch.set_num_threads(3)
-    try:
+    x = (torch.randn(2, 600_001) + 0.5).relu().to(dtype)
+    with threads(3):
         for rows, dim, q in (
             (x, None, np.array([0.7])),
             (x, 1, FEW),
@@ -160,8 +160,6 @@ def test_long_rows_on_several_threads(dtype):
             expected = np.quantile(rows.double().numpy(), q, dim, method="higher")
             found = quantile(rows, q, dim, interpolation="higher")
             assert_same(found.double(), torch.from_numpy(expected))
-    finally:
-        torch.set_num_threads(threads)
 
 
 def test_more_quantiles_than_a_tile_takes():

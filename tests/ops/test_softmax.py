@@ -12,8 +12,6 @@ from tests.support.memory import peak_cpu_bytes
 from tests.support.tiling import expect_tiling, tiny
 from torch_tiled import config, explain, softmax
 
-pytestmark = pytest.mark.usefixtures("no_retry_after_a_violation")
-
 BOTH = "softmax", "softmax_backward"
 
 

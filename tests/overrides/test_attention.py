@@ -15,8 +15,6 @@ from tests.support.tiling import expect_tiling, patched, tiny, unpatched
 from torch_tiled import config, stats
 from torch_tiled.overrides import masking
 
-pytestmark = pytest.mark.usefixtures("no_retry_after_a_violation")
-
 sdpa = F.scaled_dot_product_attention
 needs_flash = pytest.mark.skipif(torch.__version__ < "2.13", reason="needs torch's flash kernel")
 HIDDEN = torch.ones(24, 24, dtype=torch.bool).triu(1)

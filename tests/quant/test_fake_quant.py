@@ -13,6 +13,7 @@ from tests.support.fake_quant import (
     with_gradients,
 )
 from tests.support.memory import peak_cpu_bytes
+from tests.support.threads import threads
 from tests.support.tiling import expect_tiling
 from torch_tiled.quant import fake_quantize
 
@@ -66,13 +67,10 @@ def test_metal_matches_torch(axis, dtype, native_mps):
 def test_threads_change_no_bit(axis):
     x, grad = torch.randn(2, 3000, 100)
     assert_as_torch(fake_quantize, x, axis)
-    tensors, results, before = [x, *grid_for(x, axis)], [], torch.get_num_threads()
-    try:
-        for threads in (1, 3):
-            torch.set_num_threads(threads)
+    tensors, results = [x, *grid_for(x, axis)], []
+    for count in (1, 3):
+        with threads(count):
             results.append(with_gradients(fake_quantize, tensors, grad, axis=axis))
-    finally:
-        torch.set_num_threads(before)
     assert all(map(same_bits, *results))
 
 

@@ -1,6 +1,5 @@
 """No filter, SIMD level, thread count or chunk of the CPU's search changes a bit of its result."""
 
-import contextlib
 from unittest import mock
 
 import pytest
@@ -9,6 +8,7 @@ import torch
 import torch_tiled
 from tests.support.blas import stand_in_blas
 from tests.support.neighbours import assert_nearest, awkward_sets
+from tests.support.threads import threads
 from torch_tiled import knn, native, radius
 from torch_tiled.backends.cpu import neighbours as cpu
 from torch_tiled.backends.cpu.neighbours import _Filter
@@ -27,16 +27,6 @@ def filters_for(metric, dims):
 
 def filtering(chosen):
     return mock.patch.object(cpu, "_choose_filter", lambda search: chosen)
-
-
-@contextlib.contextmanager
-def threads(count):
-    earlier = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(earlier)
 
 
 def unfiltered(queries, points, k, **options):
