@@ -310,3 +310,9 @@ def test_bad_input(changes, error, message):
     good = {"x": torch.ones(2, 3), "scale": 0.1, "zero_point": 0, "quant_min": 0, "quant_max": 255}
     with pytest.raises(error, match=f"fake_quantize: .*{message}"):
         fake_quantize(**good | changes)
+
+
+def test_numpy_scalars_count_as_numbers():
+    numpy = pytest.importorskip("numpy")
+    x, grid = torch.randn(20), (numpy.float32(0.1), *numpy.array([1, -8, 7]))
+    assert same_bits(fake_quantize(x, *grid), torch.fake_quantize_per_tensor_affine(x, *grid))

@@ -222,9 +222,20 @@ def test_converts_a_models_layers_and_keeps_ties_and_hooks():
 
 def test_a_refused_conversion_changes_no_layer():
     model = small_model()
-    with pytest.raises(ValueError, match=r"no module's name matches \['gates'\]"):
+    with pytest.raises(ValueError, match="'gates', which matches nothing"):
         linears_to_nf4(model, skip=["gates"])
     model.gate[0].weight.data[1, 5] = torch.nan
     with pytest.raises(ValueError, match=r"layer 'gate\.0'.*NaN"):
         linears_to_nf4(model)
     assert not any(isinstance(each, NF4Linear) for each in model.modules())
+
+
+def test_skip_takes_modules_types_and_any_name_of_a_shared_layer():
+    shared = nn.Linear(8, 8)
+    model = nn.Sequential(shared, nn.Linear(8, 8), shared, nn.Linear(8, 8))
+    with pytest.warns(UserWarning, match="nothing was converted"):
+        linears_to_nf4(model, skip=nn.Linear)
+    linears_to_nf4(model, skip=["2", model[1]])
+    assert [isinstance(each, NF4Linear) for each in model] == [False, False, False, True]
+    with pytest.raises(TypeError, match=r"must be an nn\.Module"):
+        linears_to_nf4(model.state_dict())

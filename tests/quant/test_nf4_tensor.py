@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests.support.memory import peak_cpu_bytes
 from tests.support.nf4 import assert_same_bits
 from tests.support.processes import run_python
 from torch_tiled import quant
@@ -200,3 +201,34 @@ def test_damaged_data_is_refused(edit, message):
     weight = quant.to_nf4(torch.randn(70, 96), double_quant=True)
     with pytest.raises(ValueError, match=f"torch.load: .*{message}"):
         saved_and_loaded(Edited(weight, edit))
+
+
+def test_an_nf4_source_that_overflows_the_dtype_is_refused(device):
+    dense = torch.randn(4, 64)
+    weight = to_nf4(dense.half(), device=device).copy_(to_nf4(dense))
+    with pytest.raises(ValueError, match=r"too large for torch\.float16"):
+        weight.copy_(to_nf4(dense * 1e6))
+    assert_same_bits(weight.cpu(), to_nf4(dense).half())
+
+
+@pytest.mark.parametrize("target_device", ["cpu", "mps"])
+def test_a_dense_tensor_on_any_device_takes_the_values(weight, device, target_device, mps):
+    expected = weight.dequantize()
+    for target in (torch.empty_like(expected), torch.empty(96, 70).T):
+        target = target.to(target_device)
+        version = target._version
+        assert torch.equal(target.copy_(weight.to(device)).cpu().bfloat16(), expected)
+        assert target._version > version
+
+
+def test_loading_into_a_dense_layer_makes_no_dense_copy():
+    layer, stored = nn.Linear(256, 256), NF4Linear(256, 256).state_dict()
+    with peak_cpu_bytes() as peak:
+        layer.load_state_dict(stored)
+    assert peak.bytes < layer.weight.nbytes / 8
+    assert torch.equal(layer.weight, stored["weight"].dequantize())
+
+
+def test_the_constructor_points_to_to_nf4():
+    with pytest.raises(TypeError, match="to_nf4"):
+        NF4Tensor(torch.ones(64))

@@ -262,3 +262,25 @@ def test_a_diverged_model_is_not_converted():
     model.head.input_fake_quant.scale.data.fill_(torch.nan)
     with pytest.raises(RuntimeError, match="training has diverged"):
         quant.convert(model)
+
+
+def test_a_model_prepared_in_inference_mode_can_be_trained(device):
+    model, x = Network().to(device), torch.randn(2, 2, 5, 5).to(device)
+    with torch.inference_mode():
+        quant.calibrate(quant.prepare_qat(model), [x])
+        expected = model(x)
+    found = model(x)
+    found.sum().backward()
+    assert torch.equal(found.cpu(), expected.cpu())
+    assert all(each.grad is not None for each in model.parameters())
+
+
+def test_a_refusal_names_the_layer():
+    model = nn.Sequential(quant.NF4Linear(4, 4), nn.Linear(4, 4))
+    with pytest.raises(ValueError, match="'0' has a frozen NF4 weight"):
+        quant.prepare_qat(model)
+    model[1].weight.data[0, 0] = torch.nan
+    with pytest.raises(RuntimeError, match=r"layer '1'.*NaN"):
+        quant.prepare_qat(model, skip=quant.NF4Linear)
+    with pytest.raises(ValueError, match="'out_proj' has quantizers already"):
+        quant.prepare_qat(quant.prepare_qat(nn.MultiheadAttention(4, 2)))

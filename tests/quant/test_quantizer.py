@@ -146,3 +146,21 @@ def test_a_wrong_channel_count():
 def test_bad_options(options):
     with pytest.raises(ValueError, match=r"bits|method"):
         FakeQuantize(**options)
+
+
+@pytest.mark.parametrize("options", KINDS)
+def test_one_made_in_inference_mode_calibrates_in_and_out_of_it(options):
+    x = torch.randn(50, 4)
+    with torch.inference_mode():
+        quantizer = calibrated(x, **options)
+        found = quantizer(x)
+    assert torch.equal(found, calibrated(x, **options)(x))
+    assert torch.equal(calibrate(quantizer, [2 * x]).scale, calibrated(2 * x, **options).scale)
+
+
+@pytest.mark.parametrize("header", [torch.tensor([1, 0]), torch.tensor([1, 0, 255]), "1"])
+def test_a_damaged_header_is_refused(header):
+    quantizer = FakeQuantize()
+    with pytest.raises(RuntimeError, match="damaged _extra_state"):
+        quantizer.load_state_dict({**calibrated().state_dict(), "_extra_state": header})
+    assert quantizer.scale == 1

@@ -1,6 +1,7 @@
 """Checks the arguments of a fake-quant call, and makes a `Grid` of them."""
 
 import math
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor
@@ -9,6 +10,8 @@ from torch_tiled.backends.fake_quant import Grid
 from torch_tiled.ops import checks
 
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+# NumPy's scalars are only of the abstract types, which are slow to test for.
+_WHOLE, _NUMBER = (int, Integral), (int, float, Real)
 _SMALLEST_SCALE = torch.finfo(torch.float32).tiny  # Its reciprocal is still finite.
 
 
@@ -30,7 +33,7 @@ def make_grid(
     zero_point = _per_channel(op, "zero_point", zero_point, x, axis)
     if zero_point.is_floating_point():
         zero_point = zero_point.float()
-    return Grid(scale, zero_point, quant_min, quant_max, axis)
+    return Grid(scale, zero_point, int(quant_min), int(quant_max), axis)
 
 
 def check_input(op: str, x: Tensor) -> None:
@@ -42,7 +45,7 @@ def check_input(op: str, x: Tensor) -> None:
 
 
 def _check_levels(op: str, quant_min: int, quant_max: int) -> None:
-    if not isinstance(quant_min, int) or not isinstance(quant_max, int):
+    if not isinstance(quant_min, _WHOLE) or not isinstance(quant_max, _WHOLE):
         raise TypeError(
             f"{op}: quant_min and quant_max must be ints, but got {quant_min!r} and {quant_max!r}."
         )
@@ -55,8 +58,8 @@ def _check_levels(op: str, quant_min: int, quant_max: int) -> None:
 
 def _per_channel(op: str, name: str, given: Tensor | float, x: Tensor, axis: int | None) -> Tensor:
     channels = 1 if axis is None else x.shape[axis]
-    if isinstance(given, (int, float)):
-        dtype = torch.int64 if isinstance(given, int) else torch.float32
+    if not isinstance(given, Tensor) and isinstance(given, _NUMBER):
+        dtype = torch.int64 if isinstance(given, _WHOLE) else torch.float32
         return torch.tensor([given], dtype=dtype, device="cpu").expand(channels)
     checks.dense_tensors(op, **{name: given})
     if given.is_complex():

@@ -34,6 +34,8 @@ class NF4Tensor(Tensor):
 
     @staticmethod
     def __new__(cls: type, codes: Tensor, *others: Any) -> Any:
+        if not others:
+            raise TypeError("NF4Tensor takes packed data. To quantize a tensor, call to_nf4(it).")
         *_, shape, dtype, _, _ = others
         return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=codes.device)
 

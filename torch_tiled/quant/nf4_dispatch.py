@@ -185,16 +185,36 @@ def _copy_packed(target: Packed, source: Packed) -> None:
         ops.decode_scales_into("copy_", source, target.scales)
 
 
-@_handles(aten.copy_.default)
-def _copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    if not isinstance(target, NF4Tensor):
+def _has_values(packed: Packed) -> bool:
+    return type(packed.codes) is Tensor and not packed.codes.is_meta
+
+
+def _copy_to_dense(target: Tensor, source: NF4Tensor, non_blocking: bool) -> Tensor:
+    is_plain = type(target) in (Tensor, torch.nn.Parameter) and target.layout == torch.strided
+    is_flat = is_plain and target.is_contiguous() and not (target.is_meta or target.is_neg())
+    is_alike = (target.shape, target.dtype) == (source.shape, source.dtype)
+    if not (is_flat and is_alike and _has_values(packed_of(source))):
         return target.copy_(source.dequantize(), non_blocking)
+    with inside_op():
+        ops.decode_into("copy_", packed_of(source), target.detach().view(-1))
+    return target
+
+
+@_handles(aten.copy_.default)
+def _copy_(target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
+    if not isinstance(target, NF4Tensor):
+        return _copy_to_dense(target, source, non_blocking)
     if hasattr(source, "quantized_scalers"):
         source = NF4Tensor.from_torchao(source)
     packed, shard = packed_of(target), target._shard
     theirs = packed_of(source) if isinstance(source, NF4Tensor) else None
     if theirs is not None and _holds_exactly(packed, theirs):
         _check_copy(target, source)
+        may_overflow = torch.finfo(source.dtype).max > torch.finfo(target.dtype).max
+        if may_overflow and _has_values(theirs):
+            stored = ops.Quantized(theirs, source.numel(), source.dtype)
+            with inside_op(), nf4_sharding.agreeing(shard):
+                ops.sum_of_scales("copy_", stored, target.dtype, packed.block_size)
         _copy_packed(packed, theirs)
     elif target.is_meta:
         _check_copy(target, source)

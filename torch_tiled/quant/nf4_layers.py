@@ -3,9 +3,9 @@
 import dataclasses
 import math
 import sys
+import warnings
 from collections import Counter
-from collections.abc import Collection
-from fnmatch import fnmatchcase
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +16,7 @@ from torch_tiled.ops import nf4 as ops
 from torch_tiled.quant import nf4_format
 from torch_tiled.quant.nf4 import NF4Tensor, nf4_linear, to_nf4, wrap
 from torch_tiled.quant.nf4_sharding import Shard
+from torch_tiled.quant.skipping import Skip, unskipped
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -149,7 +150,7 @@ def linears_to_nf4(
     block_size: int = 64,
     double_quant: bool = False,
     device: torch.device | str | None = None,
-    skip: Collection[str] = (),
+    skip: Skip | Iterable[Skip] = (),
 ) -> Model:
     """Makes every `nn.Linear` of `model` an `NF4Linear`, in place, and returns the model.
 
@@ -158,21 +159,11 @@ def linears_to_nf4(
 
     Args:
         device: Where the converted layers go, by default where they are.
-        skip: Names of layers to leave dense, or patterns such as `"*.mlp.*"`.
+        skip: What stays dense, with all inside it: modules, their types, or their names in
+            `named_modules()`, which may hold wildcards such as "*.mlp".
     """
-    patterns = [skip] if isinstance(skip, str) else list(skip)
-    names = [name for name, _ in model.named_modules()]
-    if unused := [each for each in patterns if not any(fnmatchcase(n, each) for n in names)]:
-        raise ValueError(
-            f"linears_to_nf4: no module's name matches {unused} in skip. Use the full names of "
-            "model.named_modules(), or patterns with *."
-        )
-    patterns += [f"{each}.*" for each in patterns]
-    layers = {
-        name: module
-        for name, module in model.named_modules()
-        if type(module) is nn.Linear and not any(fnmatchcase(name, each) for each in patterns)
-    }
+    modules = unskipped("linears_to_nf4", model, skip)
+    layers = {name: module for name, module in modules.items() if type(module) is nn.Linear}
     owners = Counter(id(each) for module in model.modules() for each in module.parameters(False))
     converted_owners = Counter(id(layer.weight) for layer in layers.values())
 
@@ -187,6 +178,12 @@ def linears_to_nf4(
             except (TypeError, ValueError) as error:
                 raise type(error)(f"linears_to_nf4: in layer {name!r}, {error}") from None
             weights[key] = nn.Parameter(weight, requires_grad=False)
+    if not weights:
+        warnings.warn(
+            f"linears_to_nf4: nothing was converted, as this {type(model).__name__} has no plain "
+            "nn.Linear that is neither skipped nor tied. Replace other layers by NF4Linear.",
+            stacklevel=2,
+        )
 
     for layer, key in [(layer, id(layer.weight)) for layer in layers.values()]:
         if key in weights:

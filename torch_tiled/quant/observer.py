@@ -158,8 +158,9 @@ class HistogramObserver(KeepsDtypes, UniformQuantizationObserverBase):
         return state.as_histogram({key: getattr(self, key) for key in state.KEYS})
 
     def _write(self, histogram: Histogram) -> None:
-        for name, value in state.as_tensors(histogram).items():
-            getattr(self, name).copy_(value)
+        with torch.inference_mode():  # The buffers may have been made or moved in that mode.
+            for name, value in state.as_tensors(histogram).items():
+                getattr(self, name).copy_(value)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: Any, *others: Any

@@ -1,18 +1,19 @@
 """Puts quantizers on a model's convolutions and linear layers. The model is never traced."""
 
-import fnmatch
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, fx, nn
 from torch.ao.nn import qat
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils import parametrize
 
+from torch_tiled.quant.nf4 import NF4Tensor
 from torch_tiled.quant.quantizer import FakeQuantize
+from torch_tiled.quant.skipping import Skip, unskipped
 
 Model = TypeVar("Model", bound=nn.Module)
-Skip = str | type | nn.Module
 
 _OP = "prepare_qat"
 # Torch's subclasses that pass their weight through `self.weight_fake_quant`.
@@ -48,23 +49,21 @@ def prepare_qat(
         skip: What stays in float, with all inside it: modules, their types, or their names in
             `named_modules()`, which may hold wildcards such as "*.head".
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"{_OP}: model must be an nn.Module, but got {type(model).__name__}.")
-
     # All that may fail comes before the first change to the model.
     planned = []
-    for layer in _chosen_layers(model, skip):
+    for name, layer in _chosen_layers(model, skip).items():
         axis = int(isinstance(layer, _TRANSPOSED)) if per_channel else None
-        of_weight = FakeQuantize(
-            weight_bits, symmetric=True, axis=axis, learnable=learnable, method="minmax"
-        )
-        of_input = FakeQuantize(
-            activation_bits, learnable=learnable, method=method, percentile=percentile
-        )
-        for quantizer in (of_weight, of_input):
-            quantizer.to(layer.weight.device).train(layer.training)
+        with torch.inference_mode(False):  # Or the model could never be trained.
+            of_weight = FakeQuantize(
+                weight_bits, symmetric=True, axis=axis, learnable=learnable, method="minmax"
+            )
+            of_input = FakeQuantize(
+                activation_bits, learnable=learnable, method=method, percentile=percentile
+            )
+            for quantizer in (of_weight, of_input):
+                quantizer.to(layer.weight.device).train(layer.training)
         if not layer.weight.is_meta:
-            _calibrate_on(of_weight, layer.weight)
+            _calibrate_on(of_weight, layer.weight, name)
         planned.append((layer, of_weight, of_input))
 
     # As generated code, the hook needs nothing but torch, and so can stay after `convert`.
@@ -94,49 +93,33 @@ def _attach_to_weight(layer: nn.Module, quantizer: FakeQuantize) -> None:
         parametrize.register_parametrization(layer, "weight", quantizer, unsafe=True)
 
 
-def _calibrate_on(quantizer: FakeQuantize, weight: Tensor) -> None:
+def _calibrate_on(quantizer: FakeQuantize, weight: Tensor, name: str) -> None:
     quantizer.start_calibration()
-    quantizer(weight.detach())
+    try:
+        quantizer(weight.detach())
+    except RuntimeError as error:
+        raise type(error)(f"{_OP}: in the weight of layer {name!r}, {error}") from None
     quantizer.finish_calibration()
 
 
-def _chosen_layers(model: nn.Module, skip: Skip | Iterable[Skip]) -> list[Any]:
-    skipped = _skipped(model, skip)
-    layers = []
-    for name, layer in model.named_modules():
-        if not isinstance(layer, _LAYER_TYPES) or layer in skipped:
-            continue
-        if hasattr(layer, "weight_fake_quant") or hasattr(layer, "input_fake_quant"):
+def _chosen_layers(model: nn.Module, skip: Skip | Iterable[Skip]) -> dict[str, Any]:
+    modules = unskipped(_OP, model, skip)
+    layers = {name: each for name, each in modules.items() if isinstance(each, _LAYER_TYPES)}
+    for name, layer in layers.items():
+        has_ours = any(isinstance(each, FakeQuantize) for each in layer.modules())
+        if has_ours or hasattr(layer, "weight_fake_quant"):
             raise ValueError(
                 f"{_OP}: layer {name!r} has quantizers already. Prepare a model once, or skip it."
             )
         if isinstance(layer.weight, nn.UninitializedParameter):
             raise ValueError(f"{_OP}: lazy layer {name!r} has no weight yet. Run the model once.")
-        layers.append(layer)
+        if isinstance(layer.weight, NF4Tensor):
+            raise ValueError(
+                f"{_OP}: layer {name!r} has a frozen NF4 weight. Pass skip=quant.NF4Linear."
+            )
     if not layers:
         raise ValueError(
             f"{_OP}: this {type(model).__name__} has no convolution or linear layer that is not "
             "skipped. Place quant.FakeQuantize by hand in other layers."
         )
     return layers
-
-
-def _skipped(model: nn.Module, skip: Skip | Iterable[Skip]) -> set[nn.Module]:
-    entries = [skip] if isinstance(skip, Skip) or not isinstance(skip, Iterable) else skip
-    named = list(model.named_modules(remove_duplicate=False))
-    skipped: set[nn.Module] = set()
-    for entry in entries:
-        found = [module for name, module in named if _matches(entry, name, module)]
-        if not found and not isinstance(entry, type):
-            raise ValueError(
-                f"{_OP}: skip has {entry!r}, which matches nothing in the model. Pass modules, "
-                "their types, or names from model.named_modules()."
-            )
-        skipped.update(inner for module in found for inner in module.modules())
-    return skipped
-
-
-def _matches(entry: object, name: str, module: nn.Module) -> bool:
-    if isinstance(entry, str):
-        return name == entry or fnmatch.fnmatchcase(name, entry)
-    return isinstance(module, entry) if isinstance(entry, type) else module is entry

@@ -144,7 +144,7 @@ class FakeQuantize(KeepsDtypes):
 
     def _set_grid(self, scale: Tensor, zero_point: Tensor) -> None:
         """Keeps the tensors, which an optimizer may hold, even if their length changes."""
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(self.scale.is_inference()), torch.no_grad():
             for own, new in ((self.scale, scale), (self.zero_point, zero_point)):
                 if own.shape != new.shape:
                     own.data, own.grad = own.new_empty(new.shape), None
@@ -152,19 +152,23 @@ class FakeQuantize(KeepsDtypes):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
         header, scale = (state_dict.get(prefix + key) for key in ("_extra_state", "scale"))
-        if header is not None and (problem := self._mismatch(*map(int, header[:3]))):
+        if header is not None and (problem := self._mismatch(header)):
             others[-1].append(f"{prefix}{_OP} was stored {problem}")
             return
         if scale is not None and self.axis is not None and not self.is_calibrated:
             self._set_grid(scale, torch.zeros_like(scale))  # Only now are the channels known.
         super()._load_from_state_dict(state_dict, prefix, *others)
 
-    def _mismatch(self, version: int, quant_min: int, quant_max: int) -> str | None:
-        if version > FORMAT_VERSION:
+    def _mismatch(self, header: object) -> str | None:
+        fields = header.flatten().long().tolist() if isinstance(header, Tensor) else []
+        if fields and fields[0] > FORMAT_VERSION:
             return (
-                f"in format {version}, but this release reads up to {FORMAT_VERSION}. Upgrade "
+                f"in format {fields[0]}, but this release reads up to {FORMAT_VERSION}. Upgrade "
                 "torch_tiled."
             )
+        if len(fields) != len(self.get_extra_state()):
+            return f"with a damaged _extra_state, {header!r}. Restore the checkpoint unchanged."
+        _, quant_min, quant_max, _ = fields
         if (quant_min, quant_max) != (self.quant_min, self.quant_max):
             return (
                 f"with levels {quant_min}..{quant_max}, but has {self.quant_min}..{self.quant_max}."
@@ -206,6 +210,5 @@ class _ChannelObserver:
         assert self._ends is not None
         steps = self._ends / self._quant_max
         scale = (steps.amax(0) if self._symmetric else steps.sum(0)).clamp_(min=_LEAST_SCALE)
-        return scale, torch.zeros_like(scale) if self._symmetric else (
-            self._ends[0] / scale
-        ).round()
+        zero_point = torch.zeros_like(scale) if self._symmetric else (self._ends[0] / scale).round()
+        return scale, zero_point

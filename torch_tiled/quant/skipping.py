@@ -1,0 +1,32 @@
+"""Finds the layers that a `skip` argument leaves out of a model's conversion."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+Skip = str | type | nn.Module
+
+
+def unskipped(op: str, model: nn.Module, skip: Skip | Iterable[Skip]) -> dict[str, nn.Module]:
+    """`model.named_modules()`, without those that `skip` matches and all inside them."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{op}: model must be an nn.Module, but got {type(model).__name__}.")
+    entries = [skip] if isinstance(skip, Skip) or not isinstance(skip, Iterable) else skip
+    named = list(model.named_modules(remove_duplicate=False))
+    skipped: set[nn.Module] = set()
+    for entry in entries:
+        found = [module for name, module in named if _matches(entry, name, module)]
+        if not found and not isinstance(entry, type):
+            raise ValueError(
+                f"{op}: skip has {entry!r}, which matches nothing in the model. Pass modules, "
+                "their types, or names from model.named_modules()."
+            )
+        skipped.update(inner for module in found for inner in module.modules())
+    return {name: module for name, module in model.named_modules() if module not in skipped}
+
+
+def _matches(entry: object, name: str, module: nn.Module) -> bool:
+    if isinstance(entry, str):
+        return name == entry or fnmatchcase(name, entry)
+    return isinstance(module, entry) if isinstance(entry, type) else module is entry
