@@ -1,6 +1,8 @@
 // The native module. It includes no torch header, so one binary serves every torch version.
 #include <pybind11/pybind11.h>
 
+#include "scope.h"
+
 namespace torch_tiled::plan {
 void bind(pybind11::module_& module);
 }
@@ -14,6 +16,7 @@ void bind(pybind11::module_& module);
 }
 
 PYBIND11_MODULE(_C, module) {
+  torch_tiled::Scope::bind(module);
   torch_tiled::plan::bind(module);
   torch_tiled::cpu::bind(module);
   torch_tiled::mps::bind(module);

@@ -2,8 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +12,15 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_tiled.batching.forecast import device_for, forecast, is_dense, storages_of, tensors_in
-from torch_tiled.tiling.context import flagged, hide_from_dynamo, state
+from torch_tiled.tiling.context import (
+    Change,
+    Context,
+    flag,
+    flagged,
+    hide_from_dynamo,
+    scope,
+    state,
+)
 from torch_tiled.tiling.ledger import Ledger
 
 # Not composites to autograd, but made of other ops, with temporaries as large as their results.
@@ -26,6 +33,7 @@ _AUTOCAST_KEYS = {
 }
 _BELOW_MODES = torch._C._dispatch_keyset_full_after(DispatchKey.Python)
 _CONJUGATE, _NEGATIVE = DispatchKey.Conjugate, DispatchKey.Negative
+_POP_MODE = functools.partial(torch._C._pop_torch_dispatch_stack, None)
 
 
 class _Guard(TorchDispatchMode):
@@ -45,13 +53,9 @@ class _Guard(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # `hide_from_dynamo` does that, without slowing each call.
 
-    def __enter__(self) -> "_Guard":
-        # The base class also saves and restores global flags, which goes wrong across threads.
-        torch._C._push_on_torch_dispatch_stack(self)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        torch._C._pop_torch_dispatch_stack(None)
+    def pushed(self) -> Change:
+        """`with self` would also save and restore global flags, which goes wrong across threads."""
+        return functools.partial(torch._C._push_on_torch_dispatch_stack, self), _POP_MODE
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(each is not Tensor for each in types):
@@ -102,12 +106,12 @@ class _Guard(TorchDispatchMode):
         if not tensors:
             return self._run_kernel(op, args, kwargs)
         keys = functools.reduce(operator.or_, map(torch._C._dispatch_keys, tensors))
-        with self._for_parts_of(op, device_for(tensors).type):
+        with scope(self._for_parts_of(op, device_for(tensors).type).pushed()):
             return op.redispatch(keys & _BELOW_MODES, *args, **kwargs)
 
     def _run_composite_of_numbers(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """`redispatch` refuses a number in the place of a tensor."""
-        with self:
+        with scope(self.pushed()):
             return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
     def _for_parts_of(self, op: OpOverload, device_type: str) -> "_Guard":
@@ -153,11 +157,6 @@ def _has_kernel(op: OpOverload, key: DispatchKey) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
 
 
-@contextmanager
-def guarded(ledger: Ledger) -> Iterator[None]:
+def guarded(ledger: Ledger) -> Context:
     """In the block, this thread's ops answer to `ledger`."""
-    try:
-        with flagged("ledger", ledger), _Guard(ledger):
-            yield
-    finally:
-        ledger.close()
+    return scope((lambda: None, ledger.close), flag("ledger", ledger), _Guard(ledger).pushed())

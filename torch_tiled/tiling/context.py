@@ -1,13 +1,15 @@
 """What the current thread is in the middle of."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_tiled import _C
 from torch_tiled.tiling.ledger import Ledger
 
 
@@ -22,33 +24,34 @@ class _State(threading.local):
 state = _State()
 
 
-@contextmanager
-def flagged(name: str, value: Any = True) -> Iterator[None]:
-    earlier = getattr(state, name)
-    try:
-        setattr(state, name, value)
-        yield
-    finally:
-        setattr(state, name, earlier)
+Context = AbstractContextManager[None]
+Change = tuple[Callable[[], object], Callable[[], object]]  # How to do it, and to undo it.
 
 
-class inside_op:
+def scope(*changes: Change) -> Context:
+    """Makes the changes for a block. Ctrl-C can skip no step that is not a Python function."""
+    setup, teardown = zip(*changes, strict=True)
+    return _C.Scope(setup, teardown[::-1])
+
+
+def flag(name: str, value: Any = True) -> Change:
+    return partial(setattr, state, name, value), partial(setattr, state, name, getattr(state, name))
+
+
+def flagged(name: str, value: Any = True) -> Context:
+    return scope(flag(name, value))
+
+
+def inside_op() -> Context:
     """A context in which torch ops mean just what they say: no autograd, autocast or patch."""
-
-    def __enter__(self) -> None:
-        self._outermost = not state.inside_op
-        if self._outermost:
-            self._grad_was_enabled = torch.is_grad_enabled()
-            self._no_autocast = torch._C._DisableAutocast()
-            self._no_autocast.__enter__()
-            torch._C._set_grad_enabled(False)
-            state.inside_op = True
-
-    def __exit__(self, *exception: object) -> None:
-        if self._outermost:
-            state.inside_op = False
-            torch._C._set_grad_enabled(self._grad_was_enabled)
-            self._no_autocast.__exit__(*exception)
+    if state.inside_op:
+        return nullcontext()
+    no_autocast, set_grad = torch._C._DisableAutocast(), torch._C._set_grad_enabled
+    return scope(
+        (no_autocast.__enter__, partial(no_autocast.__exit__, None, None, None)),
+        (partial(set_grad, False), partial(set_grad, torch.is_grad_enabled())),
+        flag("inside_op"),
+    )
 
 
 def device_of(tensor: Tensor) -> torch.device:
