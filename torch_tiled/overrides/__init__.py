@@ -3,7 +3,7 @@
 Each family declares its overrides with `registry.override`, and importing it here enlists them.
 """
 
-from torch_tiled.overrides import (  # noqa: F401  # noqa: F401
+from torch_tiled.overrides import (  # noqa: F401
     attention,
     convolution,
     copies,

@@ -16,6 +16,7 @@ from torch_tiled.tiling import inside_op
 from torch_tiled.tiling.context import flagged, hide_from_dynamo, state
 
 DISPATCH_KEYS = {"mps": "MPS", "cpu": "CPU", "cuda": "CUDA"}
+_FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 
 Replacement = TypeVar("Replacement", bound=Callable[..., Any])
 
@@ -70,8 +71,10 @@ def install(
     backend = DISPATCH_KEYS[device]
     checks = {backend: entry.is_safe}
     if entry.differentiable:
-        checks[f"Autograd{backend}"] = entry.is_safe
-        checks[transforms.DISPATCH_KEY] = transforms.for_all_samples(entry.is_safe, device)
+        # These keys lie above the tracers, and so see their stand-ins for tensors.
+        checks[f"Autograd{backend}"] = _or_exported(entry.is_safe)
+        transformed = transforms.for_all_samples(entry.is_safe, device)
+        checks[transforms.DISPATCH_KEY] = _or_exported(transformed)
     for overload in entry.overloads:
         if not _exists(overload):
             continue
@@ -84,6 +87,17 @@ def install(
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered")
                 library.impl(overload, kernel, key, with_keyset=True, allow_override=True)
+
+
+def _or_exported(is_safe: Callable[..., bool]) -> Callable[..., bool]:
+    """A check would write this machine's limits into the program, as bounds on dynamic sizes."""
+
+    def is_safe_or_exported(*args: Any, **kwargs: Any) -> bool:
+        # The flag is global, and another thread may have real work meanwhile.
+        is_exported = torch.compiler.is_exporting() and torch._C._get_dispatch_mode(_FAKE_MODE)
+        return bool(is_exported) or is_safe(*args, **kwargs)
+
+    return is_safe_or_exported
 
 
 def _exists(overload: str) -> bool:
@@ -114,8 +128,8 @@ def _guard(
     def guarded_kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             is_stock = not switch.on or is_safe(*args, **kwargs) or state.inside_op
-        except (IndexError, NotImplementedError, ValueError, ZeroDivisionError):
-            is_stock = True
+        except (IndexError, RuntimeError, ValueError, ZeroDivisionError):
+            is_stock = True  # Malformed, not dense, or traced with sizes that depend on data.
         if is_stock:
             return original(keyset, *args, **kwargs)
         with flagged("via_patch"):

@@ -277,6 +277,15 @@ void run_in_place(const c10::OperatorHandle& op, Stack* stack) {
   op.redispatchBoxed(kHostKeys, stack);
 }
 
+// Under a dispatch mode torch finds a Python kernel by its op and key, and so would call the patch
+// in place of a Python kernel beneath it. A Mac's are C++, as this one is.
+void route(const c10::OperatorHandle& op, Stack* stack) {
+  const std::string name = "simulated_mps::" + op.schema().name().substr(std::strlen("aten::"));
+  c10::Dispatcher::singleton()
+      .findSchemaOrThrow(name.c_str(), "")
+      .redispatchBoxed(kHostKeys, stack);
+}
+
 // empty(size, dtype, ..., memory_format) and empty_strided(size, stride, dtype, ...)
 void empty(const c10::OperatorHandle& op, Stack* stack) {
   const bool strided = op.schema().name() == "aten::empty_strided";
@@ -304,9 +313,9 @@ torch::CppFunction boxed() {
   return torch::CppFunction::makeFromBoxedFunction<kernel>();
 }
 
-torch::Library& library(const char* space) {
+torch::Library& library(const char* space, DispatchKey key = DispatchKey::MPS) {
   // Never destroyed: kernels must outlive the overrides that Python stacks on them.
-  return *new torch::Library(torch::Library::IMPL, space, DispatchKey::MPS, __FILE__, __LINE__);
+  return *new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);
 }
 
 torch::Library& aten = library("aten");
@@ -331,3 +340,8 @@ extern "C" void install() {
 extern "C" void add_kernel(const char* op) { aten.impl(op, boxed<run_on_host>()); }
 
 extern "C" void add_view(const char* op) { aten.impl(op, boxed<run_in_place>()); }
+
+extern "C" void add_composite(const char* op) {
+  aten.impl(op, boxed<route>());
+  library("aten", DispatchKey::AutogradMPS).impl(op, boxed<route>());
+}

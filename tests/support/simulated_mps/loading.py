@@ -20,6 +20,7 @@ REAL_LIMITS = {
 
 # One kernel on a Mac, where a CPU build would decompose them or not know the device.
 WHOLE_OPS = {"copy_", "linear", "convolution", "_convolution", "convolution_backward"}
+COMPOSITES = {"scaled_dot_product_attention": mac_kernels.route_attention}
 WRITTEN_ELSEWHERE = {"empty.memory_format", "empty_strided", "native_dropout"}
 LAYOUT_OPS = re.compile(
     r"(as_strided|view|view_as_real|view_as_complex|_reshape_alias|unfold|resize_|set_|is_set_to)"
@@ -77,9 +78,8 @@ def _register_kernels():
     aten = torch.library.Library("aten", "IMPL")
     _libraries.append(aten)
     aten.impl("native_dropout", _hidden_from_dynamo(mac_kernels.native_dropout), "MPS")
-    route_attention = _hidden_from_dynamo(mac_kernels.route_attention)
-    for key in ("MPS", "AutogradMPS"):
-        aten.impl("scaled_dot_product_attention", route_attention, key)
+    for op in COMPOSITES:
+        library().add_composite(op.encode())
 
 
 def _define_callbacks():
@@ -91,7 +91,7 @@ def _define_callbacks():
         "refuse_float64() -> ()": _refuse_float64,
         "refuse_op(str op) -> ()": _refuse_op,
     }
-    for op, kernel in mac_kernels.HOST_KERNELS.items():
+    for op, kernel in (mac_kernels.HOST_KERNELS | COMPOSITES).items():
         callbacks[str(torch._C._get_schema(f"aten::{op}", "")).removeprefix("aten::")] = kernel
     ours = torch.library.Library("simulated_mps", "DEF")
     _libraries.append(ours)
