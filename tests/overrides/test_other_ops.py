@@ -369,3 +369,21 @@ def test_torchs_own_samples(name, mps):
             with tiny(mps, 12):
                 result = function(*moved.args, **moved.kwargs)
             assert_close(result.cpu(), function(*sample.args, **sample.kwargs))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: F.conv2d(x, x[:, :, :2, :2].contiguous(memory_format=torch.channels_last)),
+        lambda x: F.interpolate(x.contiguous(memory_format=torch.channels_last)[:, :, 1:], (9, 9)),
+        lambda x: x.mT.scatter(0, picks(x, (1, 2, 2, 2), 2), x),
+        lambda x: x.mT.index_add(0, rows(x, 1, 0), x.mT),
+        lambda x: torch.where(x.mT > 0, x.mT, 0),
+    ],
+)
+def test_results_have_torchs_strides(call, mps):
+    x = torch.randn(2, 3, 7, 6)
+    with torch_tiled.config(max_elements=LIMIT):
+        result = call(x.to(mps))
+    assert result.stride() == call(x).stride()
+    assert_close(result.cpu(), call(x))

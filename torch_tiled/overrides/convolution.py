@@ -63,7 +63,7 @@ def _check(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometr
 def _convolution(input: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
     geometry = _geometry(weight, arguments)
     _check(input, weight, bias, geometry)
-    out = results.in_format_of(_OP, input, geometry.result_shape(input, weight))
+    out = results.in_format_of(_OP, input, geometry.result_shape(input, weight), weight)
     for job in portable.convolve(input, weight, bias, geometry, out):
         run(_OP, job)
     return out
@@ -76,12 +76,12 @@ def _convolution_backward(
     op, geometry, wanted = "convolution_backward", _geometry(weight, arguments[:-1]), arguments[-1]
     grad_input = grad_weight = grad_bias = None
     if wanted[0]:
-        grad_input = results.in_format_of(op, input, input.shape)
+        grad_input = results.in_format_of(op, input, input.shape, weight)
         back = geometry.reversed(input, weight, grad)
         for job in portable.convolve(grad, weight, None, back, grad_input):
             run(op, job)
     if wanted[1]:
-        grad_weight = results.in_format_of(op, weight, weight.shape)
+        grad_weight = results.in_format_of(op, weight, weight.shape, input)
         for job in portable.weight_gradient(input, grad, geometry, grad_weight):
             run(op, job)
     if wanted[2]:

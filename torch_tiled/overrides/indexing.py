@@ -131,7 +131,7 @@ def _override_update(name: str, variant: str, update: Callable[..., None]) -> No
 
     @override(name, f"{name}{variant}", is_safe=_are_admitted, devices=["mps"])
     def functional(table: Tensor, *arguments: Any, **options: Any) -> Tensor:
-        return in_place(clone(table, op=name), *arguments, **options)
+        return in_place(clone(table, torch.contiguous_format, name), *arguments, **options)
 
 
 _override_update("scatter", ".src", _scatter)

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from torch_tiled.backends.portable import masking as portable
 from torch_tiled.ops import checks, destination
+from torch_tiled.overrides import results
 from torch_tiled.overrides.registry import override
-from torch_tiled.tiling import allocate, layout, limits_for, run
+from torch_tiled.tiling import layout, limits_for, run
 
 _MPS = torch.device("mps", 0)
 
@@ -61,7 +62,8 @@ def _where(condition: Tensor, first: Tensor, second: Tensor, out: Tensor | None 
     checks.same_device(op, **{name: each for name, each in named.items() if each.dim()})
     shape, dtype = _broadcast(condition, first, second), torch.result_type(first, second)
     if out is None:
-        out = allocate(op, shape, dtype, _MPS)
+        model = torch.where(*map(layout.on_meta, named.values()))
+        out = results.laid_out_as(op, model, _MPS)
     else:
         destination.prepare(op, out, shape, dtype, [*named.values()])
         others = [each for each in named.values() if not layout.is_same_view(each, out)]

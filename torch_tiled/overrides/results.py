@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 from torch_tiled.ops import destination
 from torch_tiled.tiling import allocate
-
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def laid_out_as(op: str, model: Tensor, device: torch.device) -> Tensor:
@@ -16,11 +15,10 @@ def laid_out_as(op: str, model: Tensor, device: torch.device) -> Tensor:
     return allocate(op, model.shape, model.dtype, device).as_strided(model.shape, model.stride())
 
 
-def in_format_of(op: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """An uninitialized result that has its channels last if `tensor` has."""
-    form = _CHANNELS_LAST.get(tensor.dim(), torch.contiguous_format)
-    if tensor.is_contiguous() or not tensor.is_contiguous(memory_format=form):
-        form = torch.contiguous_format
+def in_format_of(op: str, tensor: Tensor, shape: Sequence[int], *others: Tensor) -> Tensor:
+    """An uninitialized result that has its channels last if `tensor` or one of `others` has."""
+    forms = {suggest_memory_format(each) for each in (tensor, *others)} - {torch.contiguous_format}
+    form = forms.pop() if forms else torch.contiguous_format
     model = torch.empty(shape, dtype=tensor.dtype, device="meta", memory_format=form)
     return laid_out_as(op, model, tensor.device)
 
