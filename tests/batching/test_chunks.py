@@ -4,6 +4,7 @@ import torch
 import torch_tiled
 from tests.support import simulated_mps
 from tests.support.memory import peak_cpu_bytes
+from tests.support.simulated_mps.state import state as device_state
 from torch_tiled import map_chunks
 from torch_tiled.batching import chunks, sizing
 
@@ -126,3 +127,12 @@ def test_a_result_that_cannot_fit_is_refused_after_one_slice():
 def test_bad_input(error, text, call):
     with pytest.raises(error, match=text):
         call(torch.arange(6))
+
+
+def test_the_first_slice_gives_way_to_the_result(mps):
+    x = torch.arange(1024.0).to(mps)
+    widened = at_most(512, lambda part: part[:, None].expand(-1, 256).contiguous())
+    with simulated_mps.limits(max_total_bytes=2**40):  # Restored on exit.
+        device_state().max_total_bytes = device_state().live_bytes + 2**20 * 5 // 4
+        result = map_chunks(widened, x)
+    assert torch.equal(result.cpu(), x.cpu()[:, None].expand(-1, 256))

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from torch_tiled.batching.sizing import Sizer, Sizes, describe
+from torch_tiled.errors import is_too_big
 from torch_tiled.ops import checks
 from torch_tiled.tiling import layout, limits_for, staging
 from torch_tiled.tiling.results import require_room
@@ -34,6 +35,15 @@ def map_chunks(fn: Callable[..., Any], *tensors: Tensor, dim: int = 0) -> Any:
         gathered = gathered or _Gathered(piece, dim, count, length)
         if count == length:
             return piece
+        try:
+            gathered.allocate()
+        except RuntimeError as error:
+            if not is_too_big(error):
+                raise
+        if not gathered.is_allocated:
+            del piece  # It may have taken the room that the whole result needs.
+            gathered.allocate()
+            continue
         gathered.store(piece, start, count)
         del piece
         start += count
@@ -85,8 +95,16 @@ class _Gathered:
         leaves, self._structure = tree_flatten(first)
         for leaf in leaves:
             self._check_length(leaf, count)
-        wanted = leaves if count < length else []
-        self._wholes = [None if leaf is None else self._allocate(leaf, length) for leaf in wanted]
+        self._models = [None if leaf is None else self._model(leaf, length) for leaf in leaves]
+        self._wholes: list[Tensor | None] = []
+
+    @property
+    def is_allocated(self) -> bool:
+        return len(self._wholes) == len(self._models)
+
+    def allocate(self) -> None:
+        if not self.is_allocated:
+            self._wholes = [None if each is None else _allocate(*each) for each in self._models]
 
     def store(self, piece: Any, start: int, count: int) -> None:
         leaves, structure = tree_flatten(piece)
@@ -121,11 +139,15 @@ class _Gathered:
                 f"{list(leaf.shape)}. Keep that dimension, and reduce the gathered result."
             )
 
-    def _allocate(self, leaf: Tensor, length: int) -> Tensor:
+    def _model(self, leaf: Tensor, length: int) -> tuple[Tensor, list[int]]:
         shape = list(leaf.shape)
         shape[self._dim] = length
-        require_room(_OP, shape, leaf.dtype, leaf.device)
-        return leaf.new_empty(shape)
+        return leaf.new_empty(0), shape
+
+
+def _allocate(like: Tensor, shape: list[int]) -> Tensor:
+    require_room(_OP, shape, like.dtype, like.device)
+    return like.new_empty(shape)
 
 
 def _spell(leaf: Tensor | None) -> str | None:
