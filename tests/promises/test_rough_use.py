@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import torch_tiled
 from tests.promises.table import MAX_ELEMENTS, OPS, SMALL, assert_same, for_each_op
@@ -132,3 +133,20 @@ def test_each_allocation_fails_in_turn(op, most, mps):
             recoveries += 1
     gc.collect()
     assert recoveries and device_state().live_bytes == live_bytes
+
+
+@for_each_op()
+@pytest.mark.parametrize("backend", ["auto", "portable"])
+def test_no_tensor_waits_for_the_garbage_collector(op, backend):
+    """It would hold memory for a long time, and make autograd copy a gradient."""
+    op.run(op.inputs(SMALL))  # Torch's lazy imports keep the frames that set them off.
+    inputs = op.inputs(SMALL)
+    gc.disable()
+    try:
+        with torch_tiled.config(max_elements=MAX_ELEMENTS, backend=backend):
+            results = op.run(inputs)
+        storages = [StorageWeakRef(each.untyped_storage()) for each in (*inputs, *results)]
+        del inputs, results
+        assert all(each.expired() for each in storages)
+    finally:
+        gc.enable()

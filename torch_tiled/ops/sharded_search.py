@@ -85,12 +85,15 @@ class ShardedNearest(torch.autograd.Function):
         ctx.op, ctx.metric, ctx.shard, ctx.group = op, metric, shard, group
         ctx.save_for_backward(queries, points, indices)
         ctx.mark_non_differentiable(indices)
+        ctx.set_materialize_grads(False)  # Or the indices get a gradient of zeros.
         return distances, indices
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         queries, points, indices = ctx.saved_tensors
+        if grad is None:  # The other ranks still wait for this one's share.
+            grad = queries.new_zeros(()).expand(indices.shape)
         matches = Matches(queries, points, indices, None, ctx.metric, ctx.shard.first_index)
         of_queries, of_points = matches.gradients(ctx.op, ctx.needs_input_grad[1:3], grad)
         if of_queries is not None:
@@ -105,30 +108,30 @@ class _Merge:
     def __init__(
         self, distances: Tensor, indices: Tensor, metric: str, has_points: bool, group: Group
     ) -> None:
-        k = indices.shape[-1]
+        self._k = k = indices.shape[-1]
         self._metric, self._has_points, self._group = metric, has_points, group
         self._rows = Axis("queries", indices.numel() // k)
         self._outputs = [
             Output(each.view(-1, k), [self._rows, None]) for each in (distances, indices)
         ]
-        gathered = k * torch.distributed.get_world_size(group)
-        self._job = Job(
+
+    def run(self, op: str) -> None:
+        """Each tile is a collective, so all ranks take the tiles of the one with least room."""
+        gathered = self._k * torch.distributed.get_world_size(self._group)
+        job = Job(
             route="portable",
-            device=indices.device,
+            device=self._outputs[0].tensor.device,
             axes=[self._rows],
             operands=self._outputs,
             temporaries=[Temporary([self._rows, gathered], torch.int64, copies=9)],
             kernel=self._kernel,
-            cost=1000 * k,
+            cost=1000 * self._k,
             preparatory=True,
         )
-
-    def run(self, op: str) -> None:
-        """Each tile is a collective, so all ranks take the tiles of the one with least room."""
         with ranks.failing_together(self._group):
-            longest = plan_job(op, self._job).tile_shape[0]
+            longest = plan_job(op, job).tile_shape[0]
         self._rows.least = self._rows.most = min(ranks.gather_objects(longest, self._group))
-        run(op, self._job)
+        run(op, job)
 
     def _kernel(self, tile: Tile) -> None:
         distances, indices = (tile.update(each) for each in self._outputs)

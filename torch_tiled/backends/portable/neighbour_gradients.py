@@ -37,13 +37,13 @@ class Found:
 
 class _Gradient:
     def __init__(self, found: Found, of_queries: bool, out: Tensor) -> None:
-        offsets, dims = found.offsets, out.shape[-1]
+        offsets = found.offsets
         self._found = found
         self._of_queries = of_queries
         self._device = device_of(found.queries)
         self._dtype = dtype = accumulation_dtype(out.dtype)
         most_pairs = found.indices.shape[-1] if offsets is None else longest_list(offsets)
-        batch = axes_of("batch", found.indices.shape[:-2])
+        self._batch = batch = axes_of("batch", found.indices.shape[:-2])
         self._rows = rows = Axis("queries", found.queries.shape[-2], efficient=256)
         self._slots = slots = Axis("neighbours", most_pairs, efficient=16)
         self._columns = columns = Axis("points", found.points.shape[-2], efficient=4096)
@@ -56,15 +56,19 @@ class _Gradient:
         self._lists = []
         if offsets is None:
             self._lists = [Input(found.indices, of_pairs), Input(found.grad, of_pairs, dtype)]
-        self.job = Job(
+
+    def job(self) -> Job:
+        of_pairs, columns = [*self._batch, self._rows, self._slots], self._columns
+        dims = self._found.queries.shape[-1]
+        return Job(
             route="portable",
             device=self._device,
             axes=[*of_pairs, columns],
             reduced=[axis for axis in (*of_pairs, columns) if axis not in self._total.cuts],
             operands=[self._queries, self._points, self._total, *self._lists],
             temporaries=[
-                Temporary([*of_pairs, dims], dtype, copies=8),
-                Temporary(of_pairs, torch.int64, copies=12 + len(batch)),
+                Temporary([*of_pairs, dims], self._dtype, copies=8),
+                Temporary(of_pairs, torch.int64, copies=12 + len(self._batch)),
             ],
             kernel=self._kernel,
             untimed=[columns],
@@ -124,4 +128,4 @@ class _Gradient:
 
 def gradient(found: Found, of_queries: bool, out: Tensor) -> Job:
     """Fills `out`, which has the shape of the queries or of the points."""
-    return _Gradient(found, of_queries, out).job
+    return _Gradient(found, of_queries, out).job()
