@@ -11,6 +11,7 @@ from tests.support.memory import peak_cpu_bytes
 from tests.support.threads import threads
 from tests.support.tiling import expect_tiling, patched, tiny, unpatched
 from torch_tiled import native
+from torch_tiled.backends.portable.topk import sorting_bytes
 from torch_tiled.explanation import known_ops
 
 
@@ -63,6 +64,34 @@ def test_scratch_stays_within_the_budget(op, backend):
             with peak_cpu_bytes() as peak:
                 gradients = torch.autograd.grad(result, inputs, weights)
             assert peak.bytes - sum(each.nbytes for each in gradients) <= budget
+
+
+SORTING_CALLS = {
+    "knn": lambda x: torch_tiled.knn(x[:30], x, 100, metric="inner_product"),
+    "radius": lambda x: torch_tiled.radius(x[:30], x[:300], torch.inf),
+    "quantile": lambda x: torch_tiled.quantile(x.view(8, -1), 0.3, 1),
+    "its gradient": lambda x: torch.func.grad(torch_tiled.quantile)(x, 0.3),
+}
+
+
+@pytest.mark.parametrize("name", SORTING_CALLS)
+def test_scratch_counts_the_temporaries_of_a_metal_sort(name, mps, monkeypatch):
+    sorts, budget = [], 2**18
+
+    def with_temporaries(method):
+        def call(values, *args, **kwargs):
+            room = values.new_empty(values.numel() * sorting_bytes(values.dtype), dtype=torch.uint8)
+            sorts.append(len(room))
+            return method(values, *args, **kwargs)
+
+        return call
+
+    for method in ("sort", "topk"):
+        monkeypatch.setattr(torch.Tensor, method, with_temporaries(getattr(torch.Tensor, method)))
+    points = torch.randint(3, (2000, 8)).float().to(mps)
+    with torch_tiled.config(memory_budget=budget), simulated_mps.watch() as seen:
+        results = tree_leaves(SORTING_CALLS[name](points))
+    assert sorts and seen.peak_bytes - stored_bytes(*results) <= budget
 
 
 @for_each_op()

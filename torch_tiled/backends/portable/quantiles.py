@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torch_tiled.backends import quantile_jobs
 from torch_tiled.backends.portable.histograms import MOST_SCATTERED
+from torch_tiled.backends.portable.topk import sorting_bytes
 from torch_tiled.backends.ranking import key_dtype, keys_of
 from torch_tiled.backends.selection import Kernels, Needs, Search, ledger_device
 from torch_tiled.tiling import Temporary
@@ -20,8 +21,11 @@ class PortableKernels(Kernels):
 
     def needs(self, search: Search) -> Needs:
         tile = [*search.rows, *search.values]
-        keys = Temporary(tile, key_dtype(search.source.tensor.dtype), 4)
-        return Needs(6000, [keys, Temporary(tile, torch.int64, 2)], fixed_scratch_bytes=64)
+        dtype = key_dtype(search.source.tensor.dtype)
+        # The most is held during a sort: its keys, a mask, its two results and its temporaries.
+        bytes_each = 2 * dtype.itemsize + 1 + torch.int64.itemsize + sorting_bytes(dtype)
+        room = Temporary(tile, torch.int64, copies=-(-bytes_each // 8))
+        return Needs(6000, [room], fixed_scratch_bytes=64)
 
     def count_nans(self, values: Tensor) -> Tensor:
         return values.isnan().sum(1, keepdim=True).to(ledger_device(values.device))
