@@ -94,6 +94,32 @@ def test_calls_that_the_mps_flash_kernel_does_not_take(why, mps):
         fails_without(None, call)
 
 
+@pytest.mark.parametrize(
+    ("in_dims", "shape", "mask_shape"),
+    [
+        ((0, 0, 0, None), (4, 2, 60, 32), (60, 60)),  # As one 4-D call, torch would fuse it.
+        ((None, None, None, 0), (2, 60, 8), (4, 60, 60)),
+    ],
+)
+def test_under_vmap_the_scores_of_all_samples_count(in_dims, shape, mask_shape, device):
+    tensors, function = [*inputs(*shape), torch.randn(mask_shape)], torch.vmap(sdpa, in_dims)
+    expected, on_device = function(*tensors), [each.to(device) for each in tensors]
+    stats(reset=True)
+    with patched(device), tiny(device, 20_000):
+        found = function(*on_device)
+    assert list(stats()) == ["attention"]
+    assert_close(found.cpu(), expected)
+
+
+def test_a_copy_of_the_keys_over_the_budget(device):
+    q, k = torch.randn(2, 1, 40), torch.randn(2, 500, 40)
+    expected, on_device = sdpa(q, k, k[..., :8]), [x.to(device) for x in (q, k, k[..., :8])]
+    with patched(device), config(memory_budget=100_000):
+        stats(reset=True)
+        assert_close(sdpa(*on_device).cpu(), expected)
+    assert "attention" in stats()
+
+
 def test_transforms_and_compile_reach_the_patch(mps):
     tensors = inputs(2, 2, 24, 4)
 

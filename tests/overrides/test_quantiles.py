@@ -5,6 +5,7 @@ from torch.testing import assert_close
 import torch_tiled
 from tests.support import simulated_mps
 from tests.support.tiling import expect_tiling, patched, tiny, unpatched
+from torch_tiled.overrides import quantiles
 
 
 @pytest.mark.parametrize("name", ["quantile", "nanquantile"])
@@ -51,6 +52,19 @@ def test_under_torch_func(transform, max_elements, device):
     with patched(device.type, "quantile"), torch_tiled.config(max_elements=max_elements):
         assert_close(function(on_device).cpu(), expected)
     assert ("quantile" in torch_tiled.stats()) == (max_elements == 60)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("dim", [0, 1, -2])
+def test_under_vmap_dim_is_that_of_a_sample(dim, monkeypatch):
+    monkeypatch.setattr(quantiles, "_LONGEST_ROW", 10)
+    x = torch.randn(3, 20, 4)
+    function = torch.vmap(lambda sample: sample.quantile(0.3, dim))
+    expected = function(x)
+    torch_tiled.stats(reset=True)
+    with patched("cpu", "quantile"):
+        assert_close(function(x), expected)
+    assert ("quantile" in torch_tiled.stats()) == (dim != 1)
 
 
 def test_half_types_on_the_device(mps):

@@ -10,10 +10,12 @@ from torch import Tensor
 from torch_tiled.backends.fused.conditions import stock_fuses
 from torch_tiled.ops.attention import attend
 from torch_tiled.overrides.registry import override
+from torch_tiled.overrides.transforms import vmap_levels
 from torch_tiled.tiling import Limits, limits_for
 
 # Unfused, stock holds the scores in at least float32: themselves, their softmax and its gradient.
 _COPIES_OF_SCORES = 3
+_COPIES_OF_INPUTS = 2  # It scales the queries and the keys, each into a new tensor.
 
 
 def _is_safe(
@@ -31,6 +33,8 @@ def _is_safe(
     shapes = query.shape, key.shape, value.shape
     batch = shapes[0][:-2]
     count = math.prod(batch) if batch == shapes[1][:-2] == shapes[2][:-2] else _count(shapes)
+    if mask is not None and mask.dim() > len(shapes[0]):  # As under a vmap over masks alone.
+        count = _count((*shapes, mask.shape))
     queries, keys, width, value_width = shapes[0][-2], shapes[1][-2], shapes[0][-1], shapes[2][-1]
     if limits.restricts_tensors and not (
         limits.admits(query)
@@ -45,7 +49,7 @@ def _is_safe(
     copies = count * max(queries, keys) * max(width, value_width)
     if (
         limits.holds(max(scores, copies), itemsize)
-        and _COPIES_OF_SCORES * scores * itemsize <= limits.budget
+        and (_COPIES_OF_SCORES * scores + _COPIES_OF_INPUTS * copies) * itemsize <= limits.budget
         and _products_are_safe(limits, queries, keys, width, value_width, query.dtype)
     ):
         return True
@@ -54,6 +58,7 @@ def _is_safe(
     return (
         limits.holds(converted, query.itemsize)
         and converted * query.itemsize <= limits.budget
+        and not vmap_levels()  # Torch would choose its kernel by the shape of one sample.
         and stock_fuses(query, key, value, mask, dropout_p, is_causal, **options)
     )
 

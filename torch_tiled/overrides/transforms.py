@@ -1,5 +1,6 @@
 """Shows a safety check the tensors that a call under `torch.func` will really work on."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -12,23 +13,34 @@ DISPATCH_KEY = "FuncTorchDynamicLayerFrontMode"
 
 
 def for_all_samples(is_safe: Callable[..., bool], device: str) -> Callable[..., bool]:
-    """`is_safe` with each vmap as one more batch dimension. Other devices count as safe."""
+    """`is_safe` with each vmap as one more batch dimension. Other devices count as safe.
+
+    Its parameter `dim`, if it has one, is counted from the end, where the batch cannot shift it.
+    """
+    names = list(inspect.signature(is_safe).parameters)
 
     def is_safe_when_transformed(*args: Any, **kwargs: Any) -> bool:
         tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
         if tensors[0].device.type != device:
             return True
-        stack = functorch.get_interpreter_stack()
-        levels = [each.level() for each in stack if each.key() == functorch.TransformType.Vmap]
-        rank = max(tensor.dim() for tensor in tensors)
+        levels, ranks = vmap_levels(), [tensor.dim() for tensor in tensors]
 
-        def plain(value: Any) -> Any:
-            return _unwrapped(value, levels, rank) if isinstance(value, Tensor) else value
+        def plain(name: str, value: Any) -> Any:
+            if name == "dim" and value is not None and 0 <= value < ranks[0]:
+                return value - ranks[0]
+            return _unwrapped(value, levels, max(ranks)) if isinstance(value, Tensor) else value
 
         with torch._C._DisableFuncTorch():
-            return is_safe(*map(plain, args), **{k: plain(value) for k, value in kwargs.items()})
+            options = {name: plain(name, value) for name, value in kwargs.items()}
+            return is_safe(*map(plain, names, args), **options)
 
     return is_safe_when_transformed
+
+
+def vmap_levels() -> list[int]:
+    """One for each vmap that the caller is in."""
+    stack = functorch.get_interpreter_stack() or []
+    return [each.level() for each in stack if each.key() == functorch.TransformType.Vmap]
 
 
 def _unwrapped(tensor: Tensor, levels: list[int], rank: int) -> Tensor:
