@@ -1,9 +1,12 @@
 """Argument checks that several ops share. All of them can be traced by torch.compile."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from torch_tiled.backends.dtypes import HALF_TYPES
 
 
 def dense_tensors(op: str, **tensors: Tensor) -> None:
@@ -35,6 +38,23 @@ def same_dtype(op: str, **tensors: Tensor) -> None:
             f"{op}: expected all tensors to have the same dtype, but {found}. "
             "Cast them with .to(dtype)."
         )
+
+
+def float_dtypes(op: str, **tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        if tensor.dtype not in (torch.float32, torch.float64, *HALF_TYPES):
+            raise RuntimeError(
+                f"{op}: only supports floating-point dtypes of 16 to 64 bits, but {name} is "
+                f"{tensor.dtype}. Cast it with .float()."
+            )
+
+
+def real_number(op: str, name: str, value: Any) -> float:
+    if isinstance(value, Tensor) and value.dim() == 0:
+        value = value.item()
+    if isinstance(value, (Tensor, complex)) or not hasattr(value, "real"):
+        raise TypeError(f"{op}: {name} must be a real number, but got {type(value).__name__}.")
+    return float(value)
 
 
 def rank(op: str, expected: int, **tensors: Tensor) -> None:

@@ -269,22 +269,14 @@ def _checked(
             f"{list(x1.shape)} and {list(x2.shape)}. Put one point in each row."
         )
     checks.broadcast(op, x1.shape[:-2], x2.shape[:-2])
-    for name, points in (("x1", x1), ("x2", x2)):
-        if points.dtype not in (torch.float32, torch.float64, *HALF_TYPES):
-            raise RuntimeError(
-                f"{op}: only supports floating-point dtypes of 16 to 64 bits, but {name} is "
-                f"{points.dtype}. Cast it with .float()."
-            )
-    if isinstance(p, Tensor) and p.dim() == 0:
-        p = p.item()
-    if isinstance(p, (Tensor, complex)) or not hasattr(p, "real"):
-        raise TypeError(f"{op}: p must be a real number, but got {type(p).__name__}.")
+    checks.float_dtypes(op, x1=x1, x2=x2)
+    p = checks.real_number(op, "p", p)
     if not p >= 0:
         raise RuntimeError(f"{op}: only supports non-negative p values, but got {p}.")
     if casts:
         x1, x2 = autocast(x1, torch.float32), autocast(x2, torch.float32)
     checks.same_dtype(op, x1=x1, x2=x2)
-    return x1, x2, float(p)
+    return x1, x2, p
 
 
 def cdist(

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.dtypes import HALF_TYPES
 from torch_tiled.backends.search import METRICS
 from torch_tiled.ops import checks, searches, sharded_search
 from torch_tiled.tiling import ranks
@@ -78,16 +77,13 @@ def radius(
     """
     dtype = _check_inputs("radius", queries, points, metric)
     checks.rank("radius", 2, queries=queries, points=points)
-    if isinstance(r, Tensor) and r.dim() == 0:
-        r = r.item()
-    if isinstance(r, (Tensor, complex)) or not hasattr(r, "real"):
-        raise TypeError(f"radius: r must be a real number, but got {type(r).__name__}.")
+    r = checks.real_number("radius", "r", r)
     if not r >= (-math.inf if metric == "inner_product" else 0):
         raise ValueError(
             f"radius: r is {r}, which no {metric} distance can be. Pass a number, and one of at "
             "least 0 unless the metric is inner_product."
         )
-    found = searches.within("radius", queries, points, float(r), metric, bool(exclude_self), dtype)
+    found = searches.within("radius", queries, points, r, metric, bool(exclude_self), dtype)
     return NeighbourLists(*found)
 
 
@@ -105,12 +101,7 @@ def _check_inputs(op: str, queries: Tensor, points: Tensor, metric: str) -> torc
     checks.broadcast(op, queries.shape[:-2], points.shape[:-2])
     if points.device.type != "cpu":
         checks.same_device(op, queries=queries, points=points)
-    for name, tensor in (("queries", queries), ("points", points)):
-        if tensor.dtype not in (torch.float32, torch.float64, *HALF_TYPES):
-            raise RuntimeError(
-                f"{op}: only supports floating-point dtypes of 16 to 64 bits, but {name} is "
-                f"{tensor.dtype}. Cast it with .float()."
-            )
+    checks.float_dtypes(op, queries=queries, points=points)
     # Autocast runs distances in float32. Tiles are widened as they are read, so nothing is copied.
     kind = queries.device.type
     is_autocast = kind != "meta" and torch.is_autocast_enabled(kind)
