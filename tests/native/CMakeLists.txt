@@ -9,6 +9,11 @@ include_directories(${CSRC})
 
 include(${CSRC}/cpu/kernels.cmake)
 set(SIMD_LEVELS ${LEVEL})
+if(AVX512_STAND_IN)
+  set(SIMD_FLAGS_avx512)
+  add_compile_options(${SIMD_FLAGS_avx2} -Wno-psabi
+    -include ${CMAKE_CURRENT_LIST_DIR}/avx512_stand_in.h)
+endif()
 add_executable(driver driver.cpp ../support/blas.cpp ${CSRC}/plan/planner.cpp)
 add_cpu_kernels(driver)
 target_link_libraries(driver PRIVATE pthread)

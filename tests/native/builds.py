@@ -13,7 +13,7 @@ from torch_tiled import native
 
 CSRC = ROOT / "csrc"
 
-TOOLCHAINS = ("asan", "tsan", "neon")
+TOOLCHAINS = ("asan", "tsan", "neon", "avx512")
 
 _ASAN = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
 
@@ -33,7 +33,10 @@ def _without_address_randomization():
 
 
 def build(toolchain, *, csrc=CSRC, folder=None):
-    """The asan toolchain includes UBSan. The sanitizers take the SIMD level that is in force."""
+    """The asan toolchain includes UBSan. It and tsan take the SIMD level that is in force.
+
+    The avx512 toolchain needs only AVX2. It has ASan too, since wider vectors reach further.
+    """
     if toolchain == "neon":
         level, launcher = "neon", ("qemu-aarch64",)
         options = {
@@ -42,6 +45,13 @@ def build(toolchain, *, csrc=CSRC, folder=None):
             "CMAKE_CXX_COMPILER": "aarch64-linux-gnu-g++",
             "CMAKE_CXX_FLAGS": "-O1",
             "CMAKE_EXE_LINKER_FLAGS": "-static",
+        }
+    elif toolchain == "avx512":
+        level, launcher = "avx512", _without_address_randomization()
+        options = {
+            "CMAKE_CXX_COMPILER": clang(),
+            "CMAKE_CXX_FLAGS": "-O1 -fsanitize=address",
+            "AVX512_STAND_IN": "ON",
         }
     else:
         level, launcher = native.simd_level(), _without_address_randomization()

@@ -1,4 +1,4 @@
-"""The CPU kernels and the planner under ASan, UBSan and TSan, and as NEON code under qemu."""
+"""The CPU kernels and the planner under ASan, UBSan and TSan, and at SIMD levels of other CPUs."""
 
 import functools
 import re
@@ -17,7 +17,7 @@ from torch_tiled.backends.cpu.distances import Form
 
 pytestmark = pytest.mark.toolchain
 
-SMALL_DRAWS = {"asan": 12, "neon": 5, "tsan": 0}
+SMALL_DRAWS = {"avx512": 8, "asan": 12, "neon": 5, "tsan": 0}
 
 build = functools.cache(builds.build)
 
@@ -124,13 +124,17 @@ def test_tsan_sees_shared_scratch():
         cdist_with_fault("tsan", plant)
 
 
-def test_qemu_sees_a_wrong_neon_instruction(tmp_path):
+@pytest.mark.parametrize(
+    ("toolchain", "right", "wrong"),
+    [("neon", "vfmaq_f32", "vfmsq_f32"), ("avx512", "(count, 0)) - 1", "(count, 0)) / 2")],
+)
+def test_a_fault_of_another_cpus_level_is_seen(toolchain, right, wrong, tmp_path):
     csrc = shutil.copytree(builds.CSRC, tmp_path / "csrc")
     for source in (csrc / "cpu").glob("*.cpp"):
         if source.name != "products.cpp":
             source.unlink()
     header = csrc / "cpu" / "simd.h"
-    header.write_text(header.read_text().replace("vfmaq_f32", "vfmsq_f32"))
-    faulty = builds.build("neon", csrc=csrc, folder=tmp_path / "build")
+    header.write_text(header.read_text().replace(right, wrong))
+    faulty = builds.build(toolchain, csrc=csrc, folder=tmp_path / "build")
     with pytest.raises(AssertionError, match="not close"):
         compare(faulty, workloads.products, [(0, False)])
