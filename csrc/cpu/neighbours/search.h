@@ -130,6 +130,8 @@ class Search {
   // In cycles: what judging a pair costs, against what bytes save on every pair.
   bool is_too_many(int64_t wasted) const {
     const int64_t pairs = problem_.queries.count * room_.chunk.count;
+    // Empty heaps let a whole panel through any filter.
+    wasted -= problem_.queries.count * kPatchColumns;
     return wasted * (dims_ / 6 + 50) > pairs * dims_ / (3 * kLanes);
   }
 
