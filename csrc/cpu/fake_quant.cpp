@@ -122,8 +122,12 @@ float* per_channel(const TensorView& vector, const TensorView& x) {
 Floats load_bytes(const uint8_t* source, int64_t count) {
   Vector<uint8_t, kLanes> bytes = {};
   if (count >= kLanes) bytes = load_bits<decltype(bytes)>(source);
+#if defined(TORCH_TILED_AVX512)
+  if (count < kLanes) bytes = load_first<decltype(bytes)>(source, count);
+#else
   for (int lane = 0; count < kLanes && lane < count; ++lane) bytes[lane] = source[lane];
-  return convert<Floats>(bit_cast<Ints>(zero_extend(convert<Shorts>(bytes))));
+#endif
+  return convert<Floats>(bit_cast<Ints>(zero_extend(bytes)));
 }
 
 void store_bytes(uint8_t* target, Ints x, int64_t count) {
@@ -137,7 +141,11 @@ void store_bytes(uint8_t* target, Ints x, int64_t count) {
   const auto bytes = convert<Vector<uint8_t, kLanes>>(x);
 #endif
   if (count >= kLanes) return store_bits(target, bytes);
+#if defined(TORCH_TILED_AVX512)
+  store_first(target, bytes, count);
+#else
   for (int lane = 0; lane < count; ++lane) target[lane] = bytes[lane];
+#endif
 }
 
 // `mask` and `codes` may be None.

@@ -214,7 +214,7 @@ class BlockDecoder {
 // Sixteen floats, looked up by the low four bits of each lane.
 class Table {
  public:
-  explicit Table(const float* values) { __builtin_memcpy(values_, values, sizeof values_); }
+  explicit Table(const void* values) { __builtin_memcpy(values_, values, sizeof values_); }
 
   TORCH_TILED_INLINE Floats operator[](UInts index) const {
 #if defined(TORCH_TILED_AVX512)
@@ -260,6 +260,19 @@ class BlockDecoder {
   explicit BlockDecoder(const float* levels) : table_(levels) {}
 
   TORCH_TILED_INLINE void decode(const uint8_t* codes, float scale, int64_t count, T* out) const {
+#if defined(TORCH_TILED_AVX512)
+    if constexpr (sizeof(T) == 2) {  // Sixteen roundings serve the block, and a byte fills a lane.
+      T values[kLevels];
+      store(values, load_bits<Floats>(&table_) * scale);
+      const UInts low = zero_extend(load_bits<Shorts>(values)), high = low << 16;
+      const Table first(&low), second(&high);
+      for (int64_t i = 0; i < count; i += 2 * kLanes) {
+        const UInts bytes = zero_extend(load_bits<Vector<uint8_t, kLanes>>(codes + i / 2));
+        store_bits(out + i, bit_cast<UInts>(first[bytes >> 4]) | bit_cast<UInts>(second[bytes]));
+      }
+      return;
+    }
+#endif
     for (int64_t i = 0; i < count; i += kLanes) {
       store(out + i, table_[index(codes + i / 2)] * scale);
     }

@@ -255,6 +255,14 @@ inline UInts zero_extend(Shorts x) {
 #endif
 }
 
+inline UInts zero_extend(Vector<uint8_t, kLanes> x) {
+#if defined(TORCH_TILED_AVX512)
+  return bit_cast<UInts>(_mm512_cvtepu8_epi32(bit_cast<__m128i>(x)));
+#else
+  return zero_extend(convert<Shorts>(x));
+#endif
+}
+
 inline Floats load(const BFloat16* source) {
   return bit_cast<Floats>(zero_extend(load_bits<Shorts>(source)) << 16);
 }
@@ -299,21 +307,47 @@ inline void store(Float16* target, Floats x) {
 #endif
 }
 
+#if defined(TORCH_TILED_AVX512)
+// These touch only the first `bytes`, which are fewer than V has. A loop over lanes would become a
+// call of memcpy, which drives the caller's vectors out of their registers.
+inline uint64_t first_bits(int64_t count) { return (uint64_t{1} << max<int64_t>(count, 0)) - 1; }
+
+template <typename V>
+inline V load_first(const void* source, int64_t bytes) {
+  const uint64_t mask = first_bits(bytes);
+  if constexpr (sizeof(V) == 16) return bit_cast<V>(_mm_maskz_loadu_epi8(mask, source));
+  if constexpr (sizeof(V) == 32) return bit_cast<V>(_mm256_maskz_loadu_epi8(mask, source));
+  if constexpr (sizeof(V) == 64) return bit_cast<V>(_mm512_maskz_loadu_epi8(mask, source));
+}
+
+template <typename V>
+inline void store_first(void* target, V x, int64_t bytes) {
+  const uint64_t mask = first_bits(bytes);
+  if constexpr (sizeof(V) == 16) _mm_mask_storeu_epi8(target, mask, bit_cast<__m128i>(x));
+  if constexpr (sizeof(V) == 32) _mm256_mask_storeu_epi8(target, mask, bit_cast<__m256i>(x));
+  if constexpr (sizeof(V) == 64) _mm512_mask_storeu_epi8(target, mask, bit_cast<__m512i>(x));
+}
+#endif
+
 // The first `count` lanes, from elements `stride` apart; the rest are 0. A larger count is cut to
 // the vector's, so a loop can pass what remains and needs no tail of its own.
 template <typename T>
 inline Vector<Wide<T>> load_some(const T* source, int64_t count, int64_t stride = 1) {
   constexpr int kCount = kLanesOf<Wide<T>>;
   if (__builtin_expect(stride == 1 && count >= kCount, true)) return load(source);
-  if constexpr (std::is_same_v<T, float>) {
 #if defined(TORCH_TILED_AVX512)
-    if (stride == 1 && count > 0) return _mm512_maskz_loadu_ps((1u << count) - 1, source);
+  if (stride == 1) {
+    const auto bits =
+        load_first<Vector<uint8_t, kCount * sizeof(T)>>(source, count * int64_t{sizeof(T)});
+    return load(reinterpret_cast<const T*>(&bits));
+  }
 #elif defined(TORCH_TILED_AVX2)
+  if constexpr (std::is_same_v<T, float>) {
     if (stride == 1 && count > 0) {
       return _mm256_maskload_ps(source, bit_cast<__m256i>(lane_numbers() < int32_t(count)));
     }
-#endif
   }
+#endif
   T lanes[kCount] = {};
   for (int lane = 0; lane < min<int64_t>(count, kCount); ++lane) {
     lanes[lane] = source[lane * stride];
@@ -326,8 +360,10 @@ inline void store_some(T* target, Vector<Wide<T>> x, int64_t count, int64_t stri
   constexpr int kCount = kLanesOf<Wide<T>>;
   if (__builtin_expect(stride == 1 && count >= kCount, true)) return store(target, x);
 #if defined(TORCH_TILED_AVX512)
-  if constexpr (std::is_same_v<T, float>) {
-    if (stride == 1 && count > 0) return _mm512_mask_storeu_ps(target, (1u << count) - 1, x);
+  if (stride == 1) {
+    Vector<uint8_t, kCount * sizeof(T)> bits;
+    store(reinterpret_cast<T*>(&bits), x);
+    return store_first(target, bits, count * int64_t{sizeof(T)});
   }
 #endif
   T lanes[kCount];
