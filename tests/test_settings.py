@@ -1,9 +1,11 @@
 import threading
 
 import pytest
+import torch
 
 import torch_tiled
 from torch_tiled import settings
+from torch_tiled.tiling import inside_op, limits_for
 
 
 @pytest.mark.parametrize(
@@ -67,3 +69,12 @@ def test_environment(monkeypatch):
     monkeypatch.setenv("TORCH_TILED_MAX_INNER", "many")
     with pytest.raises(ValueError, match="TORCH_TILED_MAX_INNER must be a positive integer"):
         settings._from_environment()
+
+
+def test_an_op_keeps_the_limits_that_it_started_with():
+    cpu = torch.device("cpu")
+    with torch_tiled.config(max_elements=100):
+        with inside_op():
+            torch_tiled.config(max_elements=7)
+            assert limits_for(cpu).max_elements == 100
+        assert limits_for(cpu).max_elements == 7

@@ -3,7 +3,7 @@
 import operator
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from torch_tiled.locks import fork_safe_lock
@@ -19,6 +19,8 @@ class Settings:
     memory_budget: int | None = None
     backend: Literal["auto", "portable"] = "auto"
     progress: Literal["auto"] | bool = "auto"
+    # What follows from these values, such as each device's limits. A change starts a new one.
+    cache: dict[Any, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
 
 def _limit(value: Any, parse_text: Callable[[str], int] = int) -> int | None:
@@ -78,16 +80,10 @@ def _from_environment() -> Settings:
 
 _current = _from_environment()
 _lock = fork_safe_lock()
-_listeners: list[Callable[[], None]] = []
 
 
 def current() -> Settings:
     return _current
-
-
-def on_change(listener: Callable[[], None]) -> None:
-    """Calls `listener` after each change, for those who cache what follows from the settings."""
-    _listeners.append(listener)
 
 
 def _apply(changes: dict[str, Any]) -> dict[str, Any]:
@@ -96,8 +92,6 @@ def _apply(changes: dict[str, Any]) -> dict[str, Any]:
     with _lock:
         earlier = {name: getattr(_current, name) for name in changes}
         _current = replace(_current, **changes)
-        for listener in _listeners:
-            listener()
     return earlier
 
 

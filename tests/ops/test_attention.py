@@ -441,7 +441,7 @@ BAD = {
     "dropout": ((X, X, X), {"dropout_p": 1.5}, "1.5"),
     "negative dropout": ((X[None],) * 3, {"dropout_p": -0.5}, "-0.5"),
     "widths": ((X, X[..., :3], X), {}, r"\[4, 5, 3\]"),
-    "lengths": ((X, X, X[:, :3]), {}, r"\[4, 3, 8\]"),
+    "lengths": ((X, X, X[:, :3, :4]), {}, r"\[4, 3, 4\]"),
     "dtypes": ((X, X.half(), X), {}, "same dtype"),
     "integers": ((X.long(),) * 3, {}, "torch.int64"),
     "vector": ((X[0, 0], X, X), {}, "at least 2-D"),

@@ -43,7 +43,8 @@ def test_oversize_scores(options, mps):
 
 
 def test_scores_over_the_budget(device):
-    tensors = inputs(4, 64, 8)
+    query, key, value = inputs(4, 64, 8)
+    tensors = query, key, value[..., :4]  # No version of torch fuses narrower values.
     with patched(device), config(memory_budget=30_000), expect_tiling("attention"):
         assert_matches(sdpa, lambda q, k, v: (q @ k.mT / 8**0.5).softmax(-1) @ v, tensors, device)
 
@@ -215,6 +216,12 @@ def test_dropout_of_oversize_weights(mps):
         dropped.backward(weights.detach())
     assert_close(weights.grad.cpu(), dropped.detach().cpu())
     assert dropped.cpu().unique().tolist() == [0, 1.25]
+
+
+def test_dropout_is_tiled_for_newer_torch(mps):
+    with tiny(mps, 300), expect_tiling("bernoulli"):
+        dropped, kept = masking.dropout(torch.ones(40, 50).to(mps), 0.2, True)
+    assert torch.equal(dropped.cpu(), 1.25 * kept.cpu()) and 0.75 < kept.cpu().float().mean() < 0.85
 
 
 def test_the_draws_of_dropout_are_tiled_for_older_torch(mps):

@@ -111,7 +111,7 @@ def test_an_interrupt_then_a_correct_call(op, device, monkeypatch):
 
 
 @for_each_op()
-@pytest.mark.parametrize("most", [4, pytest.param(sys.maxsize, marks=pytest.mark.slow, id="all")])
+@pytest.mark.parametrize("most", [5, pytest.param(sys.maxsize, marks=pytest.mark.slow, id="all")])
 def test_each_allocation_fails_in_turn(op, most, mps):
     inputs = op.inputs(SMALL, mps)
     expected, recoveries = op.expected(inputs), 0
@@ -120,7 +120,7 @@ def test_each_allocation_fails_in_turn(op, most, mps):
             op.run(inputs)
         gc.collect()
         live_bytes = device_state().live_bytes
-        for number in range(1, seen.allocations + 1, -(-seen.allocations // most)):
+        for number in range(1, min(seen.allocations, most) + 1):
             simulated_mps.fail_allocation(number)
             try:
                 found = op.run(inputs)
@@ -131,6 +131,7 @@ def test_each_allocation_fails_in_turn(op, most, mps):
             assert_same(found, expected)
             del found
             recoveries += 1
+        op.run(inputs)  # Autograd holds what a failed pass left, until its next one.
     gc.collect()
     assert recoveries and device_state().live_bytes == live_bytes
 

@@ -24,11 +24,11 @@ def weight(request):
     return to_nf4(torch.randn(70, 96).bfloat16(), block_size=32, double_quant=request.param)
 
 
-def saved_and_loaded(value, **options):
+def saved_and_loaded(value, is_zipped=True):
     file = io.BytesIO()
-    torch.save(value, file, **options)
+    torch.save(value, file, _use_new_zipfile_serialization=is_zipped)
     file.seek(0)
-    return torch.load(file, weights_only=True)
+    return torch.load(file, weights_only=is_zipped or torch.__version__ < "2.15")
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def saved_and_loaded(value, **options):
         torch.clone,
         copy.deepcopy,
         saved_and_loaded,
-        lambda w: saved_and_loaded(w, _use_new_zipfile_serialization=False),
+        lambda w: saved_and_loaded(w, is_zipped=False),
         lambda w: pickle.loads(pickle.dumps(w)),
         lambda w: w.to("cpu", copy=True),
         lambda w: torch.empty_like(w).copy_(w),

@@ -5,7 +5,17 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from torch_tiled.tiling import UNLIMITED, Axis, Job, Temporary, Tile, axes_of, fits, stream
+from torch_tiled.tiling import (
+    UNLIMITED,
+    Axis,
+    Job,
+    Temporary,
+    Tile,
+    axes_of,
+    fits,
+    inside_op,
+    stream,
+)
 
 Index = tuple[slice, ...]
 
@@ -37,5 +47,6 @@ def iter_matrices(
             preferred_scratch_bytes=128 * 2**20,
         )
 
-    whole_rows = job_with(UNLIMITED)
-    return stream(op, whole_rows if fits(whole_rows) else job_with(1))
+    with inside_op():
+        whole_rows = job_with(UNLIMITED)
+        return stream(op, whole_rows if fits(whole_rows) else job_with(1))

@@ -13,7 +13,7 @@ from torch_tiled.backends.portable import masking as portable
 from torch_tiled.ops import checks, destination
 from torch_tiled.overrides import results
 from torch_tiled.overrides.registry import override
-from torch_tiled.tiling import layout, limits_for, run
+from torch_tiled.tiling import allocate, layout, limits_for, run
 
 _MPS = torch.device("mps", 0)
 
@@ -91,3 +91,23 @@ def bernoulli(tensor: Tensor, p: float = 0.5, generator: Any = None) -> Tensor:
     destination.check_memory("bernoulli", tensor, [])
     run("bernoulli", portable.bernoulli(tensor, p, generator))
     return tensor
+
+
+# Later versions have dropout kernels of their own, which count elements in 32 bits.
+_DROPOUT_DEVICES = ["mps"] if torch.__version__ >= "2.15.0.dev" else []
+
+
+def _dropout_is_safe(tensor: Tensor, *others: Any) -> bool:
+    return limits_for(_MPS).admits(tensor)
+
+
+@override("dropout", "native_dropout", is_safe=_dropout_is_safe, devices=_DROPOUT_DEVICES)
+def dropout(tensor: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    share = 1.0 if train is False else 1 - p
+    kept = bernoulli(allocate("dropout", tensor.shape, torch.bool, tensor.device), share)
+    return _masked_and_scaled(tensor, kept, 1 / share if share else 0.0), kept
+
+
+@override("dropout", "native_dropout_backward", is_safe=_dropout_is_safe, devices=_DROPOUT_DEVICES)
+def _masked_and_scaled(tensor: Tensor, kept: Tensor, scale: float) -> Tensor:
+    return (tensor * kept).mul_(scale)

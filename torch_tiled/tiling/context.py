@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiled import _C
+from torch_tiled import _C, settings
+from torch_tiled.settings import Settings
 from torch_tiled.tiling.ledger import Ledger
 
 
 class _State(threading.local):
     inside_op = False  # Computing one of our ops: the patch and autograd stand aside.
+    settings: Settings | None = None  # The op's own, whatever other threads change meanwhile.
     via_patch = False  # The user called a stock op, and expects no progress bar.
     showing_progress = False
     rehearsal_device: torch.device | None = None  # Set by `explain`: plan, but run nothing.
@@ -51,6 +53,7 @@ def inside_op() -> Context:
         (no_autocast.__enter__, partial(no_autocast.__exit__, None, None, None)),
         (partial(set_grad, False), partial(set_grad, torch.is_grad_enabled())),
         flag("inside_op"),
+        flag("settings", settings.current()),
     )
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_tiled import settings
+from torch_tiled.tiling.context import state
 from torch_tiled.tiling.devices import facts_for
 from torch_tiled.tiling.job import UNLIMITED
 from torch_tiled.tiling.layout import reach
@@ -65,23 +66,11 @@ class Limits:
         return longest
 
 
-_cache: dict[torch.device, Limits] = {}
-
-
-def _forget() -> None:
-    # A new dict, not clear(): a thread still working from the old settings fills the old one.
-    global _cache
-    _cache = {}
-
-
-settings.on_change(_forget)
-
-
 def limits_for(device: torch.device) -> Limits:
-    cache = _cache
-    limits = cache.get(device)
+    chosen = state.settings or settings.current()
+    limits = chosen.cache.get(device)
     if limits is None:
-        limits = cache[device] = _derive(device, settings.current())
+        limits = chosen.cache[device] = _derive(device, chosen)
     return limits
 
 

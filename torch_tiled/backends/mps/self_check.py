@@ -39,22 +39,22 @@ def check(route: NativeRoute) -> None:
         with inside_op():
             expected = _copy(case, torch.device("cpu"), float64=route.float64)
             run(route.name, route.reference(*expected))
-            largest = max(tensor.numel() for tensor in _tensors_in(case))
-            for max_elements in (None, largest // 3 + 1):
-                if actual := _run_on_gpu(route, case, max_elements):
+        largest = max(tensor.numel() for tensor in _tensors_in(case))
+        for max_elements in (None, largest // 3 + 1):
+            with settings.config(max_elements=max_elements), inside_op():
+                if actual := _run_on_gpu(route, case):
                     _compare(f"case {number}", _tensors_in(actual), _tensors_in(expected))
+                elif max_elements is None:
+                    raise RouteError("it declined one of its own self-check cases")
 
 
-def _run_on_gpu(route: NativeRoute, case: Arguments, max_elements: int | None) -> Arguments | None:
+def _run_on_gpu(route: NativeRoute, case: Arguments) -> Arguments | None:
     arguments = _copy(case, torch.device("mps", 0), float64=False)
-    with settings.config(max_elements=max_elements):
-        job = route(*arguments)
-        if job is not None and fits(job):
-            run(route.name, job)
-            return arguments
-    if max_elements is None:
-        raise RouteError("it declined one of its own self-check cases")
-    return None
+    job = route(*arguments)
+    if job is None or not fits(job):
+        return None
+    run(route.name, job)
+    return arguments
 
 
 def _compare(where: str, actual: list[Tensor], expected: list[Tensor]) -> None:
