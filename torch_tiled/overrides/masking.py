@@ -62,7 +62,7 @@ def _where(condition: Tensor, first: Tensor, second: Tensor, out: Tensor | None 
     checks.same_device(op, **{name: each for name, each in named.items() if each.dim()})
     shape, dtype = _broadcast(condition, first, second), torch.result_type(first, second)
     if out is None:
-        model = torch.where(*map(layout.on_meta, named.values()))
+        model = layout.on_meta(first).where(layout.on_meta(condition), layout.on_meta(second))
         out = results.laid_out_as(op, model, _MPS)
     else:
         destination.prepare(op, out, shape, dtype, [*named.values()])
