@@ -353,8 +353,7 @@ void compute_blocks(const TensorView& x1, const TensorView& x2, const TensorView
   const int64_t grain = divide_up(kLeastTaskWork, block_rows * block_columns * (dims + 16));
 
   parallel_tasks(divide_up(blocks, grain), workers, [&](int64_t task, int64_t worker) {
-    char* const bytes = scratch.data<char>() + worker * scratch.strides[0];
-    Scratch own(TensorView{bytes, scratch.dtype, 1, {scratch.sizes[1]}, {scratch.strides[1]}});
+    Scratch own = Scratch::of_worker(scratch, worker);
     const Workspace<T> room(own, form, rows, columns, dims);
     for (int64_t index = task * grain; index < min(blocks, (task + 1) * grain); ++index) {
       // The workers sweep a band of rows each. So they do not fault in the same pages, and a page

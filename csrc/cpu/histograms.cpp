@@ -61,8 +61,8 @@ void tally(const TensorView& values, const TensorView& counts, const TensorView&
   }
 }
 
-// The formula is that of FloatBins in backends/binning.py. `counts` starts at the bin whose floor
-// is `first`, and the histogram ends at the one whose floor is `last`.
+// The formula is that of FloatBins in backends/shared/binning.py. `counts` starts at the bin whose
+// floor is `first`, and the histogram ends at the one whose floor is `last`.
 void count_floats(const TensorView& values, const TensorView& counts, const TensorView& scratch,
                   int64_t workers, int64_t copies, double low, double high, double shrink,
                   double origin, double times, double width, int32_t first, int32_t last) {

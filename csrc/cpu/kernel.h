@@ -75,6 +75,12 @@ class Scratch {
     start_ = bytes.data<char>() + -reinterpret_cast<uintptr_t>(bytes.pointer) % kAlignment;
   }
 
+  // One worker's part of a tensor that has a row for each.
+  static Scratch of_worker(const TensorView& rows, int64_t worker) {
+    char* const start = rows.data<char>() + worker * rows.strides[0];
+    return Scratch(TensorView{start, rows.dtype, 1, {rows.sizes[1]}, {rows.strides[1]}});
+  }
+
   template <typename T>
   T* take(int64_t count) {
     const int64_t offset = used_;

@@ -57,8 +57,7 @@ Rows rows_of(const TensorView& view, int64_t batch) {
 
 Workspace workspace_in(const TensorView& scratch, int64_t row, Settings settings, Rows queries,
                        int64_t k) {
-  char* const bytes = scratch.data<char>() + row * scratch.strides[0];
-  Scratch own(TensorView{bytes, scratch.dtype, 1, {scratch.sizes[1]}, {scratch.strides[1]}});
+  Scratch own = Scratch::of_worker(scratch, row);
   return Workspace(own, settings, queries.count, queries.dims, k);
 }
 

@@ -139,8 +139,7 @@ void multiply(const TensorView& a, const TensorView& b, const TensorView& addend
       const int64_t row = task % down * block_rows, batch = task / down / across;
       const int64_t column = task / down % across * block_columns;
       if (column >= columns) return;
-      char* const bytes = scratch.data<char>() + worker * scratch.strides[0];
-      Scratch own(TensorView{bytes, scratch.dtype, 1, {scratch.sizes[1]}, {scratch.strides[1]}});
+      Scratch own = Scratch::of_worker(scratch, worker);
       const auto matrix = [&](const TensorView& view) {
         return Matrix<T>::of(view, batch * view.strides[0]);
       };

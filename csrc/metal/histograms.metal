@@ -19,7 +19,7 @@ inline long bin_of(long value, device const long* starts, long most, long bins) 
 
 #else
 
-// The formula is that of FloatBins in backends/binning.py. The counts start at the bin whose
+// The formula is that of FloatBins in backends/shared/binning.py. The counts start at the bin whose
 // floor is numbers[0], and the histogram ends at the one whose floor is numbers[1].
 inline long bin_of(float value, constant float* formula, constant long* numbers, long bins) {
   if (is_nan(value) || value < formula[0] || value > formula[1]) return -1;

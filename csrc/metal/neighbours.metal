@@ -1,8 +1,8 @@
 // The k nearest points, for small k. Keys come from differences, in a fixed order, so they need no
-// filter and no second look. Ranks are as in backends/search.py.
-#include "distances.metal"  // For its tiles of points, and its sums.
+// filter and no second look. Ranks are as in backends/shared/neighbours.py.
+#include "points.metal"
 
-// In the order of METRICS in backends/search.py. Cosine takes rows of length 1.
+// In the order of METRICS in backends/shared/neighbours.py. Cosine takes rows of length 1.
 #define EUCLIDEAN 0
 #define SQEUCLIDEAN 1
 #define MANHATTAN 2

@@ -1,11 +1,11 @@
-// The counting passes of backends/selection.py. A launch takes fewer than 2^31 values.
+// The counting passes of backends/shared/selection.py. A launch takes fewer than 2^31 values.
 #include "common.metal"
 
 // Up to this many counts of a row are kept in threadgroup memory first.
 constant constexpr uint kLocalSlots = 4096;
 constant constexpr int kNanKey = 0x7fff0000;
 
-// As keys_of in backends/ranking.py.
+// As keys_of in backends/shared/ranking.py.
 inline int key_of(float value) {
   const int bits = as_type<int>(value), magnitude = bits & 0x7fffffff;
   return is_nan(value) ? kNanKey : bits < 0 ? -magnitude : magnitude;

@@ -14,7 +14,7 @@ import torch_tiled
 from torch_tiled import quant
 from torch_tiled.backends.cpu import distances as cpu_distances
 from torch_tiled.backends.cpu import products as cpu_products
-from torch_tiled.backends.search import METRICS
+from torch_tiled.backends.shared.neighbours import METRICS
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 

@@ -22,7 +22,7 @@ from tests.support.neighbours import (
 from tests.support.processes import run_python
 from tests.support.tiling import expect_tiling, tiny
 from torch_tiled import knn, radius
-from torch_tiled.backends.search import METRICS
+from torch_tiled.backends.shared.neighbours import METRICS
 
 every_metric = pytest.mark.parametrize("metric", METRICS)
 

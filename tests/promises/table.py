@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
 import torch_tiled as tt
-from torch_tiled.backends.nf4_layout import LEVELS
+from torch_tiled.backends.shared.nf4_layout import LEVELS
 
 SMALL, LARGE = 27, 640  # Sizes for tiny limits and for a small budget.
 MAX_ELEMENTS = 600  # Under which every op must tile at the small size.

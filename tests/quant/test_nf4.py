@@ -9,7 +9,7 @@ from tests.support.memory import peak_cpu_bytes
 from tests.support.nf4 import assert_same_bits
 from tests.support.tiling import expect_tiling, tiny
 from torch_tiled import quant
-from torch_tiled.backends.nf4_layout import BLOCK_SIZES, DTYPES, LEVELS
+from torch_tiled.backends.shared.nf4_layout import BLOCK_SIZES, DTYPES, LEVELS
 from torch_tiled.quant import to_nf4
 
 both_layouts = pytest.mark.parametrize("double_quant", [False, True])

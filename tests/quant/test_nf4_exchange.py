@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.support.nf4 import assert_same_bits
-from torch_tiled.backends.nf4_layout import BLOCK_SIZES, DTYPES
+from torch_tiled.backends.shared.nf4_layout import BLOCK_SIZES, DTYPES
 from torch_tiled.quant import NF4Linear, NF4Tensor, to_nf4
 
 bnb = pytest.importorskip("bitsandbytes")

@@ -10,7 +10,7 @@ from tests.support import simulated_mps
 from tests.support.memory import peak_cpu_bytes
 from tests.support.nf4 import assert_near, assert_same_bits
 from tests.support.tiling import expect_tiling, tiny
-from torch_tiled.backends.nf4_layout import DTYPES
+from torch_tiled.backends.shared.nf4_layout import DTYPES
 from torch_tiled.quant import NF4Linear, linears_to_nf4, nf4_linear, to_nf4
 
 

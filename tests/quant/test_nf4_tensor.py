@@ -13,7 +13,7 @@ from tests.support.memory import peak_cpu_bytes
 from tests.support.nf4 import assert_same_bits
 from tests.support.processes import run_python
 from torch_tiled import quant
-from torch_tiled.backends.nf4_layout import LEVELS
+from torch_tiled.backends.shared.nf4_layout import LEVELS
 from torch_tiled.quant import NF4Linear, NF4Tensor, to_nf4
 
 VERSION_1 = Path(__file__).parent / "stored" / "nf4_v1.pt"

@@ -13,7 +13,7 @@ from torch_tiled.backends.dtypes import HALF_TYPES, accumulation_dtype
 from torch_tiled.backends.fused import attention as fused
 from torch_tiled.backends.portable import attention as portable
 from torch_tiled.backends.routes import Routes
-from torch_tiled.backends.scores import Attention, Gradients
+from torch_tiled.backends.shared.attention import Attention, Gradients
 from torch_tiled.ops import checks
 from torch_tiled.ops.primitive import Primitive, Result, define
 from torch_tiled.ops.sums import autocast

@@ -10,16 +10,16 @@ from torch import Tensor
 from torch_tiled.backends.cpu import distances as cpu
 from torch_tiled.backends.dtypes import HALF_TYPES
 from torch_tiled.backends.mps import distances as mps
-from torch_tiled.backends.pairs import (
+from torch_tiled.backends.portable import distances as portable
+from torch_tiled.backends.portable import sums
+from torch_tiled.backends.routes import Routes
+from torch_tiled.backends.shared.distances import (
     AUTOMATIC,
     COMPUTE_MODES,
     UNCHECKED_PRODUCTS,
     Pairs,
     align_batches,
 )
-from torch_tiled.backends.portable import distances as portable
-from torch_tiled.backends.portable import sums
-from torch_tiled.backends.routes import Routes
 from torch_tiled.ops import checks
 from torch_tiled.ops.primitive import Primitive, Result, define, samples_first
 from torch_tiled.ops.streaming import Index, iter_matrices

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from torch_tiled.backends.cpu import fake_quant as cpu
 from torch_tiled.backends.dtypes import accumulation_dtype
-from torch_tiled.backends.fake_quant import Gradients, Grid, Quantized, memory_order
 from torch_tiled.backends.mps import fake_quant as mps
 from torch_tiled.backends.portable import fake_quant as portable
 from torch_tiled.backends.routes import Routes
+from torch_tiled.backends.shared.fake_quant import Gradients, Grid, Quantized, memory_order
 from torch_tiled.ops.primitive import Primitive, define, loop_over_samples
 from torch_tiled.ops.quant_grid import check_host_values
 from torch_tiled.tiling import allocate, device_of, inside_op

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.binning import Bins, FloatBins, IntegerBins, rounded_to
-from torch_tiled.backends.counting import ready_to_round
 from torch_tiled.backends.cpu import histograms as cpu
 from torch_tiled.backends.dtypes import FLOAT_TYPES, INTEGER_TYPES, accumulation_dtype
 from torch_tiled.backends.mps import histograms as mps
 from torch_tiled.backends.portable import histograms as portable
 from torch_tiled.backends.routes import Routes
+from torch_tiled.backends.shared.binning import Bins, FloatBins, IntegerBins, rounded_to
+from torch_tiled.backends.shared.histograms import ready_to_round
 from torch_tiled.ops import checks, destination
 from torch_tiled.ops.primitive import Primitive, Result, define
 from torch_tiled.ops.sums import sum_to

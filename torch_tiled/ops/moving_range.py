@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.fake_quant import Grid
+from torch_tiled.backends.shared.fake_quant import Grid
 from torch_tiled.ops.fake_quant import extremes
 
 # Both as in torch's ChooseQuantizationParams.

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.search import METRICS
+from torch_tiled.backends.shared.neighbours import METRICS
 from torch_tiled.ops import checks, searches, sharded_search
 from torch_tiled.tiling import ranks
 

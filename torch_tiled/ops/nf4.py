@@ -10,10 +10,10 @@ from torch import Tensor
 
 from torch_tiled.backends.cpu import nf4 as cpu
 from torch_tiled.backends.mps import nf4 as mps
-from torch_tiled.backends.nf4_jobs import EXPONENTS
-from torch_tiled.backends.nf4_layout import ZERO_BYTE, Packed, divide_up, lay_out
 from torch_tiled.backends.portable import nf4 as portable
 from torch_tiled.backends.routes import Routes
+from torch_tiled.backends.shared.nf4 import EXPONENTS
+from torch_tiled.backends.shared.nf4_layout import ZERO_BYTE, Packed, divide_up, lay_out
 from torch_tiled.ops.primitive import Primitive, Result, define
 from torch_tiled.tiling import (
     Axis,

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from torch_tiled.backends.cpu import nf4 as cpu
 from torch_tiled.backends.mps import nf4 as mps
-from torch_tiled.backends.nf4_jobs import Product
-from torch_tiled.backends.nf4_layout import Packed
 from torch_tiled.backends.portable import nf4 as portable
 from torch_tiled.backends.routes import Routes
+from torch_tiled.backends.shared.nf4 import Product
+from torch_tiled.backends.shared.nf4_layout import Packed
 from torch_tiled.ops.nf4 import PACKED_SCHEMA
 from torch_tiled.ops.primitive import Primitive, Result, define, samples_first
 from torch_tiled.ops.sums import sum_to

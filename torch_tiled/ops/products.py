@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.contraction import Scalar, contract
 from torch_tiled.backends.cpu import products as cpu
 from torch_tiled.backends.dtypes import HALF_TYPES
 from torch_tiled.backends.mps import products as mps
 from torch_tiled.backends.portable import products as portable
 from torch_tiled.backends.routes import Routes
+from torch_tiled.backends.shared.products import Scalar, contract
 from torch_tiled.ops import checks, destination
 from torch_tiled.ops.primitive import Primitive, Result, define, samples_first
 from torch_tiled.ops.streaming import Index, iter_matrices

@@ -15,9 +15,9 @@ from torch_tiled.backends.cpu import quantiles as cpu
 from torch_tiled.backends.dtypes import FLOAT_TYPES, HALF_TYPES, accumulation_dtype
 from torch_tiled.backends.mps import quantiles as mps
 from torch_tiled.backends.portable import quantiles as portable
-from torch_tiled.backends.quantile_jobs import Rows
-from torch_tiled.backends.ranking import INTERPOLATIONS, Quantiles
 from torch_tiled.backends.routes import Routes
+from torch_tiled.backends.shared.quantiles import Rows
+from torch_tiled.backends.shared.ranking import INTERPOLATIONS, Quantiles
 from torch_tiled.ops import checks, destination
 from torch_tiled.ops.primitive import Primitive, Result, define, loop_over_samples
 from torch_tiled.ops.sums import sum_to

@@ -12,7 +12,7 @@ from torch_tiled.backends.cpu import neighbours as cpu
 from torch_tiled.backends.mps import neighbours as mps
 from torch_tiled.backends.portable import neighbours as portable
 from torch_tiled.backends.routes import Routes
-from torch_tiled.backends.search import Ragged, Search
+from torch_tiled.backends.shared.neighbours import Ragged, Search
 from torch_tiled.errors import ResultTooLargeError
 from torch_tiled.ops import checks
 from torch_tiled.ops.neighbour_gradients import Matches

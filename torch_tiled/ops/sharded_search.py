@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from torch_tiled.backends.dtypes import accumulation_dtype
-from torch_tiled.backends.search import (
+from torch_tiled.backends.shared.neighbours import (
     NO_POINT,
     Best,
     best_of,

@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 
 from torch_tiled.backends.dtypes import HALF_TYPES
-from torch_tiled.backends.pairs import COMPUTE_MODES
+from torch_tiled.backends.shared.distances import COMPUTE_MODES
 from torch_tiled.ops import distances
 from torch_tiled.overrides.registry import override
 from torch_tiled.tiling import Limits, limits_for

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.fake_quant import Grid
+from torch_tiled.backends.shared.fake_quant import Grid
 from torch_tiled.ops import checks, fake_quant, moving_range
 from torch_tiled.ops.quant_grid import make_grid
 from torch_tiled.overrides.registry import Replacement, override

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_tiled.backends.contraction import Scalar
+from torch_tiled.backends.shared.products import Scalar
 from torch_tiled.ops import products
 from torch_tiled.ops.sums import sum_to
 from torch_tiled.overrides.registry import override

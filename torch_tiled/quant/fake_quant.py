@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from torch_tiled.backends.fake_quant import Grid
+from torch_tiled.backends.shared.fake_quant import Grid
 from torch_tiled.ops import fake_quant
 from torch_tiled.ops.quant_grid import make_grid
 from torch_tiled.quant.packing import active_packer

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.binning import FloatBins
+from torch_tiled.backends.shared.binning import FloatBins
 from torch_tiled.ops.histograms import count_into
 from torch_tiled.tiling import inside_op
 

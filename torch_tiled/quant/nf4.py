@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.nf4_layout import Packed
+from torch_tiled.backends.shared.nf4_layout import Packed
 from torch_tiled.ops import checks
 from torch_tiled.ops import nf4 as ops
 from torch_tiled.ops.nf4_linear import multiply

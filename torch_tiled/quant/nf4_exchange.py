@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.nf4_layout import GROUP_SIZE, LEVELS, Packed, scale_levels
+from torch_tiled.backends.shared.nf4_layout import GROUP_SIZE, LEVELS, Packed, scale_levels
 from torch_tiled.quant import nf4_format
 
 Parts = tuple[Packed, Sequence[int], torch.dtype]

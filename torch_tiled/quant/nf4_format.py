@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.nf4_layout import BLOCK_SIZES, DTYPES, Packed, lay_out
+from torch_tiled.backends.shared.nf4_layout import BLOCK_SIZES, DTYPES, Packed, lay_out
 
 VERSION = 1
 

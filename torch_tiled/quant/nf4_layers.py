@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from torch_tiled.backends.nf4_layout import LEVELS
+from torch_tiled.backends.shared.nf4_layout import LEVELS
 from torch_tiled.ops import nf4 as ops
 from torch_tiled.quant import nf4_format
 from torch_tiled.quant.nf4 import NF4Tensor, nf4_linear, to_nf4, wrap

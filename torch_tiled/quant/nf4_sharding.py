@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.nf4_layout import GROUP_SIZE, Packed, divide_up
 from torch_tiled.backends.portable import nf4 as portable
+from torch_tiled.backends.shared.nf4_layout import GROUP_SIZE, Packed, divide_up
 from torch_tiled.ops import nf4 as ops
 from torch_tiled.tiling import ranks
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.ao.quantization.observer import UniformQuantizationObserverBase
 
-from torch_tiled.backends.binning import rounded_to
+from torch_tiled.backends.shared.binning import rounded_to
 from torch_tiled.ops import checks
 from torch_tiled.ops.histograms import INPUT_DTYPES, extremes
 from torch_tiled.quant import observer_state as state

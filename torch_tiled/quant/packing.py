@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.fake_quant import Grid
+from torch_tiled.backends.shared.fake_quant import Grid
 from torch_tiled.ops import fake_quant
 from torch_tiled.tiling import inside_op
 

@@ -2,14 +2,14 @@
 //
 // A pair's *measure* is a real number: its distance, squared if that is Euclidean, or minus its
 // inner product. Filters bound the measure from below. Its *key* is the float that orders results,
-// and its *rank* is an integer that sorts as the key does, as in backends/search.py.
+// and its *rank* is an integer that sorts as the key does, as in backends/shared/neighbours.py.
 #pragma once
 
 #include "cpu/kernel.h"
 
 namespace torch_tiled::cpu::TORCH_TILED_LEVEL::neighbours {
 
-// In the order of METRICS in backends/search.py.
+// In the order of METRICS in backends/shared/neighbours.py.
 enum class Metric { kEuclidean, kSqeuclidean, kManhattan, kChebyshev, kCosine, kInnerProduct };
 
 constexpr bool is_euclidean(Metric metric) { return metric <= Metric::kSqeuclidean; }

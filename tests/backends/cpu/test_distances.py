@@ -13,7 +13,7 @@ from tests.support.points import HARD_POINTS, assert_accurate, exact_distances
 from tests.support.threads import threads
 from torch_tiled import native
 from torch_tiled.backends.cpu import distances as cpu
-from torch_tiled.backends.pairs import NO_PRODUCTS, Pairs
+from torch_tiled.backends.shared.distances import NO_PRODUCTS, Pairs
 
 # Rows, columns and dims that end inside a vector, a patch, a block and a pass.
 AWKWARD_SIZES = [(1, 1, 1), (7, 67, 19), (500, 9, 3), (5, 1030, 2), (13, 70, 300)]

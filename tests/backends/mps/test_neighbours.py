@@ -9,7 +9,7 @@ import torch_tiled
 from tests.support.neighbours import assert_nearest, awkward_sets
 from tests.support.tiling import expect_tiling, tiny
 from torch_tiled import knn
-from torch_tiled.backends.search import METRICS
+from torch_tiled.backends.shared.neighbours import METRICS
 
 
 def on_metal(device, queries, points, k, **options):

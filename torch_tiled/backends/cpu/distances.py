@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_tiled import native
-from torch_tiled.backends.pairs import NO_PRODUCTS, PairAxes, Pairs
+from torch_tiled.backends.shared.distances import NO_PRODUCTS, PairAxes, Pairs
 from torch_tiled.tiling import UNLIMITED, Input, Job, Output, Temporary, Tile
 
 _MOST_TENSOR_DIMS = 8  # kMaxDims in csrc/tensor_view.h.

@@ -6,7 +6,14 @@ import torch
 from torch import Tensor
 
 from torch_tiled import native
-from torch_tiled.backends.fake_quant import NATIVE_COST, Gradients, Grid, GridPass, Pass, Quantized
+from torch_tiled.backends.shared.fake_quant import (
+    NATIVE_COST,
+    Gradients,
+    Grid,
+    GridPass,
+    Pass,
+    Quantized,
+)
 from torch_tiled.tiling import Job, Tile, needs_no_plan, statistics
 
 

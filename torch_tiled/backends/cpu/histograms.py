@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from torch_tiled import native
-from torch_tiled.backends.binning import Bins, FloatBins
-from torch_tiled.backends.counting import counting_job, extremes_job
 from torch_tiled.backends.dtypes import FLOAT_TYPES, INTEGER_TYPES, accumulation_dtype
+from torch_tiled.backends.shared.binning import Bins, FloatBins
+from torch_tiled.backends.shared.histograms import counting_job, extremes_job
 from torch_tiled.tiling import Job
 
 _MOST_DIMS = 8

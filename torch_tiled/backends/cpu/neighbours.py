@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_tiled import native
 from torch_tiled.backends.portable.metrics import has_product_form
-from torch_tiled.backends.search import (
+from torch_tiled.backends.shared.neighbours import (
     METRICS,
     Best,
     Nearest,

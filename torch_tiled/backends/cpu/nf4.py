@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from torch_tiled import native
-from torch_tiled.backends.nf4_jobs import Codec, Product, fused_job, survey_job
-from torch_tiled.backends.nf4_layout import Packed, levels_on
+from torch_tiled.backends.shared.nf4 import Codec, Product, fused_job, survey_job
+from torch_tiled.backends.shared.nf4_layout import Packed, levels_on
 from torch_tiled.tiling import Job, fits, needs_no_plan, statistics
 
 _CPU = torch.device("cpu")

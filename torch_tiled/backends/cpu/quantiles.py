@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from torch_tiled import native
-from torch_tiled.backends import quantile_jobs
-from torch_tiled.backends.quantile_jobs import Rows
-from torch_tiled.backends.ranking import Quantiles, key_dtype
-from torch_tiled.backends.selection import Kernels, Needs, Search
+from torch_tiled.backends.shared import quantiles as shared
+from torch_tiled.backends.shared.quantiles import Rows
+from torch_tiled.backends.shared.ranking import Quantiles, key_dtype
+from torch_tiled.backends.shared.selection import Kernels, Needs, Search
 from torch_tiled.tiling import Job, Temporary
 
 _VALUES_PER_WORKER = 2**15
@@ -70,8 +70,8 @@ class _CpuKernels(Kernels):
 
 
 def pick(rows: Rows, quantiles: Quantiles, other: Tensor | None, out: Tensor) -> Job:
-    return quantile_jobs.pick(_CpuKernels(rows), rows, quantiles, other, out)
+    return shared.pick(_CpuKernels(rows), rows, quantiles, other, out)
 
 
 def spread(rows: Rows, quantiles: Quantiles, grad: Tensor, out: Tensor) -> Job:
-    return quantile_jobs.spread(_CpuKernels(rows), rows, quantiles, grad, out)
+    return shared.spread(_CpuKernels(rows), rows, quantiles, grad, out)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torch_tiled.backends.dtypes import HALF_TYPES, accumulation_dtype, has_fast_gemm
 from torch_tiled.backends.fused import conditions
-from torch_tiled.backends.scores import (
+from torch_tiled.backends.shared.attention import (
     Attention,
     AttentionAxes,
     GradientSums,

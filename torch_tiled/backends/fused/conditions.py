@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from torch_tiled.backends.dtypes import HALF_TYPES
-from torch_tiled.backends.scores import Attention
+from torch_tiled.backends.shared.attention import Attention
 
 MOST_DECODED_QUERIES = 8  # On MPS, longer calls go to the flash kernel.
 _FEWEST_CPU_KEYS = 16  # With less than a vector of them, the CPU's kernel turns NaN into 0.

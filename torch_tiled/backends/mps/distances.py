@@ -9,8 +9,8 @@ from torch import Tensor
 
 from torch_tiled.backends.mps import metal
 from torch_tiled.backends.mps.route import Arguments, native_route
-from torch_tiled.backends.pairs import UNCHECKED_PRODUCTS, PairAxes, Pairs
 from torch_tiled.backends.portable import distances as portable
+from torch_tiled.backends.shared.distances import UNCHECKED_PRODUCTS, PairAxes, Pairs
 from torch_tiled.tiling import UNLIMITED, Bound, Input, Job, Output, Temporary, Tile
 
 _SIDE, _TILE = 16, 64  # As in distances.metal.

@@ -10,7 +10,7 @@ from torch_tiled.backends.mps import metal
 from torch_tiled.backends.mps.route import Arguments, native_route
 from torch_tiled.backends.portable import metrics
 from torch_tiled.backends.portable import neighbours as portable
-from torch_tiled.backends.search import METRICS, Best, Nearest, Search, SearchTiles
+from torch_tiled.backends.shared.neighbours import METRICS, Best, Nearest, Search, SearchTiles
 from torch_tiled.tiling import Axis, Bound, Job, Temporary, Tile
 
 _SIDE, _TILE, _LISTS = 16, 64, 4  # As in neighbours.metal.

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from torch_tiled.backends.mps import metal
 from torch_tiled.backends.mps.route import Arguments, native_route
-from torch_tiled.backends.nf4_jobs import Codec, Product, fused_job
-from torch_tiled.backends.nf4_layout import DTYPES, Packed, lay_out, levels_on
 from torch_tiled.backends.portable import nf4 as portable
+from torch_tiled.backends.shared.nf4 import Codec, Product, fused_job
+from torch_tiled.backends.shared.nf4_layout import DTYPES, Packed, lay_out, levels_on
 from torch_tiled.tiling import Job, run
 
 _GROUP_THREADS = 128

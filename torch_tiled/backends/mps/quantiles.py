@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torch_tiled.backends import quantile_jobs
 from torch_tiled.backends.mps import metal
 from torch_tiled.backends.mps.route import Arguments, native_route
 from torch_tiled.backends.portable import quantiles as portable
-from torch_tiled.backends.quantile_jobs import Rows
-from torch_tiled.backends.ranking import Quantiles
-from torch_tiled.backends.selection import Needs, Search
+from torch_tiled.backends.shared import quantiles as shared
+from torch_tiled.backends.shared.quantiles import Rows
+from torch_tiled.backends.shared.ranking import Quantiles
+from torch_tiled.backends.shared.selection import Needs, Search
 from torch_tiled.tiling import Job
 
 _GROUP_SIZE = 256
@@ -64,4 +64,4 @@ def _cases() -> Iterator[Arguments]:
 def pick(rows: Rows, quantiles: Quantiles, other: Tensor | None, out: Tensor) -> Job | None:
     if other is not None or rows.length <= _MetalKernels.longest_short_row:
         return None
-    return quantile_jobs.pick(_MetalKernels(), rows, quantiles, None, out)
+    return shared.pick(_MetalKernels(), rows, quantiles, None, out)

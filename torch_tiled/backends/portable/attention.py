@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_tiled.backends.dtypes import accumulation_dtype
 from torch_tiled.backends.portable.dropout import Dropout
 from torch_tiled.backends.portable.softmax import exp_
-from torch_tiled.backends.scores import (
+from torch_tiled.backends.shared.attention import (
     Attention,
     AttentionAxes,
     GradientSums,

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.pairs import UNCHECKED_PRODUCTS, PairAxes, Pairs
 from torch_tiled.backends.portable import euclidean
 from torch_tiled.backends.portable.norms import norm_, norm_curvature_, norm_gradient_, weigh_
+from torch_tiled.backends.shared.distances import UNCHECKED_PRODUCTS, PairAxes, Pairs
 from torch_tiled.tiling import (
     UNLIMITED,
     Axis,

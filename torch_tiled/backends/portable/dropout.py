@@ -6,7 +6,7 @@ So backward finds the same mask whatever its tiles, and nothing is stored.
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.scores import AttentionAxes
+from torch_tiled.backends.shared.attention import AttentionAxes
 from torch_tiled.tiling import Axis, Input, Temporary, Tile
 
 _ODD_FACTORS = 0x7FEB352D, 0x2C1B3C6D

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.pairs import NO_PRODUCTS, PairAxes, Pairs
 from torch_tiled.backends.portable.norms import norm_, norm_gradient_, weigh_
+from torch_tiled.backends.shared.distances import NO_PRODUCTS, PairAxes, Pairs
 from torch_tiled.tiling import Temporary, limits_for
 
 TRUSTED_SHARE = 0.25  # Of the summed squared norms. An eighth lets errors pass 1e-5.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.fake_quant import Gradients, Grid, GridPass, Pass, Quantized
+from torch_tiled.backends.shared.fake_quant import Gradients, Grid, GridPass, Pass, Quantized
 from torch_tiled.tiling import Job, Temporary, Tile
 
 

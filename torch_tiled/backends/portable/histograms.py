@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.binning import Bins, FloatBins, IntegerBins
-from torch_tiled.backends.counting import counting_job, extremes_job
+from torch_tiled.backends.shared.binning import Bins, FloatBins, IntegerBins
+from torch_tiled.backends.shared.histograms import counting_job, extremes_job
 from torch_tiled.tiling import Job
 
 # MPS adds no 64-bit integers by index, and may add narrower ones as float32.

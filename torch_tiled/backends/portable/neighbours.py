@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.portable import metrics
-from torch_tiled.backends.search import (
+from torch_tiled.backends.shared.neighbours import (
     Best,
     Nearest,
     Ragged,

@@ -5,8 +5,8 @@ import functools
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.nf4_jobs import Codec, PackedInput, survey_job
-from torch_tiled.backends.nf4_layout import GROUP_SIZE, LEVELS, Packed, divide_up, levels_on
+from torch_tiled.backends.shared.nf4 import Codec, PackedInput, survey_job
+from torch_tiled.backends.shared.nf4_layout import GROUP_SIZE, LEVELS, Packed, divide_up, levels_on
 from torch_tiled.tiling import Axis, Job, Output, Temporary, device_of
 
 # Normal, unlike bitsandbytes' 1e-38, which a GPU would flush to zero and then divide by.

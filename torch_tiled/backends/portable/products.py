@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from torch_tiled.backends.contraction import Contraction, ProductAxes
 from torch_tiled.backends.dtypes import accumulation_dtype, has_fast_gemm
+from torch_tiled.backends.shared.products import Contraction, ProductAxes
 from torch_tiled.tiling import Input, Job, Output, Tile, fits
 
 

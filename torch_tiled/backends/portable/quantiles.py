@@ -5,11 +5,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torch_tiled.backends import quantile_jobs
 from torch_tiled.backends.portable.histograms import MOST_SCATTERED
 from torch_tiled.backends.portable.topk import sorting_bytes
-from torch_tiled.backends.ranking import key_dtype, keys_of
-from torch_tiled.backends.selection import Kernels, Needs, Search, ledger_device
+from torch_tiled.backends.shared import quantiles as shared
+from torch_tiled.backends.shared.ranking import key_dtype, keys_of
+from torch_tiled.backends.shared.selection import Kernels, Needs, Search, ledger_device
 from torch_tiled.tiling import Temporary
 
 
@@ -75,5 +75,5 @@ def _add_counts(counts: Tensor, slots: Tensor, amounts: Tensor) -> None:
     counts += amounts.new_zeros(counts.shape).scatter_add_(1, slots, amounts).to(counts.device)
 
 
-pick = partial(quantile_jobs.pick, PortableKernels())
-spread = partial(quantile_jobs.spread, PortableKernels())
+pick = partial(shared.pick, PortableKernels())
+spread = partial(shared.spread, PortableKernels())

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.binning import Bins, IntegerBins
+from torch_tiled.backends.shared.binning import Bins, IntegerBins
 from torch_tiled.tiling import (
     Axis,
     Bound,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.dtypes import accumulation_dtype, has_fast_gemm
-from torch_tiled.backends.nf4_layout import GROUP_SIZE, Packed, divide_up
+from torch_tiled.backends.shared.nf4_layout import GROUP_SIZE, Packed, divide_up
 from torch_tiled.tiling import (
     UNLIMITED,
     Axis,

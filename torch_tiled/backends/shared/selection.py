@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.ranking import KEY_BITS, Quantiles, key_dtype
+from torch_tiled.backends.shared.ranking import KEY_BITS, Quantiles, key_dtype
 from torch_tiled.tiling import Axis, Input, Temporary, Tile
 
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.dtypes import accumulation_dtype
-from torch_tiled.backends.ranking import KEY_BITS, Quantiles, values_of
-from torch_tiled.backends.selection import Kernels, Search, ledger_device
+from torch_tiled.backends.shared.ranking import KEY_BITS, Quantiles, values_of
+from torch_tiled.backends.shared.selection import Kernels, Search, ledger_device
 from torch_tiled.tiling import (
     UNLIMITED,
     Accumulator,
