@@ -94,7 +94,7 @@ def peak_bandwidth(device: str) -> float:
 def _best_seconds(call: Callable[[], object], device: str) -> float:
     wait_until_idle(device)
     times = []
-    for _ in range(4):
+    for _ in range(12):
         start = time.perf_counter()
         call()
         synchronize(device)

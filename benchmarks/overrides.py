@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import torch
 
-from torch_tiled.overrides.registry import OVERRIDES, Switch, install
+from torch_tiled.overrides.families import OVERRIDES
+from torch_tiled.overrides.registry import Switch, install
 
 from .case import Case, Options, Peer, close
 

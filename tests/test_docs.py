@@ -6,7 +6,7 @@ import pytest
 
 import torch_tiled
 from tests.support.processes import ROOT
-from torch_tiled.overrides.registry import OVERRIDES
+from torch_tiled.overrides.families import OVERRIDES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

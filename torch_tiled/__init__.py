@@ -4,21 +4,26 @@ Importing the package makes torch's own ops safe on MPS. The names in `__all__` 
 every other name and submodule is internal.
 """
 
+from typing import TYPE_CHECKING
+
+from torch_tiled import lazy as _lazy
 from torch_tiled import overrides as _overrides
 from torch_tiled import quant
-from torch_tiled.batching import auto_batch, map_chunks
 from torch_tiled.errors import ResultTooLargeError
-from torch_tiled.explanation import explain
-from torch_tiled.ops.attention import attention
-from torch_tiled.ops.distances import cdist, iter_cdist
-from torch_tiled.ops.histograms import histc
-from torch_tiled.ops.neighbours import knn, radius
-from torch_tiled.ops.products import addmm, baddbmm, bmm, iter_bmm, linear, matmul, mm
-from torch_tiled.ops.quantiles import nanquantile, quantile
-from torch_tiled.ops.softmax import softmax
 from torch_tiled.overrides import is_patched, patch, unpatch
 from torch_tiled.settings import config
 from torch_tiled.tiling.statistics import stats
+
+if TYPE_CHECKING:
+    from torch_tiled.batching import auto_batch, map_chunks
+    from torch_tiled.explanation import explain
+    from torch_tiled.ops.attention import attention
+    from torch_tiled.ops.distances import cdist, iter_cdist
+    from torch_tiled.ops.histograms import histc
+    from torch_tiled.ops.neighbours import knn, radius
+    from torch_tiled.ops.products import addmm, baddbmm, bmm, iter_bmm, linear, matmul, mm
+    from torch_tiled.ops.quantiles import nanquantile, quantile
+    from torch_tiled.ops.softmax import softmax
 
 __version__ = "0.1.0"
 
@@ -51,4 +56,29 @@ __all__ = [
     "unpatch",
 ]
 
+_MODULES = {
+    "addmm": "ops.products",
+    "attention": "ops.attention",
+    "auto_batch": "batching",
+    "baddbmm": "ops.products",
+    "bmm": "ops.products",
+    "cdist": "ops.distances",
+    "explain": "explanation",
+    "histc": "ops.histograms",
+    "iter_bmm": "ops.products",
+    "iter_cdist": "ops.distances",
+    "knn": "ops.neighbours",
+    "linear": "ops.products",
+    "map_chunks": "batching",
+    "matmul": "ops.products",
+    "mm": "ops.products",
+    "nanquantile": "ops.quantiles",
+    "quantile": "ops.quantiles",
+    "radius": "ops.neighbours",
+    "softmax": "ops.softmax",
+}
+if not TYPE_CHECKING:  # Or a type checker would take any misspelt name for a lazy one.
+    __getattr__, __dir__ = _lazy.exports(globals(), _MODULES)
+
+_lazy.export_operators()
 _overrides.patch_from_environment()

@@ -8,6 +8,7 @@ import torch_tiled
 from tests.ops.test_distances import assert_like_float64, with_gradients
 from tests.support import simulated_mps
 from tests.support.points import assert_accurate
+from tests.support.simulated_mps import skip_if_stock_lacks_a_kernel
 from tests.support.tiling import expect_tiling, patched, tiny, unpatched
 
 
@@ -67,10 +68,17 @@ def test_it_is_caught_under_torch_func(name, device):
     assert_close(found.cpu(), expected, rtol=1e-4, atol=1e-4)
 
 
+def test_a_small_call_has_a_gradient_on_every_torch(mps):
+    points, grad = torch.randn(6, 5), torch.randn(6, 6)
+    found = with_gradients(torch.cdist, points.to(mps), points.to(mps), 1, grad)
+    expected = with_gradients(torch.cdist, points, points, 1, grad)
+    assert_close([each.cpu() for each in found], list(expected))
+
+
 @pytest.mark.parametrize(("p", "rows"), [(2, 26), (2, 25), (1, 26)])
 def test_a_safe_call_keeps_stock_bits(p, rows, device):
     points, grad = (torch.randn(rows, 5) + 100).to(device), torch.randn(rows, rows)
-    with unpatched():
+    with unpatched(), skip_if_stock_lacks_a_kernel():
         expected = with_gradients(torch.cdist, points, points, p, grad)
     before = calls_taken()
     with patched(device):

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 import torch_tiled
 from tests.ops.test_products import whole_numbers
 from tests.support import opinfo, simulated_mps
+from tests.support.simulated_mps import skip_if_stock_lacks_a_kernel
 from tests.support.tiling import expect_tiling, patched, tiny, unpatched
 
 MATRICES, BATCHES, VECTOR = [(9, 8), (8, 7)], [(3, 9, 8), (3, 8, 7)], [(9, 8), (8,)]
@@ -142,7 +143,7 @@ def test_opinfo_samples(name, mps):
 def test_safe_calls_reach_the_original(name, device):
     _, call, shapes = CALLS[name]
     tensors = [torch.randn(shape).to(device) for shape in shapes]
-    with unpatched():
+    with unpatched(), skip_if_stock_lacks_a_kernel():
         expected = call(*tensors)
     before = torch_tiled.stats()
     with patched(device):

@@ -90,7 +90,27 @@ def test_without_mps_the_import_changes_prints_and_loads_nothing():
         assert not torch_tiled.is_patched()
         assert torch._C._dispatch_dump("aten::bmm") == table
         heavy = ("matplotlib", "tqdm", "psutil", "sympy", "torch._dynamo", "torch.ao", "numpy")
+        heavy += ("torch_tiled.ops", "torch_tiled.backends")
         assert not [name for name in set(sys.modules) - loaded if name.startswith(heavy)]
         """
     )
     assert done.stdout == done.stderr == ""
+
+
+def test_an_op_may_be_first_used_by_the_compiler_or_by_a_loaded_program(tmp_path):
+    class Distances(torch.nn.Module):
+        def forward(self, x):
+            return torch_tiled.cdist(x, x)
+
+    torch.export.save(torch.export.export(Distances(), (torch.ones(3, 2),)), tmp_path / "saved.pt2")
+    run_python(
+        f"""
+        import torch, torch_tiled
+        x = torch.randn(3, 2)
+        compiled = torch.compile(lambda x: torch_tiled.mm(x, x.T), fullgraph=True, backend="eager")
+        torch.testing.assert_close(compiled(x), x @ x.T)
+        loaded = torch.export.load("{tmp_path}/saved.pt2").module()
+        torch.testing.assert_close(loaded(x), torch.cdist(x, x))
+        assert set(torch_tiled.stats()) == {{"mm", "cdist"}}
+        """
+    )

@@ -95,7 +95,11 @@ def test_safe_calls_and_whole_sorts_are_left_to_torch(mps):
         (RuntimeError, "k out of range", lambda x: x.topk(41)),
         (RuntimeError, "k out of range", lambda x: x.topk(-1)),
         (IndexError, "Dimension out of range", lambda x: x.topk(1, 2)),
-        (RuntimeError, "does not support torch.bool", lambda x: (x > 0).topk(1)),
+        (
+            RuntimeError,
+            "does not support torch.bool",
+            lambda x: x.cpu().bool().to(x.device).topk(1),
+        ),
         (RuntimeError, "dtype", lambda x: torch.topk(x, 1, out=(x.new_empty(0), x.new_empty(0)))),
     ],
 )

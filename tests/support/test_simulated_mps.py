@@ -8,7 +8,7 @@ from torch.testing import assert_close
 import torch_tiled
 from tests.support import opinfo, simulated_mps
 from tests.support.memory import peak_cpu_bytes
-from tests.support.simulated_mps import Violation, limits, watch
+from tests.support.simulated_mps import Violation, limits, skip_if_stock_lacks_a_kernel, watch
 
 pytestmark = pytest.mark.skipif(not simulated_mps.is_loaded(), reason="the device is real")
 
@@ -21,7 +21,7 @@ def stock_torch():
 
 
 def ones(*shape, **options):
-    return torch.ones(*shape, device="mps", **options)
+    return torch.ones(*shape, **options).to("mps")
 
 
 def attention(x):
@@ -48,7 +48,8 @@ def test_values_and_gradients_are_the_cpus(name):
     assert result.is_mps
     assert_close(result.cpu(), expected)
     expected.square().sum().backward()
-    result.square().sum().backward()
+    with skip_if_stock_lacks_a_kernel():
+        result.square().sum().backward()
     assert_close(device.grad.cpu(), host.grad, atol=1e-3, rtol=1e-3)
 
 

@@ -1,13 +1,16 @@
 """Makes a tiled computation a citizen of torch: autograd, torch.func, torch.compile and `out=`."""
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._library import autograd
 from torch.autograd import forward_ad
 
+from torch_tiled import lazy
 from torch_tiled.ops import destination
 from torch_tiled.tiling import allocate, device_of, inside_op, layout
 from torch_tiled.tiling.context import state
@@ -82,9 +85,7 @@ def define(primitive: type[Primitive]) -> Callable[..., Any]:
     operator = _register(name, primitive.schema, forward, primitive.fake)
     torch.library.register_vmap(operator, vmap, lib=_library)
     if hasattr(primitive, "backward"):
-        torch.library.register_autograd(
-            operator, primitive.backward, setup_context=primitive.setup_context, lib=_library
-        )
+        _library.impl(name, _autograd_kernel(primitive, operator), "Autograd", with_keyset=True)
     else:
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     transformable = _as_function(primitive, operator, vmap)
@@ -129,12 +130,24 @@ def _is_unobserved(arguments: Sequence[Any]) -> bool:
 
 
 def _register(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    lazy.declared_operators.add(name)
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, real, "CompositeExplicitAutograd")
     # Staging resolves a conjugate view tile by tile, where torch would copy all of it first.
     _library.impl(name, torch.library.fallthrough_kernel, "Conjugate")
     torch.library.register_fake(f"torch_tiled::{name}", fake, lib=_library)
     return getattr(torch.ops.torch_tiled, name).default
+
+
+def _autograd_kernel(primitive: type[Primitive], operator: Any) -> Callable[..., Any]:
+    """As `torch.library.register_autograd`, but built at first use: each takes a millisecond."""
+
+    @functools.cache
+    def build() -> Callable[..., Any]:
+        formula = autograd.Info(primitive.backward, primitive.setup_context)
+        return autograd.make_autograd_impl(operator, formula)
+
+    return lambda *arguments: build()(*arguments)
 
 
 def _as_function(primitive: type[Primitive], operator: Any, vmap: Callable[..., Any]) -> Any:

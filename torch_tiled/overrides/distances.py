@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from torch_tiled.backends.dtypes import HALF_TYPES
@@ -11,6 +12,7 @@ from torch_tiled.overrides.registry import override
 from torch_tiled.tiling import Limits, limits_for
 
 _MOST_ROWS_WITHOUT_PRODUCTS = 25  # Stock's rule for p=2, in its default mode.
+_MPS_HAS_BACKWARD = torch._C._dispatch_has_kernel_for_dispatch_key("aten::_cdist_backward", "MPS")
 
 
 def _is_safe(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: int | None = None) -> bool:
@@ -23,9 +25,8 @@ def _is_safe(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: int | None = 
     size1, size2 = x1.numel(), x2.numel()
     # A cheap, sufficient test: all that stock allocates comes to fewer elements than this.
     bound = 21 * size1 * size2
-    if size1 + size2 < limits.safe_inner and 0 < bound <= min(
-        limits.safe_count, limits.budget // 8
-    ):
+    is_small = 0 < bound <= limits.safe_count and 8 * bound <= limits.budget
+    if is_small and size1 + size2 < limits.safe_inner and (_MPS_HAS_BACKWARD or not x1.is_mps):
         return True
     return _temporaries_fit(limits, x1, x2, p, compute_mode)
 
@@ -48,6 +49,8 @@ def _temporaries_fit(
         if inner > limits.safe_inner and not _products_are_safe(limits, x1, rows, dims, columns):
             return False
         largest, scratch = pairs, 3 * points + (3 if is_differentiated else 1) * pairs
+    elif is_differentiated and x1.is_mps and not _MPS_HAS_BACKWARD:
+        return False
     elif x1.is_mps or (is_differentiated and x1.is_cuda):
         largest, scratch = pairs * max(dims, 1), points + 2 * pairs * dims  # Every difference.
     else:

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from torch_tiled import lazy
 from torch_tiled.locks import fork_safe_lock
-from torch_tiled.overrides.registry import DISPATCH_KEYS, OVERRIDES, Switch, install
+from torch_tiled.overrides.registry import DISPATCH_KEYS, Override, Switch, install
 from torch_tiled.tiling.devices import is_present
 
 Device = str | torch.device
@@ -47,10 +48,15 @@ def is_patched(device: Device = "mps") -> bool:
 def patch_from_environment() -> None:
     """What importing the package does."""
     devices = _listed("TORCH_TILED_DEVICES") or ["mps"]
-    excluded = _names("TORCH_TILED_EXCLUDE", _listed("TORCH_TILED_EXCLUDE"))
-    if devices != ["none"]:
-        wanted = [name for name in _names("patch", None) if name not in excluded]
-        patch(*_kinds("TORCH_TILED_DEVICES", devices), ops=wanted)
+    kinds = [] if devices == ["none"] else _kinds("TORCH_TILED_DEVICES", devices)
+    if excluded := _listed("TORCH_TILED_EXCLUDE"):
+        _names("TORCH_TILED_EXCLUDE", excluded)
+    if any(map(is_present, kinds)):
+        patch(*kinds, ops=[name for name in _names("patch", None) if name not in excluded])
+
+
+def _overrides() -> list[Override]:
+    return lazy.load("torch_tiled.overrides.families").OVERRIDES
 
 
 def _listed(variable: str) -> list[str]:
@@ -60,7 +66,7 @@ def _listed(variable: str) -> list[str]:
 def _switch_for(kind: str, name: str) -> Switch:
     if (kind, name) not in _switches:
         switch = _switches[kind, name] = Switch()
-        for entry in OVERRIDES:
+        for entry in _overrides():
             if entry.name == name and kind in entry.devices:
                 install(entry, kind, switch)
     return _switches[kind, name]
@@ -76,7 +82,7 @@ def _kinds(source: str, devices: Sequence[Device]) -> list[str]:
 
 
 def _names(source: str, ops: Names) -> list[str]:
-    known = sorted({entry.name for entry in OVERRIDES})
+    known = sorted({entry.name for entry in _overrides()})
     names = known if ops is None else [ops] if isinstance(ops, str) else list(ops)
     for name in names:
         if name not in known:

@@ -1,9 +1,10 @@
 """Quantization in bounded memory. Each name is imported when it is first used."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
 import torch
+
+from torch_tiled import lazy as _lazy
 
 if TYPE_CHECKING:
     from torch_tiled.quant.calibration import calibrate
@@ -16,21 +17,20 @@ if TYPE_CHECKING:
     from torch_tiled.quant.preparation import prepare_qat
     from torch_tiled.quant.quantizer import FakeQuantize
 
-# The module of each name. No module may share a public name, which importing it would rebind.
 _MODULES = {
-    "FakeQuantize": "torch_tiled.quant.quantizer",
-    "HistogramObserver": "torch_tiled.quant.observer",
-    "NF4Linear": "torch_tiled.quant.nf4_layers",
-    "NF4Tensor": "torch_tiled.quant.nf4",
-    "calibrate": "torch_tiled.quant.calibration",
-    "convert": "torch_tiled.quant.conversion",
-    "dequantize": "torch_tiled.quant.nf4",
-    "fake_quantize": "torch_tiled.quant.fake_quant",
-    "linears_to_nf4": "torch_tiled.quant.nf4_layers",
-    "nf4_linear": "torch_tiled.quant.nf4",
-    "packed_activations": "torch_tiled.quant.packing",
-    "prepare_qat": "torch_tiled.quant.preparation",
-    "to_nf4": "torch_tiled.quant.nf4",
+    "FakeQuantize": "quantizer",
+    "HistogramObserver": "observer",
+    "NF4Linear": "nf4_layers",
+    "NF4Tensor": "nf4",
+    "calibrate": "calibration",
+    "convert": "conversion",
+    "dequantize": "nf4",
+    "fake_quantize": "fake_quant",
+    "linears_to_nf4": "nf4_layers",
+    "nf4_linear": "nf4",
+    "packed_activations": "packing",
+    "prepare_qat": "preparation",
+    "to_nf4": "nf4",
 }
 
 __all__ = [
@@ -50,15 +50,8 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(_MODULES[name]), name)
-    return value
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+if not TYPE_CHECKING:
+    __getattr__, __dir__ = _lazy.exports(globals(), _MODULES)
 
 
 def _load_nf4(stored: dict[str, Any]) -> torch.Tensor:

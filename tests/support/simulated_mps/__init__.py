@@ -9,7 +9,7 @@ import contextlib
 
 import torch
 
-from .errors import Violation
+from .errors import Violation, skip_if_stock_lacks_a_kernel
 from .loading import is_loaded, load
 from .state import state
 from .watching import watch as _watch
@@ -21,6 +21,7 @@ __all__ = [
     "is_loaded",
     "limits",
     "load",
+    "skip_if_stock_lacks_a_kernel",
     "tiny",
     "watch",
 ]

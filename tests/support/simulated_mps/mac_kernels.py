@@ -50,7 +50,8 @@ def route_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=
         return aten.scaled_dot_product_attention(*(t.to("meta") for t in inputs))
     needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
     kernel = aten._scaled_dot_product_attention_math_for_mps
-    if needs_grad or dropout_p > 0:
+    is_unknown = any(name not in str(kernel.default._schema) for name in options)  # Older torch.
+    if needs_grad or dropout_p > 0 or is_unknown:
         kernel = aten._scaled_dot_product_attention_math
     return kernel(*inputs, _additive(attn_mask, query.dtype), dropout_p, is_causal, **options)[0]
 
