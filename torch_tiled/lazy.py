@@ -46,6 +46,8 @@ def exports(
 class _Operators(_OpNamespace):
     """`torch.ops.torch_tiled`. A loaded program may name an operator that nothing has used yet."""
 
+    __module__ = _OpNamespace.__module__  # Saved programs name operators by it.
+
     def __getattr__(self, name: str) -> Any:
         try:
             return super().__getattr__(name)
