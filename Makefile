@@ -42,8 +42,9 @@ clean:
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
 
+# NumPy, or torch warns at every import.
 $(VENV)/built: $(VENV)/pyvenv.cfg pyproject.toml $(NATIVE)
-	$(INSTALL) --editable .
+	$(INSTALL) numpy --editable .
 	touch $@
 
 # Installs an extra's packages by name, since `pip install .[extra]` would compile everything again.
