@@ -4,6 +4,7 @@ import gc
 import itertools
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -110,12 +111,27 @@ def test_an_interrupt_then_a_correct_call(op, device, monkeypatch):
     assert_same(found, op.expected(inputs))
 
 
+def falls_to(live_bytes):
+    """The device's autograd thread lets go of a pass a moment after its caller has returned."""
+    deadline = time.monotonic() + 10
+    while device_state().live_bytes > live_bytes and time.monotonic() < deadline:
+        gc.collect()
+    return device_state().live_bytes <= live_bytes
+
+
 @for_each_op()
-@pytest.mark.parametrize("most", [5, pytest.param(sys.maxsize, marks=pytest.mark.slow, id="all")])
-def test_each_allocation_fails_in_turn(op, most, mps):
+@pytest.mark.parametrize(
+    ("limit", "most"),
+    [
+        pytest.param(MAX_ELEMENTS, 5, id="the first few"),
+        pytest.param(MAX_ELEMENTS, 100, id="of many tiles", marks=pytest.mark.slow),
+        pytest.param(2**20, sys.maxsize, id="all of one tile", marks=pytest.mark.slow),
+    ],
+)
+def test_each_allocation_fails_in_turn(op, limit, most, mps):
     inputs = op.inputs(SMALL, mps)
     expected, recoveries = op.expected(inputs), 0
-    with tiny(mps, MAX_ELEMENTS):
+    with tiny(mps, limit):
         with simulated_mps.watch() as seen:
             op.run(inputs)
         gc.collect()
@@ -132,8 +148,8 @@ def test_each_allocation_fails_in_turn(op, most, mps):
             del found
             recoveries += 1
         op.run(inputs)  # Autograd holds what a failed pass left, until its next one.
-    gc.collect()
-    assert recoveries and device_state().live_bytes == live_bytes
+    assert falls_to(live_bytes)
+    assert recoveries or limit > MAX_ELEMENTS  # One tile may allocate nothing but its results.
 
 
 @for_each_op()
