@@ -54,6 +54,5 @@ def _is_faster_than_blas(product: Contraction) -> bool:
         return False
     if dtype in HALF_TYPES:
         return not has_fast_gemm(product.device, dtype)
-    # MKL does not use AVX-512 on AMD's processors.
-    is_held_back = torch.backends.mkl.is_available() and native.run("is_amd")
-    return dtype == torch.float32 and is_held_back and native.simd_level() == "avx512"
+    # On AMD's processors MKL runs kernels that are not tuned for them, and leaves AVX-512 unused.
+    return dtype == torch.float32 and torch.backends.mkl.is_available() and native.run("is_amd")
