@@ -59,7 +59,10 @@ def resnet(depth: int, width: int = 64) -> nn.Module:
 
 
 def prepared(model: nn.Module, images: Tensor, learnable: bool = True) -> nn.Module:
-    copied = quant.prepare_qat(copy.deepcopy(model), learnable=learnable, method="minmax")
+    copied = copy.deepcopy(model)
+    # Ranges calibrated under untrained statistics would clip everything in training.
+    torch.optim.swa_utils.update_bn([images], copied)
+    copied = quant.prepare_qat(copied, learnable=learnable, method="minmax")
     return quant.calibrate(copied, [images[:1]])
 
 
