@@ -15,5 +15,6 @@ There is no index to edit:
 """
 
 from .case import Case, Options, Peer, close
+from .fairness import also_on_small_pages
 
-__all__ = ["Case", "Options", "Peer", "close"]
+__all__ = ["Case", "Options", "Peer", "also_on_small_pages", "close"]

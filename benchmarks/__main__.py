@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from . import harness, machine, report
+from . import fairness, harness, machine, publishing, report
 from .case import Options
 from .harness import Effort, Outcome
 
@@ -20,6 +20,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     text = sys.stderr if arguments.json == "-" else sys.stdout
     description = machine.describe(arguments.device)
     print(report.header(description), file=text, flush=True)
+    root = publishing.ROOT
+    if arguments.publish and publishing.is_from_another_machine(publishing.load(root), description):
+        raise SystemExit(
+            f"{publishing.FIGURES} holds the figures of another machine, device or number of "
+            "threads. Delete it to publish a new set, or leave out --publish."
+        )
 
     outcomes: dict[str, list[Outcome]] = {}
     for family in arguments.family:
@@ -34,8 +40,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     elif arguments.json:
         Path(arguments.json).write_text(report.as_json(description, outcomes))
     if arguments.plot:
-        report.plot(description, outcomes, arguments.plot)
-    return int(any(outcome.disagreed for family in outcomes.values() for outcome in family))
+        report.plot(description, report.speedups(outcomes), arguments.plot)
+    if any(outcome.disagreed for family in outcomes.values() for outcome in family):
+        return 1
+    if arguments.publish:
+        publishing.publish(root, description, outcomes)
+    return 0
 
 
 def _run_family(family: str, arguments: argparse.Namespace) -> Iterator[tuple[Outcome, str]]:
@@ -76,13 +86,16 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--seconds", type=float, default=Effort.seconds, help="take fewer samples past this time")
     add("--json", nargs="?", const="-", metavar="FILE", help="write JSON, to stdout by default")
     add("--plot", nargs="?", const="benchmarks.png", type=Path, metavar="FILE", help="draw a plot")
+    add("--publish", action="store_true", help="write the figures into the docs and the README")
     arguments = parser.parse_args(argv)
 
     arguments.family = arguments.family or list(families)
     if unknown := [name for name in arguments.family if name not in families]:
         parser.error(f"unknown family {unknown[0]!r}: choose from {', '.join(families)}")
-    if arguments.plot and not importlib.util.find_spec("matplotlib"):
-        parser.error("--plot needs matplotlib: pip install matplotlib")
+    if (arguments.plot or arguments.publish) and not importlib.util.find_spec("matplotlib"):
+        parser.error("--plot and --publish need matplotlib: pip install matplotlib")
+    if arguments.publish and arguments.scale > 1:
+        parser.error("--publish takes the cases at their own size: leave out --scale")
     try:
         torch.empty(1, device=arguments.device)
     except (RuntimeError, AssertionError):
@@ -96,4 +109,5 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 if __name__ == "__main__":
+    fairness.restart_on_equal_terms()
     sys.exit(main())

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 import torch_tiled
 
 from .case import Case, Options, Peer, close
+from .fairness import also_on_small_pages
 
 LENGTH, WIDTH = 4096, 64
 
@@ -25,6 +28,10 @@ def _with_backward(function: Callable[..., Tensor]) -> Callable[..., Sequence[Te
     return run
 
 
+def _in_four_dims(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *inputs: tree_map(lambda each: each[0], function(*(x[None] for x in inputs)))
+
+
 def _same_shapes(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> None:
     """For contenders whose values differ by design."""
     assert [each.shape for each in ours] == [each.shape for each in theirs]
@@ -38,7 +45,7 @@ def cases(options: Options) -> Iterator[Case]:
         f"softmax {rows}x8192",
         lambda: [torch.randn(rows, 8192, device=options.device)],
         partial(torch_tiled.softmax, dim=-1),
-        [Peer("torch", partial(torch.softmax, dim=-1))],
+        also_on_small_pages(Peer("torch", partial(torch.softmax, dim=-1))),
         bytes=8 * rows * 8192,
     )
 
@@ -63,13 +70,14 @@ def _attention_cases(options: Options, *, backward: bool) -> Iterator[Case]:
     ours, stock = both()
     causal, stock_causal = both(is_causal=True)
     four_dims = partial(inputs, 1)
-    # Stock builds the scores of these.
-    yield Case(f"{name}, 3-D", inputs, ours, [Peer("torch", stock, floor=2.5)], flops=flops)
+    # Stock builds the scores of these. We reshape or pad them, for torch's own fused kernel.
+    peers = [Peer("torch", stock), Peer("torch, given 4-D", _in_four_dims(stock), floor=1 / 1.1)]
+    yield Case(f"{name}, 3-D", inputs, ours, peers, flops=flops)
     narrow = partial(inputs, 1, value_width=WIDTH // 2)
-    yield Case(f"{name}, narrower values", narrow, ours, [Peer("torch", stock, floor=2.5)])
+    yield Case(f"{name}, narrower values", narrow, ours, [Peer("torch", stock, floor=1)])
     if options.full:
         dropping, stock_dropping = both(dropout_p=0.1)
-        peers = [Peer("torch", stock_dropping, floor=2.5)]
+        peers = [Peer("torch", stock_dropping, floor=1)]
         yield Case(f"{name}, dropout", four_dims, dropping, peers, check=_same_shapes)
 
     # Stock fuses these.

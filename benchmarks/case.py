@@ -73,3 +73,4 @@ class Case:
     context: Context = nullcontext  # entered around our calls, untimed
     flops: float | None = None
     bytes: float | None = None  # read and written, for work that memory bounds
+    headline: str | None = None  # what the README and the picture call it, if they show it

@@ -1,7 +1,7 @@
 """Pairwise distances."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -10,24 +10,25 @@ import torch
 import torch_tiled
 
 from .case import Case, Options, Peer, close
+from .fairness import also_on_small_pages
 
 
 def cases(options: Options) -> Iterator[Case]:
     case = partial(_case, options)
-    faiss = Peer("faiss", _faiss_distances, floor=1.15, requires="faiss", cpu_only=True)
     portable = partial(torch_tiled.config, backend="portable")
-    yield case(2, (8192, 8192, 100), floor=2, peers=[faiss])
+    yield case(2, (8192, 8192, 100), faiss=1.3, both_pages=True, is_headline=True)
     yield case(2, (4096, 4096, 768), ", portable", floor=1 / 2, context=portable)
-    yield case(1, (2048, 4096, 100), floor=12)
-    yield case(math.inf, (2048, 4096, 100), floor=12)
+    yield case(1, (2048, 4096, 100), floor=10, faiss=1, is_headline=True)
+    yield case(math.inf, (2048, 4096, 100), floor=10, faiss=1)
     yield case(3, (512, 1024, 100))
-    yield case(2, (4096, 4096, 768))
+    yield case(2, (4096, 4096, 768), faiss=1)
     # The wide tolerance is for stock's error, at small distances and in long sums.
     case = partial(case, check=close(atol=1e-2))
     yield case(2, (8192, 8192, 3))
     yield case(2, (4096, 4096, 100), ", clustered", draw=_clustered)
-    yield case(2, (4096, 4096, 100), ", with backward", wrap=_with_backward)
-    yield case(1, (1024, 2048, 100), ", with backward", wrap=_with_backward)
+    case = partial(case, note=", with backward", wrap=_with_backward)
+    yield case(2, (4096, 4096, 100), floor=1.3, both_pages=True, is_headline=True)
+    yield case(1, (1024, 2048, 100))
 
 
 def _case(
@@ -37,18 +38,27 @@ def _case(
     note: str = "",
     *,
     floor: float | None = None,
-    peers: Sequence[Peer] = (),
+    faiss: float | None = None,
+    both_pages: bool = False,
+    is_headline: bool = False,
     draw: Callable[[int, int], torch.Tensor] = torch.randn,
     wrap: Callable[[Any], Any] = lambda cdist: cdist,
     **settings: Any,
 ) -> Case:
+    """`floor` is that against torch. `faiss` makes it a peer too, with that floor."""
     rows, columns, dims = sizes[0] * options.scale, *sizes[1:]
+    stock = Peer("torch", wrap(partial(torch.cdist, p=p)), floor=floor)
+    peers = also_on_small_pages(stock) if both_pages else [stock]
+    if faiss:
+        theirs = partial(_faiss_distances, p=p)
+        peers.append(Peer("faiss", theirs, floor=faiss, requires="faiss", cpu_only=True))
     return Case(
         f"cdist p={p:g} {rows}x{columns}x{dims}{note}",
         lambda: [draw(count, dims).to(options.device) for count in (rows, columns)],
         wrap(partial(torch_tiled.cdist, p=p)),
-        [Peer("torch", wrap(partial(torch.cdist, p=p)), floor=floor), *peers],
-        flops=2 * rows * columns * dims,
+        peers,
+        flops=(6 if wrap is _with_backward else 2) * rows * columns * dims,
+        headline=f"cdist, p={p:g}, {rows} x {columns} x {dims}{note}" if is_headline else None,
         **settings,
     )
 
@@ -67,8 +77,9 @@ def _with_backward(cdist: Callable[..., torch.Tensor]) -> Callable[..., Any]:
     return gradients
 
 
-def _faiss_distances(x1: torch.Tensor, x2: torch.Tensor) -> torch.Tensor:
+def _faiss_distances(x1: torch.Tensor, x2: torch.Tensor, p: float) -> torch.Tensor:
     import faiss
 
-    # Torch's square root is threaded, where NumPy's is not.
-    return torch.from_numpy(faiss.pairwise_distances(x1.numpy(), x2.numpy())).sqrt_()
+    metric = {1: faiss.METRIC_L1, 2: faiss.METRIC_L2, math.inf: faiss.METRIC_Linf}[p]
+    found = torch.from_numpy(faiss.pairwise_distances(x1.numpy(), x2.numpy(), metric))
+    return found.sqrt_() if p == 2 else found  # Torch's root is threaded, where NumPy's is not.

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_tiled import quant
 
 from .case import Case, Options, Peer, close
+from .fairness import also_on_small_pages
 
 LEVELS = 0, 255
 
@@ -45,9 +46,10 @@ def cases(options: Options) -> Iterator[Case]:
             f"{name} fake-quant {size}, forward and backward",
             partial(inputs, 1 if axis is None else shape[axis], learns, memory_format),
             _both_ways(partial(quant.fake_quantize, axis=axis)),
-            [peer],
+            also_on_small_pages(peer) if name == "learnable" else [peer],
             check=_check,
             bytes=(20 if learns else 18) * count,
+            headline="learnable fake-quant, with backward" if name == "learnable" else None,
         )
 
 

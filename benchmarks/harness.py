@@ -15,16 +15,17 @@ from torch.utils._pytree import tree_leaves
 
 from torch_tiled.peak_memory import peak_memory
 
-from . import machine
+from . import fairness, machine
 from .case import Case, Context, Options, Peer
 
 OURS = "torch_tiled"
 SHORTEST_SAMPLE = 0.01  # seconds; a quicker call is looped
+LEAST_SAMPLES = 3
 
 
 @dataclass(frozen=True)
 class Effort:
-    """Each contender gets `repeats` samples, or as many as fit in `seconds`, and at least one."""
+    """Each contender gets `repeats` samples or as many as fit in `seconds`, but never under 3."""
 
     repeats: int = 7
     seconds: float = 2.0
@@ -45,10 +46,8 @@ class Measurement:
         return statistics.median(self.samples)
 
     @property
-    def spread(self) -> float | None:
+    def spread(self) -> float:
         """The range of the middle half of the samples, as a share of the median."""
-        if len(self.samples) < 2:
-            return None
         low, _, high = statistics.quantiles(self.samples, n=4, method="inclusive")
         return (high - low) / self.median
 
@@ -96,17 +95,16 @@ class _Contender:
         return result
 
     def prepare(self, effort: Effort) -> int:
-        """Returns how many samples to take. A very slow first call is itself the only one."""
-        if self._first_seconds > effort.seconds:
-            self.measurement.samples.append(self._first_seconds)
-            return 0
+        """Returns how many samples to take. The first call was the warm-up, and is never one."""
+        if self._first_seconds > effort.seconds * LEAST_SAMPLES:
+            return LEAST_SAMPLES
         self.first_call()  # again, without what only the first one loads
         with self._context():
             seconds = self._first_seconds
             while seconds < SHORTEST_SAMPLE:
                 self._loops = math.ceil(self._loops * 1.5 * SHORTEST_SAMPLE / max(seconds, 1e-7))
                 seconds, _ = self._time(self._loops)
-        return max(1, min(effort.repeats, int(effort.seconds / seconds)))
+        return max(LEAST_SAMPLES, min(effort.repeats, int(effort.seconds / seconds)))
 
     def sample(self) -> None:
         with self._context():
@@ -129,7 +127,7 @@ def measure(case: Case, device: str, effort: Effort, *, with_peers: bool = True)
     outcome = Outcome(case.name, ours.measurement)
     peers = [peer for peer in case.peers if with_peers and _can_run(peer, device, outcome)]
 
-    with machine.same_threads_everywhere():
+    with fairness.same_threads_everywhere():
         rivals = _agreeing(case, peers, inputs, ours.first_call(), device, outcome)
         contenders = [ours, *(contender for _, contender in rivals)]
         counts = [contender.prepare(effort) for contender in contenders]

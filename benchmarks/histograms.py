@@ -1,5 +1,6 @@
 """Histograms, quantiles and calibration."""
 
+import dataclasses
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -31,6 +32,7 @@ def cases(options: Options) -> Iterator[Case]:
             [stock(floor=floor)],
             check=_same_counts,
             bytes=2 * 4 * count,
+            headline=None if relu else f"histc, {count // 10**6} million values",
         )
 
     def quantiles(name: str, inputs: Any, q: Any, dim: int | None = None, **floor: Any) -> Case:
@@ -41,7 +43,8 @@ def cases(options: Options) -> Iterator[Case]:
         ours = partial(torch_tiled.quantile, q=q, dim=dim)
         return Case(f"quantile {name}", inputs, ours, peers, check=close(1e-5, 1e-5))
 
-    yield quantiles(f"{size}, one", normal, 0.9, floor=5)
+    one = quantiles(f"{size}, one", normal, 0.9, floor=5)
+    yield dataclasses.replace(one, headline=f"quantile, {count // 10**6} million values")
     if options.full:
         yield quantiles(f"{size} after a ReLU, one", partial(normal, relu=True), 0.25)
         yield quantiles(f"{size}, 99 percentiles", normal, [n / 100 for n in range(1, 100)])

@@ -1,4 +1,4 @@
-"""The machine under the benchmarks: what it is, what it can do at best, and keeping it fair."""
+"""The machine under the benchmarks: what it is, and what it can do at best."""
 
 import contextlib
 import functools
@@ -17,7 +17,9 @@ import torch
 
 from torch_tiled import native
 
-PACKAGES = ("torch_tiled", "numpy", "faiss-cpu", "scikit-learn", "torchao", "bitsandbytes")
+from . import fairness
+
+PACKAGES = ("torch_tiled", "numpy", "scipy", "faiss-cpu", "scikit-learn", "torchao", "bitsandbytes")
 
 
 def describe(device: str) -> dict[str, Any]:
@@ -31,6 +33,8 @@ def describe(device: str) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "device": torch.cuda.get_device_name(device) if device.startswith("cuda") else device,
         "system": f"{platform.system()} {platform.machine()}",
+        "pages": fairness.pages(),
+        "blas": fairness.blas_kernels(),
         "versions": versions,
     }
 
@@ -58,15 +62,6 @@ def wait_until_idle(device: str) -> None:
             return
 
 
-def same_threads_everywhere() -> contextlib.AbstractContextManager[Any]:
-    """Hold each BLAS and OpenMP library that is loaded to torch's number of threads."""
-    if not importlib.util.find_spec("threadpoolctl"):
-        return contextlib.nullcontext()
-    from threadpoolctl import threadpool_limits
-
-    return threadpool_limits(torch.get_num_threads())
-
-
 @functools.cache
 def peak_flops(device: str) -> float:
     """The best float32 rate of a square product, in torch or NumPy: their BLAS may differ."""
@@ -77,7 +72,7 @@ def peak_flops(device: str) -> float:
         import numpy
 
         products.append(lambda: numpy.matmul(a.numpy(), a.numpy(), out=out.numpy()))
-    with same_threads_everywhere():
+    with fairness.same_threads_everywhere():
         return 2 * size**3 / min(_best_seconds(product, device) for product in products)
 
 

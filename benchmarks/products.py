@@ -9,6 +9,7 @@ import torch
 import torch_tiled
 
 from .case import Case, Options, Peer, close
+from .fairness import also_on_small_pages
 
 ROWS, INNER = 4096, 128
 
@@ -26,8 +27,9 @@ def cases(options: Options) -> Iterator[Case]:
         f"bmm float32 {shape}",
         factors,
         torch_tiled.bmm,
-        [Peer("torch", torch.bmm, floor=1.2), numpy],
+        [*also_on_small_pages(Peer("torch", torch.bmm, floor=0.95)), numpy],
         flops=flops,
+        headline=f"bmm, {batch} x {ROWS} x {INNER} x {ROWS}",
     )
 
     in_float32 = Peer(

@@ -7,16 +7,21 @@ from typing import Any
 
 from .harness import Measurement, Outcome
 
-_ROW = "  {:<28}{:>10}{:>8}{:>6}{:>11}{:>11}{:>9}  {}"
+_ROW = "  {:<32}{:>10}{:>8}{:>6}{:>11}{:>11}{:>9}  {}"
 
 
 def header(machine: dict[str, Any]) -> str:
-    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
-    return (
-        "{cpu}, SIMD level {simd}, {threads} threads, {system}, on {device}\n".format(**machine)
-        + f"{versions}\n\n"
-        + _ROW.format("", "median", "spread", "runs", "peak", "scratch", "speedup", "floor")
-    )
+    heads = _ROW.format("", "median", "spread", "runs", "peak", "scratch", "speedup", "floor")
+    return "\n".join([*(f"{name}: {fact}" for name, fact in facts(machine).items()), "", heads])
+
+
+def facts(machine: dict[str, Any]) -> dict[str, str]:
+    line = "{cpu}, SIMD level {simd}, {threads} threads, {system}, on {device}, with {pages}"
+    return {
+        "Machine": line.format(**machine),
+        "Versions": ", ".join(map(" ".join, machine["versions"].items())),
+        "BLAS": "; ".join(map(" has ".join, machine["blas"].items())),
+    }
 
 
 def table(outcome: Outcome) -> str:
@@ -34,7 +39,7 @@ def growth(base: Outcome, scaled: Outcome, scale: int) -> str:
     before, after = base.ours, scaled.ours
     return (
         f"  {scale}x the work: {after.median / before.median:.1f}x the time, "
-        f"scratch {_mebibytes(before.scratch_bytes)} -> {_mebibytes(after.scratch_bytes)}"
+        f"scratch {mebibytes(before.scratch_bytes)} -> {mebibytes(after.scratch_bytes)}"
     )
 
 
@@ -42,23 +47,23 @@ def _row(measured: Measurement) -> str:
     verdict = "met" if measured.floor_met else "MISSED"
     return _ROW.format(
         measured.name,
-        _duration(measured.median),
-        "" if measured.spread is None else f"{measured.spread:.0%}",
+        duration(measured.median),
+        f"{measured.spread:.0%}",
         len(measured.samples),
-        _mebibytes(measured.peak_bytes),
-        _mebibytes(measured.scratch_bytes),
+        mebibytes(measured.peak_bytes),
+        mebibytes(measured.scratch_bytes),
         "" if measured.speedup is None else f"{measured.speedup:.2f}x",
         "" if measured.floor is None else f"{measured.floor}: {verdict}",
     ).rstrip()
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     if seconds < 1e-3:
         return f"{seconds * 1e6:.1f} us"
     return f"{seconds * 1e3:.1f} ms" if seconds < 1 else f"{seconds:.2f} s"
 
 
-def _mebibytes(size: int) -> str:
+def mebibytes(size: int) -> str:
     return f"{size / 2**20:.0f} MiB"
 
 
@@ -72,18 +77,21 @@ def as_json(machine: dict[str, Any], outcomes: dict[str, list[Outcome]]) -> str:
     return json.dumps({"machine": machine, "families": outcomes}, default=encode, indent=2)
 
 
-def plot(machine: dict[str, Any], outcomes: dict[str, list[Outcome]], path: Path) -> None:
-    """One bar for each case and peer: our speedup, on a logarithmic axis."""
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
-
-    bars = [
+def speedups(outcomes: dict[str, list[Outcome]]) -> list[tuple[str, float]]:
+    return [
         (f"{outcome.case}, against {peer.name}", peer.speedup)
         for family in outcomes.values()
         for outcome in family
         for peer in outcome.peers
         if peer.speedup is not None
     ]
+
+
+def plot(machine: dict[str, Any], bars: list[tuple[str, float]], path: Path) -> None:
+    """A bar for each label and speedup, on a logarithmic axis."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
     figure = Figure(figsize=(10, 1.4 + 0.28 * len(bars)), layout="constrained")
     axes = figure.subplots()
     for row, (_, speedup) in enumerate(bars):

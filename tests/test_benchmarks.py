@@ -1,11 +1,24 @@
 import contextlib
 import json
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
 
-from benchmarks import Case, Options, Peer, close, harness, machine
+from benchmarks import (
+    Case,
+    Options,
+    Peer,
+    also_on_small_pages,
+    close,
+    fairness,
+    harness,
+    machine,
+    publishing,
+)
 from benchmarks.__main__ import main
 from torch_tiled.peak_memory import peak_memory
 
@@ -63,15 +76,61 @@ def test_contenders_take_turns_inside_their_contexts():
     assert entered[-4:] == ["ours", "peer", "ours", "peer"]
 
 
-def test_a_very_slow_peer_runs_once():
-    calls = []
+@pytest.mark.parametrize("first_seconds", [0.02, 0.2])
+def test_a_slow_peer_is_warmed_and_sampled_three_times(monkeypatch, first_seconds):
+    now, calls = [0.0], []
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+
+    def taking(seconds):
+        now[0] += seconds
+        return torch.ones(())
 
     def slow():
         calls.append(None)
-        return sleeper(0.2)()
+        return taking(first_seconds if len(calls) == 1 else 0.015)
 
-    outcome = measure(Peer("slow", slow), effort=harness.Effort(repeats=3, seconds=0.15))
-    assert len(calls) == len(outcome.peers[0].samples) == 1
+    effort = harness.Effort(repeats=1, seconds=0.01)
+    outcome = measure(Peer("slow", slow), run=lambda: taking(0.02), effort=effort)
+    assert outcome.peers[0].samples == pytest.approx([0.015] * 3)
+
+
+@pytest.mark.parametrize(
+    ("capability", "chosen", "expected"),
+    [
+        ("AVX2", "Prescott", "Haswell"),
+        ("AVX512", "Prescott", "SkylakeX"),
+        ("AVX512", "Zen", "SkylakeX"),
+        ("AVX2", "Zen", None),
+        ("DEFAULT", "neoversen1", None),
+    ],
+)
+def test_a_blas_that_mistakes_the_cpu_is_told(monkeypatch, capability, chosen, expected):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    monkeypatch.setattr(fairness, "_openblas_kernels", lambda: {"a": "SkylakeX", "b": chosen})
+    assert fairness.environment().get("OPENBLAS_CORETYPE") == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a choice of pages")
+def test_only_the_twin_of_a_peer_goes_without_huge_pages():
+    def may_have_huge_pages():
+        return "THP_enabled:\t1" in Path("/proc/self/status").read_text()
+
+    peer, twin = also_on_small_pages(Peer("torch", torch.sum, floor=2))
+    assert (peer.floor, twin.floor) == (2, None)
+    with twin.context():
+        assert not may_have_huge_pages()
+    with peer.context():
+        assert may_have_huge_pages()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a choice of pages")
+def test_the_command_starts_again_on_equal_pages():
+    command = [sys.executable, "-m", "benchmarks", "histograms", "--case", "rows", "--json"]
+    printed = subprocess.check_output(command, cwd=publishing.ROOT)
+    described = json.loads(printed)["machine"]
+    assert described["pages"] == "huge pages for all"
+    assert described["blas"]["torch"] and described["blas"]["numpy"].startswith("OpenBLAS for ")
 
 
 def test_share_of_the_peak(monkeypatch):
@@ -107,10 +166,43 @@ class TestCommandLine:
     def one_small_family(self, monkeypatch):
         def cases(options):
             size = 8 * options.scale
-            yield Case(f"sum {size}", lambda: [torch.ones(size)], torch.sum, [Peer("loop", sum)])
+            inputs, peers = lambda: [torch.ones(size)], [Peer("loop", sum)]
+            yield Case(f"sum {size}", inputs, torch.sum, peers, headline="A short sum")
+            yield Case("largest", inputs, torch.max, [Peer("loop", max)])
             yield Case("broken", lambda: [torch.ones(3)], torch.sum, [Peer("mean", torch.mean)])
 
         monkeypatch.setattr(harness, "families", lambda: {"sums": cases})
+        monkeypatch.setattr(fairness, "blas_kernels", lambda: {"torch": "a BLAS"})
+
+    @pytest.fixture
+    def root(self, monkeypatch, tmp_path):
+        (tmp_path / "docs").mkdir()
+        block = "<!-- figures: {} -->\nold\n<!-- end of figures -->\n".format
+        (tmp_path / "README.md").write_text(f"Before\n{block('headlines')}After\n")
+        (tmp_path / publishing.PAGE).write_text(block("machine"))
+        monkeypatch.setattr(publishing, "ROOT", tmp_path)
+        return tmp_path
+
+    def test_publishing_one_case_keeps_the_others(self, root):
+        main(["--case", "largest", "--publish"])
+        first = publishing.load(root)["families"]["sums"]["largest"]
+        main(["--case", "sum", "--publish"])
+        rows = publishing.load(root)["families"]["sums"]
+        assert list(rows) == ["sum 8", "largest"] and rows["largest"] == first
+        page, readme = ((root / name).read_text() for name in (publishing.PAGE, "README.md"))
+        assert page.count("## Sums") == page.count("| largest |") == page.count("| sum 8 |") == 1
+        assert f"| A short sum | {rows['sum 8']['speedups']['loop']:g}x loop |" in readme
+        assert readme.startswith("Before") and readme.endswith("After\n")
+        assert "largest" not in readme and "old" not in readme + page
+        assert (root / publishing.PICTURE).read_bytes().startswith(b"\x89PNG")
+
+    def test_wrong_results_and_other_machines_are_not_published(self, root):
+        assert main(["--case", "broken", "--publish"]) == 1
+        assert not (root / publishing.FIGURES).exists()
+        other = machine.describe("cpu") | {"cpu": "an abacus"}
+        (root / publishing.FIGURES).write_text(json.dumps({"machine": other, "families": {}}))
+        with pytest.raises(SystemExit, match="another machine"):
+            main(["--case", "sum", "--publish"])
 
     def test_json_and_plot(self, capsys, tmp_path):
         plot = tmp_path / "plot.png"

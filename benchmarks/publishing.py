@@ -1,0 +1,106 @@
+"""Keeps the published figures in docs/benchmarks.json, and writes all that shows them."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from . import harness, report
+from .case import Options
+from .harness import Outcome
+
+ROOT = Path(__file__).parent.parent
+FIGURES, PICTURE = "docs/benchmarks.json", "docs/benchmarks.png"
+PAGE, README = "docs/benchmarks.md", "README.md"
+
+Figures = dict[str, Any]  # {"machine": ..., "families": {family: {case: row}}}
+
+
+def load(root: Path) -> Figures:
+    path = root / FIGURES
+    return json.loads(path.read_text()) if path.exists() else {"machine": None, "families": {}}
+
+
+def is_from_another_machine(figures: Figures, machine: dict[str, Any]) -> bool:
+    stored = figures["machine"] or machine
+    return any(stored[fact] != machine[fact] for fact in ("cpu", "threads", "device", "pages"))
+
+
+def publish(root: Path, machine: dict[str, Any], outcomes: dict[str, list[Outcome]]) -> None:
+    """Cases that were not measured keep their figures, unless they no longer exist."""
+    figures = load(root) | {"machine": machine}
+    for family, measured in outcomes.items():
+        rows = figures["families"].get(family, {}) | {each.case: _row(each) for each in measured}
+        cases = harness.families()[family](Options(full=True))
+        figures["families"][family] = {
+            case.name: rows[case.name] | {"headline": case.headline}
+            for case in cases
+            if case.name in rows
+        }
+    (root / FIGURES).write_text(json.dumps(figures, indent=1) + "\n")
+    for path, text in pages(root, figures).items():
+        path.write_text(text)
+    bars = [
+        (f"{row['headline']}, against {peer}", ratio)
+        for row in _headlines(figures)
+        for peer, ratio in row["speedups"].items()
+    ]
+    report.plot(machine, bars, root / PICTURE)
+
+
+def pages(root: Path, figures: Figures) -> dict[Path, str]:
+    """The text of each page, with its tables made from `figures`."""
+    page = _with_block((root / PAGE).read_text(), "machine", _machine(figures["machine"]))
+    for family, rows in figures["families"].items():
+        cells = [
+            [name, report.duration(row["seconds"]), f"{row['spread']:.0%}", *_others(row)]
+            for name, row in rows.items()
+        ]
+        table = _table(["Case", "Ours", "Spread", "Scratch", "Speedup"], cells)
+        page = _with_block(page, family, table)
+    headlines = [[row["headline"], _speedups(row)] for row in _headlines(figures)]
+    table = _table(["Work", "Speedup"], headlines)
+    return {
+        root / PAGE: page,
+        root / README: _with_block((root / README).read_text(), "headlines", table),
+    }
+
+
+def _row(outcome: Outcome) -> dict[str, Any]:
+    ours = outcome.ours
+    return {
+        "seconds": float(f"{ours.median:.4g}"),
+        "spread": round(ours.spread, 2),
+        "scratch_bytes": ours.scratch_bytes,
+        "speedups": {peer.name: float(f"{peer.speedup:.3g}") for peer in outcome.peers},
+    }
+
+
+def _headlines(figures: Figures) -> list[dict[str, Any]]:
+    families = figures["families"].values()
+    return [row for rows in families for row in rows.values() if row["headline"]]
+
+
+def _others(row: dict[str, Any]) -> list[str]:
+    return [report.mebibytes(row["scratch_bytes"]), _speedups(row)]
+
+
+def _speedups(row: dict[str, Any]) -> str:
+    return "; ".join(f"{ratio:g}x {peer}" for peer, ratio in row["speedups"].items())
+
+
+def _machine(machine: dict[str, Any]) -> str:
+    return _table(["Of this run", ""], [list(fact) for fact in report.facts(machine).items()])
+
+
+def _table(heads: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [heads, ["---"] * len(heads), *rows])
+
+
+def _with_block(text: str, name: str, content: str) -> str:
+    """Replaces what stands between the block's two comments. A new one gets a section."""
+    opening, closing = f"<!-- figures: {name} -->", "<!-- end of figures -->"
+    if opening not in text:
+        text += f"\n## {name.replace('_', ' ').capitalize()}\n\n{opening}{closing}\n"
+    block = f"{opening}\n\n{content}\n\n{closing}"
+    return re.sub(f"{opening}.*?{closing}", lambda _: block, text, count=1, flags=re.DOTALL)
