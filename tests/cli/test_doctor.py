@@ -8,7 +8,7 @@ import torch
 import torch_tiled
 from tests.support.processes import run_python
 from torch_tiled import native
-from torch_tiled.backends.mps import route, verdicts
+from torch_tiled.backends.gpu import route, verdicts
 from torch_tiled.cli import trials
 from torch_tiled.cli.trials import SMALL_TRIAL, TRIALS
 
@@ -18,7 +18,7 @@ CPU = torch.device("cpu")
 @pytest.fixture
 def without_children(monkeypatch, mps):
     monkeypatch.setattr(verdicts, "_known", {})
-    monkeypatch.setattr(verdicts, "_ask_child", lambda route: verdicts._PASSED)
+    monkeypatch.setattr(verdicts, "_ask_child", lambda route, device: verdicts._PASSED)
     monkeypatch.setattr(trials, "attempt", trials.measure)
 
 

@@ -160,7 +160,7 @@ def test_the_mps_route_follows_the_torch_version(version, queries, width, dtype,
 
 def test_a_device_with_complete_kernels_gets_the_whole_call(monkeypatch):
     """CUDA's route, with the CPU's kernel standing in."""
-    monkeypatch.setattr(ops, "_HANDED_OVER", ("cpu",))
+    monkeypatch.setattr(ops, "_HAND_OVER", ops.TunedRoutes(cpu=ops.fused.hand_over))
     tensors = randn((4, 9, 8), (2, 9, 8), (2, 9, 8))
     stats(reset=True)
     assert_matches(*(partial(f, enable_gqa=True) for f in (attention, reference)), tensors, "cpu")

@@ -10,8 +10,8 @@ from tests.support import simulated_mps
 from tests.support.macos import product
 from tests.support.metal import compile_shader
 from torch_tiled import _C
-from torch_tiled.backends.mps import metal, verdicts
-from torch_tiled.backends.mps.route import RouteWarning, all_routes
+from torch_tiled.backends.gpu import metal, verdicts
+from torch_tiled.backends.gpu.route import RouteWarning, all_routes
 
 
 @contextlib.contextmanager
@@ -40,13 +40,17 @@ def switched_on():
         warnings.simplefilter("error", RouteWarning)
         if simulated_mps.is_loaded():
             restore.enter_context(stand_ins())
-            verdicts._known.update(dict.fromkeys(all_routes(), verdicts._PASSED))
+            verdicts._known.update(dict.fromkeys(_on_mps(), verdicts._PASSED))
         else:
             restore.enter_context(patch.object(verdicts, "_known", {}))
         yield
 
 
+def _on_mps():
+    return [("mps", name) for name in all_routes()]
+
+
 def switched_off():
     """Makes a Mac take the routes that the simulated device takes, so that tests hold on both."""
     verdict = verdicts.Verdict("unavailable", "switched off by the tests")
-    return patch.object(verdicts, "_known", dict.fromkeys(all_routes(), verdict))
+    return patch.object(verdicts, "_known", dict.fromkeys(_on_mps(), verdict))

@@ -1,94 +1,63 @@
-"""Chooses the backend that runs a call, and keeps a faulty GPU route from giving a wrong number."""
+"""The registry of a kernel's backends, by device."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from torch_tiled import settings
-from torch_tiled.backends.mps import spot_check, verdicts
-from torch_tiled.backends.mps.route import NativeRoute, RouteError
-from torch_tiled.tiling import Job, Output, fits, plan_job, run
-from torch_tiled.tiling.context import state
-from torch_tiled.tiling.sampling import can_sample_results
+from torch_tiled.backends.gpu import guard
+from torch_tiled.backends.gpu.route import GPUS, NativeRoute
+from torch_tiled.tiling import Job, fits, run
+
+Backend = Callable[..., Job | None]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Routes:
-    """The backends of one kernel: functions with one signature that each describe a `Job`.
+class TunedRoutes:
+    """Backends by device type, as in `cpu=f, mps=g`. `gpu=` names one for both MPS and CUDA.
 
-    A tuned backend returns None for a call that it cannot express. To declare one for `mps`, see
-    mps/route.py.
+    They are functions with one signature that each describe a `Job`, or return None for a call
+    that they cannot express. One that launches GPU code of ours is declared as in gpu/route.py.
     """
 
-    portable: Callable[..., Job]
-    fused: Callable[..., Job | None] | None = None  # A kernel that torch ships, on any device.
-    cpu: Callable[..., Job | None] | None = None
-    mps: NativeRoute | None = None
+    def __init__(self, *, gpu: Backend | None = None, **by_device: Backend) -> None:
+        self._backends = (dict.fromkeys(GPUS, gpu) if gpu else {}) | by_device
+
+    def tuned(self, device: torch.device, *arguments: Any) -> Job | None:
+        """The job of the device's backend, if that takes the call."""
+        backend = self._backends.get(device.type)
+        if backend is None or settings.current().backend != "auto":
+            return None
+        if isinstance(backend, NativeRoute):
+            return guard.admit(backend, device, arguments)
+        job = backend(*arguments)
+        return job if job is not None and fits(job) else None
+
+
+class Routes(TunedRoutes):
+    """Adds the portable backend, which takes every call. It may yield several jobs."""
+
+    def __init__(self, *, portable: Callable[..., Job | Iterable[Job]], **tuned: Backend) -> None:
+        super().__init__(**tuned)
+        self.portable = portable
 
     def choose(self, device: torch.device, *arguments: Any) -> Job:
         """The job that `run` would start with."""
-        return self._tuned(device, arguments) or self.portable(*arguments)
+        return self.tuned(device, *arguments) or next(iter(self._portable_jobs(arguments)))
 
     def run(self, op: str, device: torch.device, *arguments: Any) -> None:
-        job = self._tuned(device, arguments)
+        job = self.tuned(device, *arguments)
         if job is None:
-            run(op, self.portable(*arguments))
-        elif self.mps is not None and device.type == "mps" and state.rehearsal_device is None:
-            self._run_guarded(op, self.mps, job, arguments)
+            self.run_portable(op, *arguments)
+        elif isinstance(backend := self._backends[device.type], NativeRoute):
+            guard.run_guarded(op, backend, job, arguments)
         else:
             run(op, job)
 
-    def _tuned(self, device: torch.device, arguments: tuple[Any, ...]) -> Job | None:
-        if settings.current().backend != "auto":
-            return None
-        if device.type == "mps" and self.mps is not None:
-            return self._native(self.mps, arguments)
-        describe = self.cpu if device.type == "cpu" and self.cpu else self.fused
-        job = describe(*arguments) if describe else None
-        return job if job is not None and fits(job) else None
-
-    def _native(self, route: NativeRoute, arguments: tuple[Any, ...]) -> Job | None:
-        if verdicts.is_ruled_out(route):
-            return None
-        if route.only_for_tiling and _is_one_tile(self.portable(*arguments)):
-            return None
-        job = route(*arguments)
-        if job is None or _reads_its_destination(job) or not fits(job):
-            return None
-        # Last, so that only a call that would take the route waits for its self-check.
-        is_rehearsal = state.rehearsal_device is not None
-        may_run = verdicts.is_expected_to_run if is_rehearsal else verdicts.is_trusted
-        return job if may_run(route) else None
-
-    def _run_guarded(
-        self, op: str, route: NativeRoute, job: Job, arguments: tuple[Any, ...]
-    ) -> None:
-        try:
+    def run_portable(self, op: str, *arguments: Any) -> None:
+        for job in self._portable_jobs(arguments):
             run(op, job)
-        except RouteError as error:
-            verdicts.switch_off(route, str(error))
-            run(op, self.portable(*arguments))
-            return
-        if not spot_check.is_oversize(job):
-            return
-        portable = self.portable(*arguments)
-        if not can_sample_results(portable):
-            if spot_check.misreads_its_inputs(op, job):
-                verdicts.switch_off(route, f"a large {op} misread the end of its input")
-                run(op, portable)
-        elif mismatch := spot_check.first_mismatch(op, portable):
-            run(op, portable)
-            # If the portable route strays too, the data is ill-conditioned and no route to blame.
-            if spot_check.agrees(mismatch):
-                verdicts.switch_off(route, f"a large {op} did not match the CPU")
 
-
-def _is_one_tile(job: Job) -> bool:
-    return fits(job) and plan_job("", job).tile_count <= 1
-
-
-def _reads_its_destination(job: Job) -> bool:
-    """Such a job could not be run again after a fault."""
-    return any(isinstance(each, Output) and each.is_also_input for each in job.operands)
+    def _portable_jobs(self, arguments: tuple[Any, ...]) -> Iterable[Job]:
+        described = self.portable(*arguments)
+        return [described] if isinstance(described, Job) else described

@@ -20,8 +20,8 @@ import torch
 
 import torch_tiled
 from torch_tiled import _C, native
-from torch_tiled.backends.mps import verdicts
-from torch_tiled.backends.mps.route import all_routes
+from torch_tiled.backends.gpu import verdicts
+from torch_tiled.backends.gpu.route import all_routes
 from torch_tiled.cli import trials
 from torch_tiled.tiling import UNLIMITED, limits_for
 from torch_tiled.tiling.devices import default_device, facts_for
@@ -127,7 +127,9 @@ def _routes(device: torch.device) -> Iterator[Facts]:
         found = trials.attempt(trials.SMALL_TRIAL, where, backend)
         yield {"name": name, "status": found.status, "reason": found.reason}
     for name, route in all_routes().items():
-        yield {"name": f"mps {name}", **dataclasses.asdict(verdicts.examine(route))}
+        for kind in route.devices:
+            verdict = verdicts.examine(route, torch.device(kind))
+            yield {"name": f"{kind} {name}", **dataclasses.asdict(verdict)}
 
 
 def _cases(device: torch.device) -> Iterator[Facts]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 import torch_tiled
 from torch_tiled import isolation
-from torch_tiled.backends.mps.route import RouteWarning
+from torch_tiled.backends.gpu.route import RouteWarning
 from torch_tiled.tiling import devices
 from torch_tiled.tiling.sampling import fetch
 from torch_tiled.units import format_bytes

@@ -8,25 +8,25 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from torch_tiled import settings
 from torch_tiled.backends.dtypes import HALF_TYPES, accumulation_dtype
 from torch_tiled.backends.fused import attention as fused
 from torch_tiled.backends.portable import attention as portable
-from torch_tiled.backends.routes import Routes
+from torch_tiled.backends.routes import Routes, TunedRoutes
 from torch_tiled.backends.shared.attention import Attention, Gradients
 from torch_tiled.ops import checks
 from torch_tiled.ops.primitive import Primitive, Result, define
 from torch_tiled.ops.sums import autocast
-from torch_tiled.tiling import allocate, fits, run, stream
+from torch_tiled.tiling import allocate, run, stream
 
 _OP, _BACKWARD = "attention", "attention_backward"
-_ATTEND = Routes(portable=portable.attend, fused=fused.attend)
+_ATTEND = Routes(portable=portable.attend, cpu=fused.attend, gpu=fused.attend)
+_DIFFERENTIATE = Routes(portable=portable.differentiate, cpu=fused.differentiate)
+_HAND_OVER = TunedRoutes(cuda=fused.hand_over)  # Its fused kernels do all that a call can ask.
 _INPUTS = (
     "str op, Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? seeds, float dropout_p,"
     " bool is_causal, float? scale"
 )
 _DTYPES = (torch.float32, torch.float64, *HALF_TYPES)
-_HANDED_OVER = ("cuda",)  # Devices whose fused kernels do all that a call can ask.
 # A larger log-sum-exp, as of a row masked by -1e9, is too coarse to recover the weights from.
 _LARGEST_PRECISE_PEAK = 2**10
 
@@ -137,12 +137,9 @@ _attend_backward = define(_AttendBackward)
 
 def _differentiate(op: str, call: Attention) -> None:
     if _lacks_log_sum_exp(call):
-        call = _with_log_sum_exp(op, call)
-    elif settings.current().backend == "auto" and (job := fused.differentiate(call)) and fits(job):
-        run(op, job)
-        return
-    for job in portable.differentiate(call):
-        run(op, job)
+        _DIFFERENTIATE.run_portable(op, _with_log_sum_exp(op, call))
+    else:
+        _DIFFERENTIATE.run(op, call.device, call)
 
 
 def _lacks_log_sum_exp(call: Attention) -> bool:
@@ -227,7 +224,7 @@ def attend(
         None if mask is None else _grouped(mask, rank, group),
     )
     options = float(dropout_p), is_causal, None if scale is None else float(scale)
-    if _may_hand_over(query) and (job := fused.hand_over(*tensors, *options)):
+    if _is_eager() and (job := _HAND_OVER.tuned(query.device, *tensors, *options)):
         (result,) = stream(_OP, job)
     else:
         seeds = _draw_seeds(batch, query.device, rank, group) if dropout_p else None
@@ -235,13 +232,8 @@ def attend(
     return result.view(*batch, query.shape[-2], value.shape[-1])
 
 
-def _may_hand_over(query: Tensor) -> bool:
-    return (
-        query.device.type in _HANDED_OVER
-        and not torch.compiler.is_compiling()
-        and not torch._C._are_functorch_transforms_active()
-        and settings.current().backend == "auto"
-    )
+def _is_eager() -> bool:
+    return not torch.compiler.is_compiling() and not torch._C._are_functorch_transforms_active()
 
 
 def _draw_seeds(batch: Sequence[int], device: torch.device, rank: int, group: int) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torch_tiled.backends.cpu import distances as cpu
 from torch_tiled.backends.dtypes import HALF_TYPES
-from torch_tiled.backends.mps import distances as mps
+from torch_tiled.backends.gpu import distances as gpu
 from torch_tiled.backends.portable import distances as portable
 from torch_tiled.backends.portable import sums
 from torch_tiled.backends.routes import Routes
@@ -26,8 +26,8 @@ from torch_tiled.ops.streaming import Index, iter_matrices
 from torch_tiled.ops.sums import autocast
 from torch_tiled.tiling import device_of, run
 
-_DISTANCES = Routes(portable=portable.distances, cpu=cpu.distances, mps=mps.distances)
-_GRADIENT = Routes(portable=portable.gradient, cpu=cpu.gradient, mps=mps.gradient)
+_DISTANCES = Routes(portable=portable.distances, cpu=cpu.distances, gpu=gpu.distances)
+_GRADIENT = Routes(portable=portable.gradient, cpu=cpu.gradient, gpu=gpu.gradient)
 _SLOPES = Routes(portable=portable.slopes)
 _CURVATURE = Routes(portable=portable.curvature)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_tiled.backends.cpu import fake_quant as cpu
 from torch_tiled.backends.dtypes import accumulation_dtype
-from torch_tiled.backends.mps import fake_quant as mps
+from torch_tiled.backends.gpu import fake_quant as gpu
 from torch_tiled.backends.portable import fake_quant as portable
 from torch_tiled.backends.routes import Routes
 from torch_tiled.backends.shared.fake_quant import Gradients, Grid, Quantized, memory_order
@@ -16,11 +16,11 @@ from torch_tiled.ops.primitive import Primitive, define, loop_over_samples
 from torch_tiled.ops.quant_grid import check_host_values
 from torch_tiled.tiling import allocate, device_of, inside_op
 
-_QUANTIZE = Routes(portable=portable.quantize, cpu=cpu.quantize, mps=mps.quantize)
-_GRADIENTS = Routes(portable=portable.gradients, cpu=cpu.gradients, mps=mps.gradients)
+_QUANTIZE = Routes(portable=portable.quantize, cpu=cpu.quantize, gpu=gpu.quantize)
+_GRADIENTS = Routes(portable=portable.gradients, cpu=cpu.gradients, gpu=gpu.gradients)
 _TANGENT = Routes(portable=portable.tangent)
-_APPLY_MASK = Routes(portable=portable.apply_mask, cpu=cpu.apply_mask, mps=mps.apply_mask)
-_DECODE = Routes(portable=portable.decode, cpu=cpu.decode, mps=mps.decode)
+_APPLY_MASK = Routes(portable=portable.apply_mask, cpu=cpu.apply_mask, gpu=gpu.apply_mask)
+_DECODE = Routes(portable=portable.decode, cpu=cpu.decode, gpu=gpu.decode)
 _EXTREMES = Routes(portable=portable.extremes)
 
 _GRID = "Tensor scale, Tensor zero_point, int quant_min, int quant_max, int? axis"

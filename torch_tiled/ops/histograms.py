@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torch_tiled.backends.cpu import histograms as cpu
 from torch_tiled.backends.dtypes import FLOAT_TYPES, INTEGER_TYPES, accumulation_dtype
-from torch_tiled.backends.mps import histograms as mps
+from torch_tiled.backends.gpu import histograms as gpu
 from torch_tiled.backends.portable import histograms as portable
 from torch_tiled.backends.routes import Routes
 from torch_tiled.backends.shared.binning import Bins, FloatBins, IntegerBins, rounded_to
@@ -22,7 +22,7 @@ from torch_tiled.tiling import allocate, device_of, inside_op, layout, ranks, st
 
 INPUT_DTYPES = (*FLOAT_TYPES, *INTEGER_TYPES, torch.uint16, torch.uint32)
 
-_COUNT = Routes(portable=portable.count, cpu=cpu.count, mps=mps.count)
+_COUNT = Routes(portable=portable.count, cpu=cpu.count, gpu=gpu.count)
 _EXTREMES = Routes(portable=portable.extremes, cpu=cpu.extremes)
 
 Range = tuple[float, float]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.cpu import nf4 as cpu
-from torch_tiled.backends.mps import nf4 as mps
+from torch_tiled.backends.gpu import nf4 as gpu
 from torch_tiled.backends.portable import nf4 as portable
 from torch_tiled.backends.routes import Routes
 from torch_tiled.backends.shared.nf4 import EXPONENTS
@@ -32,9 +32,9 @@ PACKED_SCHEMA = (
     " SymInt first"
 )
 
-_SURVEY = Routes(portable=portable.survey, cpu=cpu.survey)
-_ENCODE = Routes(portable=portable.CODEC.encode, cpu=cpu.CODEC.encode, mps=mps.encode)
-_DECODE = Routes(portable=portable.CODEC.decode, cpu=cpu.CODEC.decode, mps=mps.decode)
+_SURVEY = Routes(portable=portable.survey, cpu=cpu.survey, gpu=gpu.survey)
+_ENCODE = Routes(portable=portable.CODEC.encode, cpu=cpu.CODEC.encode, gpu=gpu.encode)
+_DECODE = Routes(portable=portable.CODEC.decode, cpu=cpu.CODEC.decode, gpu=gpu.decode)
 
 # The most scratch that the job on a gathered piece takes for each element, staging included.
 _PIECE_SCRATCH_BYTES = 40

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.cpu import nf4 as cpu
-from torch_tiled.backends.mps import nf4 as mps
+from torch_tiled.backends.gpu import nf4 as gpu
 from torch_tiled.backends.portable import nf4 as portable
 from torch_tiled.backends.routes import Routes
 from torch_tiled.backends.shared.nf4 import Product
@@ -17,7 +17,7 @@ from torch_tiled.ops.primitive import Primitive, Result, define, samples_first
 from torch_tiled.ops.sums import sum_to
 from torch_tiled.tiling import device_of, layout
 
-_MULTIPLY = Routes(portable=portable.CODEC.multiply, cpu=cpu.multiply, mps=mps.multiply)
+_MULTIPLY = Routes(portable=portable.CODEC.multiply, cpu=cpu.multiply, gpu=gpu.multiply)
 
 
 def _as_rows(x: Tensor, out: Tensor) -> Sequence[Tensor]:

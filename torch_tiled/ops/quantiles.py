@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torch_tiled.backends.cpu import quantiles as cpu
 from torch_tiled.backends.dtypes import FLOAT_TYPES, HALF_TYPES, accumulation_dtype
-from torch_tiled.backends.mps import quantiles as mps
+from torch_tiled.backends.gpu import quantiles as gpu
 from torch_tiled.backends.portable import quantiles as portable
 from torch_tiled.backends.routes import Routes
 from torch_tiled.backends.shared.quantiles import Rows
@@ -23,7 +23,7 @@ from torch_tiled.ops.primitive import Primitive, Result, define, loop_over_sampl
 from torch_tiled.ops.sums import sum_to
 from torch_tiled.tiling import device_of, layout
 
-_PICK = Routes(portable=portable.pick, cpu=cpu.pick, mps=mps.pick)
+_PICK = Routes(portable=portable.pick, cpu=cpu.pick, gpu=gpu.pick)
 _SPREAD = Routes(portable=portable.spread, cpu=cpu.spread)
 
 _NUMBER = (float, torch.SymFloat, Real)

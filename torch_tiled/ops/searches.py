@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.cpu import neighbours as cpu
-from torch_tiled.backends.mps import neighbours as mps
+from torch_tiled.backends.gpu import neighbours as gpu
 from torch_tiled.backends.portable import neighbours as portable
 from torch_tiled.backends.routes import Routes
 from torch_tiled.backends.shared.neighbours import Ragged, Search
@@ -21,9 +21,9 @@ from torch_tiled.tiling import allocate, device_of, layout
 from torch_tiled.tiling.results import require_room
 from torch_tiled.units import format_bytes
 
-_NEAREST = Routes(portable=portable.nearest, cpu=cpu.nearest, mps=mps.nearest)
-_COUNT_WITHIN = Routes(portable=portable.count_within, cpu=cpu.count_within)
-_LIST_WITHIN = Routes(portable=portable.list_within, cpu=cpu.list_within)
+_NEAREST = Routes(portable=portable.nearest, cpu=cpu.nearest, gpu=gpu.nearest)
+_COUNT_WITHIN = Routes(portable=portable.count_within, cpu=cpu.count_within, gpu=gpu.count_within)
+_LIST_WITHIN = Routes(portable=portable.list_within, cpu=cpu.list_within, gpu=gpu.list_within)
 
 
 def allocate_pairs(

@@ -10,7 +10,7 @@ import torch_tiled
 from tests.support import simulated_mps
 from tests.support.metal import KernelFault
 from tests.support.tiling import expect_tiling, tiny
-from torch_tiled.backends.mps import metal
+from torch_tiled.backends.gpu import metal
 
 NORMS = [0, 0.5, 1, 2, 3.5, math.inf]
 

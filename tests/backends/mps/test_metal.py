@@ -9,8 +9,8 @@ import torch
 
 from tests.support.metal import checks
 from tests.support.toolchain import ROOT, run
-from torch_tiled.backends.mps import metal
-from torch_tiled.backends.mps.route import RouteError
+from torch_tiled.backends.gpu import metal
+from torch_tiled.backends.gpu.route import RouteError
 
 KERNEL_FILES = [
     path.stem

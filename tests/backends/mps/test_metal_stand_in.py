@@ -5,7 +5,7 @@ import torch
 
 from tests.support.metal import KernelFault, MetalSourceError, compile_shader
 from tests.support.toolchain import ToolError
-from torch_tiled.backends.mps import metal
+from torch_tiled.backends.gpu import metal
 
 pytestmark = pytest.mark.toolchain
 

@@ -10,7 +10,7 @@ import torch_tiled
 from tests.support import simulated_mps
 from tests.support.tiling import expect_tiling, tiny
 from torch_tiled import _C
-from torch_tiled.backends.mps.metal import FLOAT_DTYPES
+from torch_tiled.backends.gpu.metal import FLOAT_DTYPES
 
 LAYOUTS = {
     "packed": lambda base, rows, columns: base[: 3 * rows * columns].view(3, rows, columns),

@@ -4,8 +4,8 @@ import dataclasses
 
 import pytest
 
-from torch_tiled.backends.mps import self_check, spot_check
-from torch_tiled.backends.mps.route import RouteError, all_routes
+from torch_tiled.backends.gpu import self_check, spot_check
+from torch_tiled.backends.gpu.route import RouteError, all_routes
 from torch_tiled.tiling import inside_op, run, sampling
 
 
@@ -17,17 +17,17 @@ def route(request, native_mps):
     return route
 
 
-def test_route_passes(route):
-    self_check.check(route)
+def test_route_passes(route, native_mps):
+    self_check.check(route, native_mps)
 
 
-def test_route_fails_if_its_kernel_does_nothing(route):
+def test_route_fails_if_its_kernel_does_nothing(route, native_mps):
     def idle(*arguments):
         job = route(*arguments)
         return job and dataclasses.replace(job, kernel=lambda tile: None)
 
     with pytest.raises(RouteError, match="where the CPU has"):
-        self_check.check(dataclasses.replace(route, describe=idle))
+        self_check.check(dataclasses.replace(route, describe=idle), native_mps)
 
 
 def test_a_right_result_passes_both_kinds_of_spot_check(route, native_mps, monkeypatch):

@@ -10,15 +10,15 @@ import torch
 
 import torch_tiled
 from torch_tiled import _C
-from torch_tiled.backends.mps import metal, spot_check, verdicts
-from torch_tiled.backends.mps.route import RouteWarning
+from torch_tiled.backends.gpu import metal, spot_check, verdicts
+from torch_tiled.backends.gpu.route import RouteWarning
 from torch_tiled.tiling import Axis, Input, Job, Output, sampling
 
 
 @pytest.fixture
 def plant(unchecked_mac, monkeypatch):
     """Passes each multiplication through a function, in a route whose self-check has passed."""
-    verdicts._known["products"] = verdicts._PASSED
+    verdicts._known["mps", "products"] = verdicts._PASSED
     real = _C.mps.multiply
 
     def install(change):
@@ -79,7 +79,7 @@ def test_a_mismatch_that_the_portable_route_shares_is_not_held_against_the_route
     with torch_tiled.config(max_elements=600):
         assert torch_tiled.bmm(a, a.mT).cpu().eq(5).all()
     assert torch_tiled.stats()["bmm"].route == "portable"
-    assert verdicts._known["products"].status == "passed"
+    assert verdicts._known["mps", "products"].status == "passed"
 
 
 @pytest.mark.parametrize(("count", "is_sampled"), [(2**20, True), (64, False)])

@@ -12,11 +12,12 @@ import torch
 
 import torch_tiled
 from torch_tiled import _C, isolation
-from torch_tiled.backends.mps import self_check, verdicts
+from torch_tiled.backends.gpu import self_check, verdicts
+from torch_tiled.backends.gpu.route import RouteWarning
 from torch_tiled.backends.mps.products import multiply
-from torch_tiled.backends.mps.route import RouteWarning
 from torch_tiled.tiling.devices import facts_for
 
+MPS = torch.device("mps", 0)
 FAULTY_CHILD = """
 import os, time
 from tests.support import simulated_mps
@@ -52,7 +53,7 @@ def two_products():
 
 def is_trusted_in_a_new_process():
     verdicts._known.clear()
-    return verdicts.is_trusted(multiply)
+    return verdicts.is_trusted(multiply, MPS)
 
 
 def plant_in_child(monkeypatch, fault):
@@ -105,7 +106,7 @@ def test_objective_cxx_that_failed_to_build_is_reported(child, monkeypatch):
 def test_macos_14_takes_the_portable_route_in_silence(child, monkeypatch):
     monkeypatch.setattr(_C.mps, "can_multiply", lambda: False)
     assert two_products() == ("portable", []) and not child.called
-    assert verdicts.examine(multiply) == verdicts.Verdict("unavailable", "it needs macOS 15")
+    assert verdicts.examine(multiply, MPS) == verdicts.Verdict("unavailable", "it needs macOS 15")
 
 
 def test_a_frozen_app_is_not_started_again(child, monkeypatch):
@@ -123,7 +124,7 @@ def test_plans_and_the_portable_backend_start_no_child(child):
 
 def test_threads_and_later_processes_share_one_check(child):
     with ThreadPoolExecutor(4) as pool:
-        assert all(pool.map(verdicts.is_trusted, [multiply] * 8))
+        assert all(pool.map(verdicts.is_trusted, [multiply] * 8, [MPS] * 8))
     assert is_trusted_in_a_new_process() and child.call_count == 1
 
 
@@ -135,7 +136,7 @@ def test_a_failure_is_remembered_unless_it_may_be_chance(child, may_be_chance):
             assert not is_trusted_in_a_new_process()
     assert child.call_count == 1 + may_be_chance
     child.return_value = isolation.Outcome(self_check.PASSED)
-    assert verdicts.examine(multiply).status == "passed" and is_trusted_in_a_new_process()
+    assert verdicts.examine(multiply, MPS).status == "passed" and is_trusted_in_a_new_process()
 
 
 @pytest.mark.parametrize("change", ["package", "torch", "macos", "gpu"])

@@ -258,7 +258,7 @@ def _stock(
 def differentiate(call: Attention) -> Job | None:
     grads = call.grads
     assert grads is not None
-    if call.device.type != "cpu" or grads.mask is not None:
+    if grads.mask is not None:
         return None
     if call.key.shape[-1] != call.value.shape[-1]:
         return None  # With padding, the portable loop is the faster one.

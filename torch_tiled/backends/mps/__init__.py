@@ -1,1 +1,1 @@
-"""Routes for Apple GPUs: an Objective-C++ product, and Metal kernels."""
+"""What only Apple GPUs have: the Objective-C++ product."""

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from torch_tiled import _C
-from torch_tiled.backends.mps.metal import FLOAT_DTYPES
-from torch_tiled.backends.mps.route import Arguments, RouteError, native_route
+from torch_tiled.backends.gpu.metal import FLOAT_DTYPES
+from torch_tiled.backends.gpu.route import Arguments, RouteError, native_route
 from torch_tiled.backends.portable import products as portable
 from torch_tiled.backends.shared.products import Contraction, ProductAxes, contract
 from torch_tiled.tiling import (

@@ -12,7 +12,7 @@ For example:
         ...
         return Job(route="metal", native=True, ...)
 
-Pass the result to `Routes(mps=...)`, which adds the self-check and the spot check.
+Pass the result to `Routes(gpu=...)`, which adds the self-check and the spot check.
 """
 
 import importlib
@@ -26,6 +26,8 @@ import torch
 from torch_tiled.tiling import Job
 
 Arguments = tuple[Any, ...]
+
+GPUS = ("mps", "cuda")
 
 
 class RouteError(RuntimeError):
@@ -45,6 +47,7 @@ class NativeRoute:
     float64: bool
     obstacle: Callable[[], str | None]
     only_for_tiling: bool
+    devices: tuple[str, ...]
 
     def __call__(self, *arguments: Any) -> Job | None:
         return self.describe(*arguments)
@@ -65,6 +68,7 @@ def native_route(
     float64: bool = True,
     obstacle: Callable[[], str | None] = _obstacle_to_metal,
     only_for_tiling: bool = False,
+    devices: tuple[str, ...] = ("mps",),
 ) -> Callable[[Callable[..., Job | None]], NativeRoute]:
     """Declares a function that describes a native `Job`, or returns None where it cannot.
 
@@ -78,10 +82,13 @@ def native_route(
         obstacle: Returns why this machine cannot have the route, if so. It raises RouteError
             if that is a fault, which the user should hear of.
         only_for_tiling: Leaves a call to the portable route where that needs just one tile.
+        devices: The types of device that it serves.
     """
 
     def declare(describe: Callable[..., Job | None]) -> NativeRoute:
-        route = NativeRoute(name, describe, reference, cases, float64, obstacle, only_for_tiling)
+        route = NativeRoute(
+            name, describe, reference, cases, float64, obstacle, only_for_tiling, devices
+        )
         _declared[name] = route
         return route
 
@@ -90,7 +97,8 @@ def native_route(
 
 def all_routes() -> dict[str, NativeRoute]:
     """Every native route by name, including those of families that are not imported yet."""
-    package = importlib.import_module(__name__.rpartition(".")[0])
-    for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
-        importlib.import_module(module.name)
+    for folder in ("gpu", "mps"):
+        package = importlib.import_module(f"torch_tiled.backends.{folder}")
+        for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+            importlib.import_module(module.name)
     return dict(sorted(_declared.items()))

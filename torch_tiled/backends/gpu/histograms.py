@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.dtypes import INTEGER_TYPES
-from torch_tiled.backends.mps import metal
-from torch_tiled.backends.mps.route import Arguments, native_route
+from torch_tiled.backends.gpu import metal
+from torch_tiled.backends.gpu.route import Arguments, native_route
 from torch_tiled.backends.portable import histograms as portable
 from torch_tiled.backends.shared.binning import Bins, FloatBins, IntegerBins
 from torch_tiled.backends.shared.histograms import counting_job

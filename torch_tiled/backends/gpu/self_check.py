@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_tiled import settings
-from torch_tiled.backends.mps.route import Arguments, NativeRoute, RouteError, all_routes
+from torch_tiled.backends.gpu.route import Arguments, NativeRoute, RouteError, all_routes
 from torch_tiled.tiling import fits, inside_op, run
 
 PASSED = "torch_tiled self-check passed"
@@ -20,16 +20,16 @@ PASSED = "torch_tiled self-check passed"
 _TOLERANCES = {torch.float32: 1e-5, torch.float16: 2**-9, torch.bfloat16: 2**-6}
 
 
-def main(name: str) -> None:
+def main(name: str, device: str) -> None:
     """What the child process runs."""
     try:
-        check(all_routes()[name])
+        check(all_routes()[name], torch.device(device))
     except RouteError as error:
         raise SystemExit(str(error)) from None
     print(PASSED)
 
 
-def check(route: NativeRoute) -> None:
+def check(route: NativeRoute, device: torch.device) -> None:
     """Raises RouteError unless every case is right, both whole and cut into tiles."""
     torch.manual_seed(0)
     cases = list(route.cases())
@@ -42,14 +42,14 @@ def check(route: NativeRoute) -> None:
         largest = max(tensor.numel() for tensor in _tensors_in(case))
         for max_elements in (None, largest // 3 + 1):
             with settings.config(max_elements=max_elements), inside_op():
-                if actual := _run_on_gpu(route, case):
+                if actual := _run_on_gpu(route, device, case):
                     _compare(f"case {number}", _tensors_in(actual), _tensors_in(expected))
                 elif max_elements is None:
                     raise RouteError("it declined one of its own self-check cases")
 
 
-def _run_on_gpu(route: NativeRoute, case: Arguments) -> Arguments | None:
-    arguments = _copy(case, torch.device("mps", 0), float64=False)
+def _run_on_gpu(route: NativeRoute, device: torch.device, case: Arguments) -> Arguments | None:
+    arguments = _copy(case, device, float64=False)
     job = route(*arguments)
     if job is None or not fits(job):
         return None

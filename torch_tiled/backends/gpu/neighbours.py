@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.mps import metal
-from torch_tiled.backends.mps.route import Arguments, native_route
+from torch_tiled.backends.gpu import metal
+from torch_tiled.backends.gpu.route import Arguments, native_route
 from torch_tiled.backends.portable import metrics
 from torch_tiled.backends.portable import neighbours as portable
 from torch_tiled.backends.shared.neighbours import METRICS, Best, Nearest, Search, SearchTiles
@@ -104,3 +104,11 @@ def nearest(search: Search, distances: Tensor, indices: Tensor) -> Job | None:
         cost=16 * (dims + _SIDE) * _TILE // min(count, _TILE),
         native=not is_cosine,
     )
+
+
+def count_within(search: Search, r: float, counts: Tensor) -> None:
+    """Left to the portable route."""
+
+
+def list_within(search: Search, r: float, result: object) -> None:
+    """Left to the portable route."""

@@ -13,12 +13,12 @@ from typing import Literal
 import torch
 
 from torch_tiled import _C, isolation
-from torch_tiled.backends.mps import metal, self_check
-from torch_tiled.backends.mps.route import NativeRoute, RouteError, RouteWarning
-from torch_tiled.tiling.devices import facts_for
+from torch_tiled.backends.gpu import metal, self_check
+from torch_tiled.backends.gpu.route import NativeRoute, RouteError, RouteWarning
+from torch_tiled.tiling.devices import facts_for, is_present
 
 _PATIENCE_SECONDS = 120.0  # The child imports torch and compiles every variant of a kernel.
-_CHILD_PROGRAM = "from torch_tiled.backends.mps import self_check; self_check.main({})"
+_CHILD_PROGRAM = "from torch_tiled.backends.gpu import self_check; self_check.main({})"
 
 
 @dataclass(frozen=True)
@@ -28,48 +28,59 @@ class Verdict:
 
 
 _PASSED = Verdict("passed", "matched the CPU on its self-check cases")
-_known: dict[str, Verdict] = {}
+_known: dict[tuple[str, str], Verdict] = {}  # By the type of device and the route's name.
 _lock = threading.RLock()
 
 
-def is_ruled_out(route: NativeRoute) -> bool:
+def is_ruled_out(route: NativeRoute, device: torch.device) -> bool:
     """Whether the answer is already known to be no."""
-    return _known.get(route.name, _PASSED).status != "passed"
+    return _known.get((device.type, route.name), _PASSED).status != "passed"
 
 
-def is_trusted(route: NativeRoute) -> bool:
+def is_trusted(route: NativeRoute, device: torch.device) -> bool:
     """Whether the route may run. The first answer on a machine takes a few seconds."""
-    if route.name not in _known:
+    if (device.type, route.name) not in _known:
         with _lock:
-            if route.name not in _known:
-                _settle(route, _obstacle(route) or _read_cache(route) or _ask_child(route))
-    return _known[route.name].status == "passed"
+            if (device.type, route.name) not in _known:
+                _settle(
+                    route,
+                    device,
+                    _obstacle(route, device)
+                    or _read_cache(route, device)
+                    or _ask_child(route, device),
+                )
+    return _known[device.type, route.name].status == "passed"
 
 
-def is_expected_to_run(route: NativeRoute) -> bool:
+def is_expected_to_run(route: NativeRoute, device: torch.device) -> bool:
     """A guess that starts no process, for plans. Without a GPU it is that of a healthy Mac."""
-    if not torch.backends.mps.is_available():
+    if not is_present(device.type):
         return True
-    verdict = _known.get(route.name) or _obstacle(route) or _read_cache(route) or _PASSED
+    verdict = (
+        _known.get((device.type, route.name))
+        or _obstacle(route, device)
+        or _read_cache(route, device)
+        or _PASSED
+    )
     return verdict.status == "passed"
 
 
-def examine(route: NativeRoute) -> Verdict:
+def examine(route: NativeRoute, device: torch.device) -> Verdict:
     """Runs the self-check afresh and silently, and replaces the remembered verdict."""
     with _lock:
-        _known[route.name] = _obstacle(route) or _ask_child(route)
-        return _known[route.name]
+        _known[device.type, route.name] = _obstacle(route, device) or _ask_child(route, device)
+        return _known[device.type, route.name]
 
 
-def switch_off(route: NativeRoute, reason: str) -> None:
+def switch_off(route: NativeRoute, device: torch.device, reason: str) -> None:
     """For the rest of this process."""
     with _lock:
-        if not is_ruled_out(route):
-            _settle(route, Verdict("failed", reason))
+        if not is_ruled_out(route, device):
+            _settle(route, device, Verdict("failed", reason))
 
 
-def _settle(route: NativeRoute, verdict: Verdict) -> None:
-    _known[route.name] = verdict
+def _settle(route: NativeRoute, device: torch.device, verdict: Verdict) -> None:
+    _known[device.type, route.name] = verdict
     if verdict.status == "failed":
         warnings.warn(
             f"torch_tiled switched off its native {route.name} route: {verdict.reason}. The "
@@ -80,9 +91,9 @@ def _settle(route: NativeRoute, verdict: Verdict) -> None:
         )
 
 
-def _obstacle(route: NativeRoute) -> Verdict | None:
-    if not torch.backends.mps.is_available():
-        return Verdict("unavailable", "there is no mps device")
+def _obstacle(route: NativeRoute, device: torch.device) -> Verdict | None:
+    if not is_present(device.type):
+        return Verdict("unavailable", f"there is no {device.type} device")
     try:
         reason = route.obstacle()
     except RouteError as error:
@@ -90,13 +101,13 @@ def _obstacle(route: NativeRoute) -> Verdict | None:
     return Verdict("unavailable", reason) if reason else None
 
 
-def _ask_child(route: NativeRoute) -> Verdict:
+def _ask_child(route: NativeRoute, device: torch.device) -> Verdict:
     if not isolation.is_possible():
         return Verdict("unavailable", "there is no Python interpreter to run the self-check")
     # The user's limits could leave the cases no room, and the patch is not under test.
     environment = {k: v for k, v in os.environ.items() if not k.startswith("TORCH_TILED_")}
     outcome = isolation.run(
-        _CHILD_PROGRAM.format(repr(route.name)),
+        _CHILD_PROGRAM.format(f"{route.name!r}, {str(device)!r}"),
         seconds=_PATIENCE_SECONDS,
         environment={**environment, "TORCH_TILED_DEVICES": "none"},
     )
@@ -105,15 +116,15 @@ def _ask_child(route: NativeRoute) -> Verdict:
     else:
         verdict = Verdict("failed", f"its self-check {outcome.failure or 'ended early'}")
     if not outcome.may_be_chance:
-        _write_cache(route, verdict)
+        _write_cache(route, device, verdict)
     return verdict
 
 
-def _cache_file(route: NativeRoute) -> Path:
+def _cache_file(route: NativeRoute, device: torch.device) -> Path:
     """Its name covers all that a verdict depends on."""
     from torch_tiled import __version__
 
-    facts = facts_for(torch.device("mps"))
+    facts = facts_for(device)
     versions = [__version__, torch.__version__, facts.macos, facts.name]
     # An install from source changes its code without changing its version.
     code = [Path(_C.__file__), *sorted(metal.SOURCES.glob("*.metal"))]
@@ -124,17 +135,17 @@ def _cache_file(route: NativeRoute) -> Path:
     return Path(os.path.expanduser(folder), name)
 
 
-def _read_cache(route: NativeRoute) -> Verdict | None:
+def _read_cache(route: NativeRoute, device: torch.device) -> Verdict | None:
     try:
-        verdict = Verdict(**json.loads(_cache_file(route).read_text("utf-8")))
+        verdict = Verdict(**json.loads(_cache_file(route, device).read_text("utf-8")))
     except (OSError, TypeError, ValueError):
         return None
     return verdict if verdict.status in ("passed", "failed") else None
 
 
-def _write_cache(route: NativeRoute, verdict: Verdict) -> None:
+def _write_cache(route: NativeRoute, device: torch.device, verdict: Verdict) -> None:
     # A torn write is no valid JSON, so it only costs another check.
     with contextlib.suppress(OSError):
-        file = _cache_file(route)
+        file = _cache_file(route, device)
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(vars(verdict)), "utf-8")

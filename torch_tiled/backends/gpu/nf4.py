@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.mps import metal
-from torch_tiled.backends.mps.route import Arguments, native_route
+from torch_tiled.backends.gpu import metal
+from torch_tiled.backends.gpu.route import Arguments, native_route
 from torch_tiled.backends.portable import nf4 as portable
 from torch_tiled.backends.shared.nf4 import Codec, Product, fused_job
 from torch_tiled.backends.shared.nf4_layout import DTYPES, Packed, lay_out, levels_on
@@ -120,3 +120,7 @@ def multiply(product: Product) -> Job:
     if is_fusable and len(x) <= _MOST_FUSED_ROWS:
         return fused_job("metal, fused", product, _multiply_tile, cost=_FUSED_COST)
     return _CODEC.multiply(product)
+
+
+def survey(values: Tensor, dtype: torch.dtype, block_size: int, sums: Tensor) -> None:
+    """Left to the portable route."""

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.mps import metal
-from torch_tiled.backends.mps.route import Arguments, native_route
+from torch_tiled.backends.gpu import metal
+from torch_tiled.backends.gpu.route import Arguments, native_route
 from torch_tiled.backends.portable import quantiles as portable
 from torch_tiled.backends.shared import quantiles as shared
 from torch_tiled.backends.shared.quantiles import Rows

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torch_tiled.backends.mps.route import RouteError
+from torch_tiled.backends.gpu.route import RouteError
 
 _PACKAGE = Path(__file__).parents[2]
 _SHIPPED = _PACKAGE / "metal"

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.mps import metal
-from torch_tiled.backends.mps.route import Arguments, native_route
+from torch_tiled.backends.gpu import metal
+from torch_tiled.backends.gpu.route import Arguments, native_route
 from torch_tiled.backends.portable import fake_quant as portable
 from torch_tiled.backends.shared.fake_quant import Gradients, Grid, GridPass, Pass, Quantized
 from torch_tiled.tiling import Bound, Job, Temporary, Tile

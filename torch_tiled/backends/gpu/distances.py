@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.mps import metal
-from torch_tiled.backends.mps.route import Arguments, native_route
+from torch_tiled.backends.gpu import metal
+from torch_tiled.backends.gpu.route import Arguments, native_route
 from torch_tiled.backends.portable import distances as portable
 from torch_tiled.backends.shared.distances import UNCHECKED_PRODUCTS, PairAxes, Pairs
 from torch_tiled.tiling import UNLIMITED, Bound, Input, Job, Output, Temporary, Tile

@@ -1,0 +1,1 @@
+"""Launchers of the kernels that Metal and CUDA share, and the guards of every native GPU route."""

@@ -1,0 +1,55 @@
+"""Keeps a faulty native route from giving a wrong number."""
+
+import torch
+
+from torch_tiled.backends.gpu import spot_check, verdicts
+from torch_tiled.backends.gpu.route import Arguments, NativeRoute, RouteError
+from torch_tiled.tiling import Job, Output, fits, plan_job, run
+from torch_tiled.tiling.context import state
+from torch_tiled.tiling.sampling import can_sample_results
+
+
+def admit(route: NativeRoute, device: torch.device, arguments: Arguments) -> Job | None:
+    """The route's job, if it takes the call and may be trusted with it."""
+    if device.type not in route.devices or verdicts.is_ruled_out(route, device):
+        return None
+    if route.only_for_tiling and _is_one_tile(route.reference(*arguments)):
+        return None
+    job = route(*arguments)
+    if job is None or _reads_its_destination(job) or not fits(job):
+        return None
+    # Last, so that only a call that would take the route waits for its self-check.
+    is_rehearsal = state.rehearsal_device is not None
+    may_run = verdicts.is_expected_to_run if is_rehearsal else verdicts.is_trusted
+    return job if may_run(route, device) else None
+
+
+def run_guarded(op: str, route: NativeRoute, job: Job, arguments: Arguments) -> None:
+    """Runs an admitted job. After a fault, the portable route runs the call again."""
+    try:
+        run(op, job)
+    except RouteError as error:
+        verdicts.switch_off(route, job.device, str(error))
+        run(op, route.reference(*arguments))
+        return
+    if state.rehearsal_device is not None or not spot_check.is_oversize(job):
+        return
+    portable = route.reference(*arguments)
+    if not can_sample_results(portable):
+        if spot_check.misreads_its_inputs(op, job):
+            verdicts.switch_off(route, job.device, f"a large {op} misread the end of its input")
+            run(op, portable)
+    elif mismatch := spot_check.first_mismatch(op, portable):
+        run(op, portable)
+        # If the portable route strays too, the data is ill-conditioned and no route to blame.
+        if spot_check.agrees(mismatch):
+            verdicts.switch_off(route, job.device, f"a large {op} did not match the CPU")
+
+
+def _is_one_tile(job: Job) -> bool:
+    return fits(job) and plan_job("", job).tile_count <= 1
+
+
+def _reads_its_destination(job: Job) -> bool:
+    """Such a job could not be run again after a fault."""
+    return any(isinstance(each, Output) and each.is_also_input for each in job.operands)
