@@ -1,0 +1,751 @@
+"""Each op that has a kernel on MPS: when it is unsafe, how we know, and what to do instead.
+
+The evidence was read from the macOS wheels of torch 2.10 to 2.14 and from reports of users. An op
+whose ceiling nobody has established counts as unsafe: needless tiles cost time, but missing ones
+give wrong numbers. To guard one more op, add its name to a row.
+"""
+
+from typing import Any
+
+from torch_tiled.table import faults as f
+from torch_tiled.table.entries import EVERY_DEVICE, Fault, Row
+from torch_tiled.table.faults import HOST_CODE, KERNELS, SOURCE
+
+UNTESTED = "no ceiling is known"
+
+
+def _pointwise(ops: str, launches: str, evidence: str = HOST_CODE, **others: Any) -> Row:
+    row = Row(
+        ops, launches, "pointwise.each", evidence, "broadcast(operands)", "itemsize(operands)"
+    )
+    return row._replace(**others)
+
+
+POINTWISE = [
+    _pointwise(
+        """abs acos add angle asin atan bitwise_not clamp_max clamp_min complex copysign cos cosh
+        div elu elu_backward erf erfc erfinv exp exp2 expm1 floor_divide fmax fmin fmod gcd
+        hardshrink hardshrink_backward hardsigmoid hardsigmoid_backward hardswish
+        hardswish_backward hardtanh hypot i0 igamma igammac lcm leaky_relu leaky_relu_backward log
+        log10 log1p log2 logaddexp logaddexp2 mul neg nextafter polar remainder round rsqrt rsub
+        sigmoid sin sinc sinh softshrink softshrink_backward sqrt sub tan tanh special_bessel_j0
+        special_bessel_j1 special_bessel_y0 special_bessel_y1 special_chebyshev_polynomial_t
+        special_chebyshev_polynomial_u special_chebyshev_polynomial_w special_entr special_erfcx
+        special_hermite_polynomial_h special_hermite_polynomial_he special_i0e special_i1
+        special_i1e special_modified_bessel_i0 special_modified_bessel_i1
+        special_modified_bessel_k0 special_modified_bessel_k1 special_scaled_modified_bessel_k0
+        special_scaled_modified_bessel_k1 special_shifted_chebyshev_polynomial_t
+        special_shifted_chebyshev_polynomial_u special_shifted_chebyshev_polynomial_v
+        special_shifted_chebyshev_polynomial_w special_spherical_bessel_j0 special_xlog1py
+        special_zeta""",
+        "safe",
+    ),
+    _pointwise("clamp", "safe", rules="pointwise.under_2_gib", faults=[f.TWO_BOUNDS]),
+    _pointwise(
+        "lerp", "graph, 2.12 kernel", rules="pointwise.under_2_gib", faults=[f.TENSOR_WEIGHT]
+    ),
+    _pointwise(
+        "atan2 reciprocal pow.Tensor_Scalar pow_.Scalar pow.Tensor_Scalar_out", "graph, 2.11 safe"
+    ),
+    _pointwise(
+        """maximum minimum relu silu silu_backward xlogy lerp.Scalar lerp_.Scalar
+        lerp.Scalar_out""",
+        "graph, 2.12 safe",
+    ),
+    _pointwise("digamma lgamma polygamma", "kernel, 2.12 safe"),
+    _pointwise("eq ge gelu gelu_backward gt isnan le lt ne", "graph, 2.13 safe"),
+    _pointwise(
+        """bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor __lshift__
+        __rshift__ __ilshift__ __irshift__""",
+        "kernel, 2.13 safe",
+    ),
+    _pointwise("logical_not mish mish_backward nan_to_num sigmoid_backward", "graph, 2.14 safe"),
+    _pointwise(
+        """acosh addcdiv addcmul asinh atanh ceil conj_physical floor frac hardtanh_backward
+        isneginf isposinf logical_and logical_or logical_xor logit logit_backward mvlgamma pow sgn
+        sign signbit softplus softplus_backward tanh_backward threshold threshold_backward trunc
+        where""",
+        "graph",
+    ),
+    _pointwise("_prelu_kernel _prelu_kernel_backward", "graph", names="prelu"),
+    _pointwise("special_chebyshev_polynomial_v", "safe, 2.13 kernel, 2.14 safe"),
+    _pointwise("masked_fill", "kernel", KERNELS),
+    _pointwise("log_sigmoid_forward", "graph, 2.14 safe", rules="pointwise.log_sigmoid"),
+    _pointwise("log_sigmoid_backward", "graph, 2.14 safe", rules="pointwise.log_sigmoid_gradient"),
+    Row("glu", "graph, 2.14 kernel", "pointwise.glu", HOST_CODE),
+    Row("glu_backward", "graph, 2.14 kernel", "pointwise.glu_gradient", HOST_CODE),
+    Row("fill", "graph, 2.12 safe", "pointwise.fill", "pytorch#161265"),
+    Row("zero", "safe", "pointwise.fill", HOST_CODE, faults=[f.STRIDED_ZEROS]),
+    Row(
+        "_fused_adam _fused_adamw _fused_sgd _amp_foreach_non_finite_check_and_unscale",
+        "kernel",
+        "pointwise.each_parameter",
+        KERNELS,
+    ),
+]
+
+RANDOM = [
+    Row(
+        """bernoulli_.float cauchy exponential geometric log_normal normal_.default random
+        uniform""",
+        "graph, 2.13 safe",
+        "pointwise.fill",
+        HOST_CODE,
+        itemsize="4",  # A graph draws in float32.
+    ),
+    _pointwise("bernoulli normal", "graph, 2.13 kernel", KERNELS, itemsize="4"),
+    _pointwise("native_dropout native_dropout_backward", "graph, 2.13 kernel", KERNELS),
+    _pointwise(
+        "_standard_gamma _standard_gamma_grad _dirichlet_grad binomial poisson", "kernel", KERNELS
+    ),
+    Row("_sample_dirichlet", "kernel", "slices.along_dim", KERNELS),
+    Row(
+        "multinomial",
+        "graph",
+        "slices.along_dim",
+        HOST_CODE,
+        "others(self, -1) * max(num_samples, size(self, -1))",
+    ),
+    Row("randperm", "graph, 2.13 kernel", "", HOST_CODE, "n"),
+]
+
+
+def _reduction(ops: str, launches: str, rule: str, **others: Any) -> Row:
+    row = Row(ops, launches, f"reductions.{rule}", "pytorch#194082", result="0")
+    return row._replace(**others)
+
+
+REDUCTIONS = [
+    _reduction("sum mean", "graph, 2.13 kernel", "add_up", devices=EVERY_DEVICE),
+    _reduction("nansum count_nonzero", "graph, 2.13 kernel", "add_up"),
+    _reduction("prod", "graph", "multiply"),
+    _reduction("any all", "graph, 2.13 kernel", "logical"),
+    _reduction("max", "graph, 2.14 kernel", "extremes"),
+    _reduction("min", "graph, 2.14 kernel", "extremes"),
+    _reduction("amax argmax", "graph, 2.13 kernel", "extremes", names="max"),
+    _reduction("amin argmin", "graph, 2.13 kernel", "extremes", names="min"),
+    _reduction("aminmax", "graph, 2.13 kernel", "extremes"),
+    _reduction("linalg_vector_norm norm", "graph, 2.13 kernel", "norm", names="norm"),
+    _reduction("var std var_mean std_mean", "graph", "spread", evidence=HOST_CODE),
+    _reduction("trace", "graph", "trace", evidence=HOST_CODE),
+    _reduction("equal", "graph", "equal", evidence=HOST_CODE),
+    Row(
+        "mse_loss huber_loss smooth_l1_loss binary_cross_entropy",
+        "graph",
+        "losses.pointwise",
+        HOST_CODE,
+        "broadcast(operands)",
+    ),
+    Row(
+        """mse_loss_backward huber_loss_backward smooth_l1_loss_backward
+        binary_cross_entropy_backward""",
+        "graph",
+        "losses.pointwise_gradient",
+        HOST_CODE,
+        "broadcast(operands)",
+    ),
+    Row(
+        "nll_loss_forward nll_loss2d_forward",
+        "graph",
+        "losses.nll",
+        "measured on Macs, in jniimi/mps-silent-failures",
+        names="nll_loss",
+    ),
+    Row(
+        "nll_loss_backward nll_loss2d_backward",
+        "graph",
+        "losses.nll_gradient",
+        HOST_CODE,
+        names="nll_loss",
+    ),
+]
+
+SLICES = [
+    Row("cumsum cumprod", "graph, 2.13 kernel", "slices.scan", KERNELS),
+    Row("_logcumsumexp _cummax_helper _cummin_helper", "kernel", "slices.scan", KERNELS),
+    Row("sort kthvalue", "graph, 2.13 kernel", "slices.along_dim", KERNELS, itemsize="8"),
+    Row("median nanmedian", "graph, 2.14 kernel", "slices.along_dim", HOST_CODE),
+    Row(
+        "topk",
+        "graph, 2.13 kernel",
+        "reductions.topk slices.along_dim",
+        KERNELS,
+        result="0",
+        faults=[f.SORTING_BUFFERS],
+        devices=EVERY_DEVICE,
+    ),
+    Row("_fft_c2c _fft_r2c", "graph", "slices.along_dim", HOST_CODE, itemsize="8", names="fft"),
+    Row(
+        "_fft_c2r",
+        "graph",
+        "slices.along_dim",
+        HOST_CODE,
+        "others(self, size(dim, -1)) * last_dim_size",
+        names="fft",
+    ),
+    Row("linalg_cross", "kernel", "slices.along_dim", HOST_CODE, "broadcast(operands)"),
+    Row("renorm _weight_norm_interface", "graph", "slices.across_dim slices.decomposed", HOST_CODE),
+    Row("_weight_norm_interface_backward", "graph", "slices.across_dim", HOST_CODE),
+    Row(
+        """_linalg_det _linalg_eigh _linalg_slogdet cholesky cholesky_inverse geqrf
+        linalg_cholesky_ex linalg_householder_product linalg_inv_ex linalg_lu_factor_ex
+        linalg_matrix_exp linalg_polar""",
+        "graph",
+        "slices.matrices",
+        UNTESTED,
+    ),
+    Row(
+        """_cholesky_solve_helper _linalg_solve_ex linalg_lu_solve linalg_solve_triangular
+        triangular_solve""",
+        "graph",
+        "slices.matrices",
+        UNTESTED,
+        "broadcast(operands)",
+    ),
+    Row(
+        "_linalg_svd linalg_lu linalg_qr lu_unpack",
+        "graph",
+        "slices.matrices",
+        UNTESTED,
+        # One factor may be square.
+        "numel(first) * max(size(first, -2) / size(first, -1), size(first, -1) / size(first, -2))",
+    ),
+    Row(
+        "addr",
+        "graph",
+        "slices.labelled:ij,i,j>ij",
+        HOST_CODE,
+        "numel(vec1) * numel(vec2)",
+    ),
+    Row(
+        "_weight_int8pack_mm",
+        "kernel",
+        "slices.labelled:i.,j.,j>ij",
+        HOST_CODE,
+        "size(self, 0) * size(mat2, 0)",
+    ),
+    Row(
+        "grid_sampler_2d",
+        "graph, 2.11 kernel",
+        "slices.labelled:nc..,nhw.>nchw",
+        "pytorch#182863",
+        "size(input, 1) * others(grid, -1)",
+    ),
+    Row(
+        "grid_sampler_3d",
+        "kernel",
+        "slices.labelled:nc...,ndhw.>ncdhw",
+        "pytorch#182863",
+        "size(input, 1) * others(grid, -1)",
+    ),
+    Row("grid_sampler_2d_backward grid_sampler_3d_backward", "kernel", "slices.samples", KERNELS),
+    Row(
+        "im2col",
+        "kernel",
+        "slices.samples slices.decomposed",
+        "pytorch#185663",
+        "numel(kernel_size) * prod((size(self, -1 - d) + 2 * size(padding, -1 - d)"
+        " - size(dilation, -1 - d) * (size(kernel_size, -1 - d) - 1) - 1) // size(stride, -1 - d)"
+        " + 1 if d < 2 else size(self, -1 - d) for d in range(rank(self)))",
+    ),
+    Row(
+        "col2im",
+        "kernel",
+        "slices.samples slices.decomposed",
+        "pytorch#185663",
+        "others(self, -1) / numel(kernel_size) * numel(output_size)",
+    ),
+    Row("unfold_backward", "kernel", "moves.fold_windows", HOST_CODE, "numel(input_sizes)"),
+]
+
+
+def _pooled(rank: int) -> str:
+    return (
+        "prod((size(self, -1 - d) + 2 * size(padding, -1 - d) - 1"
+        " - (size(kernel_size, -1 - d) - 1) * (size(dilation, -1 - d) or 1))"
+        " // (size(stride, -1 - d) or size(kernel_size, -1 - d)) + 1 + ceil_mode"
+        f" if d < {rank} else size(self, -1 - d) for d in range(rank(self)))"
+    )
+
+
+def _padded(pad: str) -> str:
+    return (
+        f"prod(size(self, -1 - d) + size({pad}, 2 * d) + size({pad}, 2 * d + 1)"
+        " for d in range(rank(self)))"
+    )
+
+
+def _gradients(ops: str) -> str:
+    return " ".join(f"{op}_backward" for op in ops.split())
+
+
+def _resampling(ops: str, launches: str, evidence: str, result: str, **others: Any) -> Row:
+    row = Row(ops, launches, "slices.planes resampling.resample", evidence, result)
+    return row._replace(**others)
+
+
+_RESIZED = "numel(output_size) * prod(size(self, d) for d in range(rank(self) - rank(output_size)))"
+_NEAREST = (
+    "upsample_nearest1d upsample_nearest2d _upsample_nearest_exact1d _upsample_nearest_exact2d"
+)
+_LINEAR = "upsample_linear1d upsample_bilinear2d"
+_OTHER_UPSAMPLING = """upsample_nearest3d _upsample_nearest_exact3d upsample_trilinear3d
+    upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa"""
+_PADS = "reflection_pad1d reflection_pad2d replication_pad2d"
+_PADS_5D = "reflection_pad3d replication_pad3d"
+_POOLING = "pytorch#197407"
+_CONVOLVED_LENGTH = (
+    "((size(input, 2 + d) - 1) * size(stride, d) + size(output_padding, d) + 1"
+    " + size(dilation, d) * (size(weight, 2 + d) - 1) - 2 * size(padding, d) if transposed"
+    " else (size(input, 2 + d) + 2 * size(padding, d) - 1"
+    " - size(dilation, d) * (size(weight, 2 + d) - 1)) // size(stride, d) + 1)"
+)
+
+WINDOWS = [
+    Row(
+        "convolution.default _convolution.default",
+        "graph",
+        "convolution.convolve",
+        HOST_CODE,
+        "size(input, 0) * (size(weight, 1) * groups if transposed else size(weight, 0))"
+        f" * prod({_CONVOLVED_LENGTH} for d in range(rank(input) - 2))",
+        faults=[f.LONG_CONVOLUTION.of(length=_CONVOLVED_LENGTH)],
+    ),
+    Row(
+        "convolution_backward.default",
+        "graph",
+        "convolution.gradients",
+        HOST_CODE,
+        "numel(input)",
+        faults=[f.LONG_CONVOLUTION.of(length="size(grad_output, 2 + d)")],
+    ),
+    *(
+        Row(ops, "graph", "slices.planes pooling.pool", _POOLING, _pooled(rank), itemsize)
+        for ops, rank, itemsize in [
+            ("avg_pool2d max_pool2d", 2, "itemsize(first)"),
+            ("avg_pool3d", 3, "itemsize(first)"),
+            ("max_pool2d_with_indices", 2, "8"),
+            ("max_pool3d_with_indices", 3, "8"),
+        ]
+    ),
+    Row(
+        _gradients("avg_pool2d avg_pool3d max_pool2d"),
+        "graph",
+        "slices.planes pooling.gradient",
+        _POOLING,
+    ),
+    Row(
+        _gradients("max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d"),
+        "graph",
+        "slices.planes pooling.to_indices",
+        _POOLING,
+    ),
+    Row("max_unpool2d max_unpool3d", "kernel", "pooling.to_indices", _POOLING, _RESIZED),
+    Row("adaptive_max_pool2d", "graph", "slices.planes", _POOLING, _RESIZED, "8"),
+    _resampling("_adaptive_avg_pool2d adaptive_avg_pool2d", "graph", _POOLING, _RESIZED),
+    _resampling("_adaptive_avg_pool2d_backward", "graph", _POOLING, "numel(self)"),
+    *(
+        _resampling(ops, launches, KERNELS, _RESIZED, faults=[f.LARGE_PLANE], names="upsample")
+        for ops, launches in [
+            (_NEAREST, "graph, 2.14 safe"),
+            (f"{_LINEAR} {_OTHER_UPSAMPLING}", "safe"),
+        ]
+    ),
+    *(
+        _resampling(_gradients(ops), launches, HOST_CODE, "numel(input_size)", names="upsample")
+        for ops, launches in [(f"{_NEAREST} {_LINEAR}", "graph"), (_OTHER_UPSAMPLING, "kernel")]
+    ),
+    *(
+        _resampling(
+            f"{ops} {_gradients(ops)}",
+            launches,
+            HOST_CODE,
+            _padded("padding"),
+            faults=faults,
+            names="pad",
+        )
+        for ops, launches, faults in [
+            (_PADS, "graph", []),
+            (_PADS_5D, "graph", [f.EDGE_PADDING_5D]),
+            ("replication_pad1d", "graph, 2.13 kernel", [f.LONG_REPLICATION]),
+        ]
+    ),
+]
+
+MOVES = [
+    Row(
+        "copy_.default",
+        "safe",
+        "moves.copy_",
+        HOST_CODE,
+        faults=[f.STRIDED_COPY, f.CAST, f.CAST_TO_HOST],
+    ),
+    Row("clone.default", "safe", "moves.clone", HOST_CODE, faults=[f.STRIDED_CLONE]),
+    Row("cat", "kernel", "moves.cat", "pytorch#189960", "total(tensors)"),
+    Row("roll", "kernel", "moves.roll", "pytorch#189960"),
+    Row("flip", "graph", "moves.flip", HOST_CODE),
+    Row("repeat.default", "graph", "moves.repeat", HOST_CODE, "numel(self) * numel(repeats)"),
+    Row("pixel_shuffle pixel_unshuffle", "graph", "moves.shuffle_pixels", HOST_CODE),
+    Row(
+        "constant_pad_nd.default",
+        "graph",
+        "moves.pad",
+        HOST_CODE,
+        _padded("pad"),
+        faults=[f.CONSTANT_PADDING_5D],
+        names="pad",
+    ),
+    Row("tril triu", "kernel", "moves.triangle", KERNELS),
+    Row(
+        "arange range",
+        "graph, 2.14 kernel",
+        "moves.count",
+        HOST_CODE,
+        "(end - start) / step + 0.999",
+    ),
+    Row("linspace", "graph, 2.14 kernel", "moves.count", HOST_CODE, "steps"),
+    Row("eye", "graph, 2.12 kernel", "moves.eye", HOST_CODE, "n * (m if is_given(m) else n)"),
+    Row("tril_indices triu_indices", "kernel", "", HOST_CODE, "2 * row * col", "8"),
+]
+
+_INDEXED = "others(self, dim) * numel(index)"
+
+INDEXING = [
+    Row("index _index_put_impl", "safe", "", KERNELS),
+    Row("gather", "graph, 2.13 safe", "indexing.gather", KERNELS),
+    Row("scatter scatter_add scatter_reduce", "graph, 2.13 safe", "indexing.scatter", KERNELS),
+    Row(
+        "index_select",
+        "graph, 2.14 safe",
+        "indexing.gather",
+        "pytorch#188756",
+        _INDEXED,
+        faults=[f.STRIDED_TABLE._replace(since=(2, 14))],
+    ),
+    Row("index_add", "graph, 2.14 kernel", "indexing.scatter", KERNELS),
+    Row("index_reduce index_copy", "kernel", "indexing.scatter", KERNELS),
+    Row("index_fill", "graph, 2.12 kernel", "indexing.scatter", KERNELS, _INDEXED),
+    Row(
+        "embedding_dense_backward",
+        "graph, 2.13 kernel",
+        "indexing.embedding_gradient",
+        KERNELS,
+        "num_weights * size(grad_output, -1)",
+        names="embedding index_select",
+    ),
+    Row(
+        "nonzero",
+        "graph, 2.12 kernel, 2.14 safe",
+        "counting.nonzero",
+        "pytorch#188816",
+        "numel(self) * rank(self)",
+        "8",
+    ),
+    Row("nonzero_static", "kernel", "", HOST_CODE, "size * rank(self)"),
+    Row(
+        "masked_select",
+        "kernel, 2.14 safe",
+        "counting.masked_select",
+        "pytorch#188816",
+        "broadcast(operands)",
+    ),
+    Row("masked_scatter", "kernel, 2.14 safe", "counting.masked_scatter", "pytorch#188816"),
+    Row("searchsorted bucketize", "kernel", "counting.search", KERNELS),
+    Row(
+        "isin",
+        "graph",
+        "counting.isin",
+        HOST_CODE,
+        "numel(elements) * numel(test_elements)",
+        "1",
+    ),
+    Row("bincount", "graph", "counting.bincount", HOST_CODE, faults=[f.COUNTED_RESULT]),
+    Row(
+        "repeat_interleave",
+        "kernel",
+        "counting.repeat_interleave",
+        KERNELS,
+        "output_size",
+        faults=[f.COUNTED_RESULT._replace(when="not is_given(output_size)")],
+    ),
+    Row(
+        "_unique _unique2 unique_dim unique_consecutive unique_dim_consecutive",
+        "graph",
+        "",
+        HOST_CODE,
+        faults=[f.ROUNDED_INVERSE],
+        names="unique",
+    ),
+    Row(
+        "_embedding_bag _embedding_bag_forward_only",
+        "kernel",
+        "",
+        KERNELS,
+        "numel(offsets) * size(weight, -1)",
+        names="embedding_bag",
+    ),
+    Row(
+        """_embedding_bag_backward _embedding_bag_dense_backward
+        _embedding_bag_per_sample_weights_backward""",
+        "kernel",
+        "",
+        KERNELS,
+        "num_weights * size(grad, -1)",
+        names="embedding_bag",
+    ),
+]
+
+NORMS = [
+    Row(
+        "native_layer_norm",
+        "kernel, 2.14 safe",
+        "slices.layers norms.layer_norm",
+        KERNELS,
+    ),
+    Row("native_layer_norm_backward", "graph", "norms.layer_norm_gradients", HOST_CODE),
+    Row("_fused_rms_norm", "kernel", "norms.rms_norm", UNTESTED, names="rms_norm"),
+    Row(
+        "native_group_norm", "graph, 2.13 safe", "norms.group_norm", KERNELS, faults=[f.MANY_GROUPS]
+    ),
+    Row("native_group_norm_backward", "graph, 2.13 kernel", "norms.group_norm_gradients", KERNELS),
+    Row(
+        "native_batch_norm _native_batch_norm_legit _batch_norm_with_update",
+        "graph",
+        "norms.batch_norm",
+        HOST_CODE,
+        names="batch_norm",
+    ),
+    Row(
+        "native_batch_norm_backward batch_norm_backward",
+        "graph",
+        "norms.batch_norm_gradients",
+        HOST_CODE,
+    ),
+    *(
+        Row(ops, "graph", rule, HOST_CODE, itemsize="4", devices=EVERY_DEVICE)  # It widens halves.
+        for ops, rule in [
+            ("_softmax _log_softmax", "softmax.normalize"),
+            ("_softmax_backward_data _log_softmax_backward_data", "softmax.gradient"),
+        ]
+    ),
+    Row(
+        "softmax.int log_softmax.int",
+        "safe",
+        "softmax.cast_and_normalize",
+        SOURCE,
+        faults=[f.WHOLE_CAST],
+        is_composite=True,
+    ),
+]
+
+
+def _product(ops: str, a: str, b: str, *faults: Fault, **others: Any) -> Row:
+    """`a` by `b`, where either may be a vector or a batch of matrices."""
+    rows, columns = f"(size({a}, -2) or 1)", f"(size({b}, -1) if rank({b}) > 1 else 1)"
+    terms = {"a": a, "b": b, "rows": rows, "inner": f"size({a}, -1)", "columns": columns}
+    found = [each.of(**terms) for each in (*_INNER_FAULTS, *faults)]
+    result = f"others({a}, -1) * {columns}"
+    row = Row(ops, "graph", "products.multiply", "pytorch#197636", result, faults=found)
+    return row._replace(devices=EVERY_DEVICE, **others)
+
+
+def _linear(ops: str, rules: str, result: str, *products: tuple[str, ...]) -> Row:
+    keys = "a", "b", "rows", "inner", "columns"
+    faults = [
+        fault.of(**dict(zip(keys, terms, strict=True)))
+        for fault in (*_INNER_FAULTS, f.EXPANDED_FACTOR)
+        for terms in products
+    ]
+    return Row(ops, "graph", rules, "pytorch#197636", result, faults=faults)
+
+
+_INNER_FAULTS = f.MAX_INNER, f.LONG_INNER, f.COMPLEX_INNER
+_SAMPLES, _OUTPUTS, _INPUTS = "others(first, -1)", "others(weight, -1)", "size(weight, -1)"
+
+PRODUCTS = [
+    _product("mm", "self", "mat2", *f.EXPANDED_FACTOR_OF_MM, f.STRIDED_OUT_BEFORE_2_14),
+    _product("bmm", "self", "mat2", f.EXPANDED_FACTOR, f.STRIDED_OUT_BEFORE_2_14),
+    _product("addmm", "mat1", "mat2", f.EXPANDED_FACTOR, f.STRIDED_OUT_BEFORE_2_14),
+    # MPS builds every product of addbmm before it sums them.
+    _product(
+        "baddbmm addbmm", "batch1", "batch2", f.EXPANDED_FACTOR, f.STRIDED_OUT, *f.IGNORED_INPUT
+    ),
+    _product("addmv", "mat", "vec", f.EXPANDED_FACTOR, f.STRIDED_OUT),
+    _product("dot", "self", "tensor", f.EXPANDED_FACTOR),
+    _product("vdot", "self", "other", f.EXPANDED_FACTOR, names="dot"),
+    # On other devices linear is made of the ops above.
+    _linear(
+        "linear.default",
+        "products.linear",
+        f"{_SAMPLES} * {_OUTPUTS}",
+        ("input", "weight", _SAMPLES, _INPUTS, _OUTPUTS),
+    ),
+    _linear(
+        "linear_backward",
+        "products.linear_gradients",
+        "max(numel(self), numel(weight))",
+        ("grad_output", "weight", _SAMPLES, _OUTPUTS, _INPUTS),
+        ("grad_output", "self", _OUTPUTS, _SAMPLES, _INPUTS),
+    ),
+]
+
+
+def _fake_quant(ops: str, rule: str, *faults: Fault) -> Row:
+    overloads = " ".join(f"{op}.default" for op in ops.split())
+    row = Row(overloads, "graph", f"fake_quant.{rule}", HOST_CODE, faults=[f.NO_KERNEL, *faults])
+    return row._replace(names="fake_quantize", devices=EVERY_DEVICE)
+
+
+_LEARNABLE = (
+    "_fake_quantize_learnable_per_tensor_affine _fake_quantize_learnable_per_channel_affine"
+)
+_PAIRS = f"{f.batch_of('x1', 'x2')} * size(x1, -2) * size(x2, -2)"
+
+OWN = [
+    Row(
+        "scaled_dot_product_attention.default",
+        "graph",
+        "attention.attend",
+        "pytorch#149261",
+        f"{f.batch_of('query', 'key', 'value')} * size(query, -2) * size(value, -1)",
+        faults=[f.SCORES, f.HALF_DECODING],
+        names="attention",
+        devices=EVERY_DEVICE,
+        is_composite=True,
+    ),
+    # Its backward through products has no op to guard.
+    Row(
+        "cdist.default",
+        "graph",
+        "distances.cdist",
+        HOST_CODE,
+        _PAIRS,
+        faults=[f.HALF_DISTANCES, f.DIFFERENCES, f.NO_DISTANCE_GRADIENT],
+        devices=EVERY_DEVICE,
+        is_composite=True,
+    ),
+    Row("_cdist_forward", "graph", "distances.leaf", HOST_CODE, f"{_PAIRS} * size(x1, -1)"),
+    Row("_cdist_backward", "graph", "slices.matrices", HOST_CODE, f"{_PAIRS} * size(x1, -1)"),
+    Row(
+        "histc",
+        "kernel",
+        "histograms.histc",
+        HOST_CODE,
+        "bins + 1",
+        faults=[f.STUCK_COUNTS, f.PACKED_INPUT, f.BINS_FOR_EACH_VALUE],
+        devices=EVERY_DEVICE,
+    ),
+    Row(
+        " ".join(
+            f"{op}.{overload}"
+            for op in ("quantile", "nanquantile")
+            for overload in ("default", "scalar", "out", "scalar_out")
+        ),
+        "graph",
+        "histograms.quantile",
+        SOURCE,
+        f"numel(self) * max(numel(q) / {f.ROW_OF_QUANTILE}, 1)",
+        "8",
+        faults=[f.WHOLE_SORT],
+        devices=EVERY_DEVICE,
+        is_composite=True,
+    ),
+    _fake_quant(
+        """fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask
+        _fake_quantize_per_tensor_affine_cachemask_tensor_qparams""",
+        "with_mask",
+    ),
+    _fake_quant(_LEARNABLE, "learnable"),
+    _fake_quant(_gradients(_LEARNABLE), "learnable_gradients", f.GRID_GRADIENTS),
+    _fake_quant("_fused_moving_avg_obs_fq_helper", "observe"),
+]
+
+ON_THE_HOST = [
+    Row(
+        "histogram _histogramdd_bin_edges _histogramdd_from_bin_cts",
+        "graph",
+        "",
+        "pytorch#192164",
+        "numel(self) * (numel(bins) if rank(bins) else bins)",
+        names="histogram",
+    ),
+    Row(
+        "_histogramdd_from_bin_tensors",
+        "graph",
+        "",
+        "pytorch#192164",
+        "others(self, -1) * prod(numel(bins) for d in range(size(self, -1)))",
+        names="histogram",
+    ),
+    Row(
+        "lstm.input",
+        "graph",
+        "",
+        HOST_CODE,
+        # Every gate of every layer and step is kept for the gradient.
+        "others(input, -1) * 4 * size(hx, 0) * size(hx, -1)",
+        is_composite=True,
+    ),
+    Row(
+        "_ctc_loss _ctc_loss_backward",
+        "kernel",
+        "",
+        UNTESTED,
+        "others(log_probs, -1) * (2 * size(targets, -1) + 1)",
+    ),
+    Row(
+        "_compute_linear_combination _convert_weight_to_int4pack linalg_lstsq",
+        "graph",
+        "",
+        UNTESTED,
+    ),
+    Row(
+        "_weight_int4pack_mm",
+        "kernel",
+        "",
+        UNTESTED,
+        "size(self, 0) * size(qScaleAndZeros, 1)",
+    ),
+]
+
+NO_WORK_OF_THEIR_OWN = [
+    # They touch no element, or just one.
+    Row(
+        """_amp_update_scale _assert_async _efficientzerotensor _local_scalar_dense _reshape_alias
+        as_strided empty empty_strided is_set_to permute resize set unfold view view_as_complex
+        view_as_real""",
+        "safe",
+        "",
+        SOURCE,
+    ),
+    Row("_to_sparse", "safe", "", HOST_CODE),  # Made of nonzero and indexing.
+    Row("embedding_renorm linalg_svd _slow_conv2d_forward", "safe", "", SOURCE),  # On the CPU.
+    # Reached only through copy_, convolution, attention and lstm, which are guarded.
+    Row(
+        """_copy_from _copy_from_and_resize _mps_convolution _mps_convolution_transpose
+        mps_convolution_backward mps_convolution_transpose_backward convolution_overrideable
+        convolution_backward_overrideable
+        _scaled_dot_product_attention_math_for_mps _lstm_mps lstm_mps_backward""",
+        "safe",
+        "",
+        SOURCE,
+    ),
+]
+
+ROWS = [
+    *POINTWISE,
+    *RANDOM,
+    *REDUCTIONS,
+    *SLICES,
+    *WINDOWS,
+    *MOVES,
+    *INDEXING,
+    *NORMS,
+    *PRODUCTS,
+    *OWN,
+    *ON_THE_HOST,
+    *NO_WORK_OF_THEIR_OWN,
+]
+
+# For an op that a later torch brings.
+UNKNOWN = Row("", "graph", "pointwise.if_tagged", UNTESTED, names="other")
