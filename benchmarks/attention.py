@@ -71,13 +71,16 @@ def _attention_cases(options: Options, *, backward: bool) -> Iterator[Case]:
     causal, stock_causal = both(is_causal=True)
     four_dims = partial(inputs, 1)
     # Stock builds the scores of these. We reshape or pad them, for torch's own fused kernel.
-    peers = [Peer("torch", stock), Peer("torch, given 4-D", _in_four_dims(stock), floor=1 / 1.1)]
+    peers = [
+        Peer("torch", stock, floor=2.5),
+        Peer("torch, given 4-D", _in_four_dims(stock), floor=1 / 1.1),
+    ]
     yield Case(f"{name}, 3-D", inputs, ours, peers, flops=flops)
     narrow = partial(inputs, 1, value_width=WIDTH // 2)
-    yield Case(f"{name}, narrower values", narrow, ours, [Peer("torch", stock, floor=1)])
+    yield Case(f"{name}, narrower values", narrow, ours, [Peer("torch", stock, floor=2.5)])
     if options.full:
         dropping, stock_dropping = both(dropout_p=0.1)
-        peers = [Peer("torch", stock_dropping, floor=1)]
+        peers = [Peer("torch", stock_dropping, floor=2.5)]
         yield Case(f"{name}, dropout", four_dims, dropping, peers, check=_same_shapes)
 
     # Stock fuses these.

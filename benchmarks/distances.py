@@ -18,8 +18,8 @@ def cases(options: Options) -> Iterator[Case]:
     portable = partial(torch_tiled.config, backend="portable")
     yield case(2, (8192, 8192, 100), faiss=1.3, both_pages=True, is_headline=True)
     yield case(2, (4096, 4096, 768), ", portable", floor=1 / 2, context=portable)
-    yield case(1, (2048, 4096, 100), floor=10, faiss=1, is_headline=True)
-    yield case(math.inf, (2048, 4096, 100), floor=10, faiss=1)
+    yield case(1, (2048, 4096, 100), floor=12, faiss=1, is_headline=True)
+    yield case(math.inf, (2048, 4096, 100), floor=12, faiss=1)
     yield case(3, (512, 1024, 100))
     yield case(2, (4096, 4096, 768), faiss=1)
     # The wide tolerance is for stock's error, at small distances and in long sums.

@@ -35,7 +35,9 @@ void check_inputs(const TensorView& queries, const TensorView& points, Metric me
   require(metric >= Metric::kEuclidean && metric <= Metric::kInnerProduct, "unknown metric");
   const bool has_products = is_euclidean(metric) || metric >= Metric::kCosine;
   const Filter filter = settings.filter;
-  require(filter == Filter::kNone || (uses_differences(filter) && metric < Metric::kCosine) ||
+  require(filter == Filter::kNone || filter == Filter::kDoubles ||
+              (filter == Filter::kDifferences && metric != Metric::kInnerProduct) ||
+              (filter == Filter::kBoxes && metric < Metric::kCosine) ||
               (has_products && (filter == Filter::kProducts || filter == Filter::kBlas ||
                                 (filter == Filter::kBytes && has_byte_products()))),
           "the filter does not suit the metric or the CPU");
@@ -62,10 +64,10 @@ Workspace workspace_in(const TensorView& scratch, int64_t row, Settings settings
 }
 
 // Adds the points to the (batch, queries, k) best so far. As many searches of the batch run at
-// once as `scratch` has rows. For `resting` and the result, see Search::run.
+// once as `scratch` has rows. For `seen` and the result, see Search::run.
 int64_t add_nearest(const TensorView& queries, const TensorView& points, Metric metric,
                     int64_t self_shift, Filter filter, int64_t chunk_points, int64_t workers,
-                    int64_t slices, const TensorView& scratch, int64_t resting, int64_t first_index,
+                    int64_t slices, const TensorView& scratch, int64_t seen, int64_t first_index,
                     const TensorView& ranks, const TensorView& indices) {
   const Settings settings{filter, chunk_points, workers, slices};
   check_inputs(queries, points, metric, settings, scratch);
@@ -74,35 +76,34 @@ int64_t add_nearest(const TensorView& queries, const TensorView& points, Metric 
   check_array(ranks, DType::kInt32, queries.sizes[0] * count * k);
   check_array(indices, DType::kInt64, ranks.numel());
 
-  int64_t still_resting = 0;
+  Filter last = filter;
   parallel_tasks(queries.sizes[0], scratch.sizes[0], [&](int64_t batch, int64_t row) {
     const Workspace workspace = workspace_in(scratch, row, settings, rows_of(queries, batch), k);
-    const Sinks sinks{{.heap = workspace.heaps, .k = k, .first_number = k}, count};
+    const Sinks sinks{{.first_number = k}, count, k, workspace.entries};
     const Problem problem{rows_of(queries, batch), rows_of(points, batch), metric, self_shift,
                           sinks};
-    const auto best = [&](int64_t query) {
-      const int64_t start = (batch * count + query) * k;
-      return Best{ranks.data<int32_t>() + start, indices.data<int64_t>() + start, k};
-    };
+    int32_t* const own_ranks = ranks.data<int32_t>() + batch * count * k;
+    int64_t* const own_indices = indices.data<int64_t>() + batch * count * k;
     const int64_t grain = divide_up(2048, k);
-    parallel_items(count, 8 * grain, workers,
-                   [&](int64_t query, int64_t) { best(query).fill_heaps(sinks, slices, query); });
-    const int64_t left = Search(problem, settings, workspace).run(resting);
-    if (batch == 0) still_resting = left;
+    parallel_items(count, 8 * grain, workers, [&](int64_t query, int64_t) {
+      sinks.resume(query, slices, own_ranks + query * k);
+    });
+    const Filter used = Search(problem, settings, workspace).run(seen);
+    if (batch == 0) last = used;
     parallel_items(count, grain, workers, [&](int64_t query, int64_t) {
-      best(query).drain_heaps(sinks, slices, query, first_index);
+      sinks.finish(query, slices, first_index, own_ranks + query * k, own_indices + query * k);
     });
   });
-  return still_resting;
+  return static_cast<int64_t>(last);
 }
 
 // Advances each query's cursor by its pairs that rank `radius` or better. With `lists`, it also
 // leaves an Entry for each at the cursor, short of the query's place in `ends`.
-int64_t add_within(const TensorView& queries, const TensorView& points, Metric metric,
-                   int64_t self_shift, Filter filter, int64_t chunk_points, int64_t workers,
-                   int64_t slices, const TensorView& scratch, int64_t resting, int64_t first_index,
-                   int32_t radius, const TensorView& cursors, const TensorView& ends,
-                   const TensorView& lists) {
+void add_within(const TensorView& queries, const TensorView& points, Metric metric,
+                int64_t self_shift, Filter filter, int64_t chunk_points, int64_t workers,
+                int64_t slices, const TensorView& scratch, int64_t seen, int64_t first_index,
+                int32_t radius, const TensorView& cursors, const TensorView& ends,
+                const TensorView& lists) {
   const Settings settings{filter, chunk_points, workers, slices};
   check_inputs(queries, points, metric, settings, scratch);
   const Rows rows = rows_of(queries, 0);
@@ -111,13 +112,13 @@ int64_t add_within(const TensorView& queries, const TensorView& points, Metric m
   if (lists.defined()) {
     check_array(ends, DType::kInt64, rows.count);
     check_array(lists, DType::kInt64, ends.data<int64_t>()[rows.count - 1]);
-    require(first_index + points.sizes[1] <= UINT32_MAX, "an entry cannot hold these indices");
+    require(first_index + points.sizes[1] < UINT32_MAX, "an entry cannot hold these indices");
     sinks.first.list = lists.data<Entry>();
     sinks.first.first_number = first_index;
     sinks.list_ends = ends.data<int64_t>();
   }
   const Problem problem{rows, rows_of(points, 0), metric, self_shift, sinks};
-  return Search(problem, settings, workspace_in(scratch, 0, settings, rows, 0)).run(resting);
+  Search(problem, settings, workspace_in(scratch, 0, settings, rows, 0)).run(seen);
 }
 
 // Sorts the entries that add_within left in `indices`, and parts them into indices and distances.

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -16,12 +17,14 @@ from tests.support.neighbours import (
     assert_nearest,
     assert_same_but_for_near_ties,
     awkward_sets,
+    table,
     true_distances,
     true_keys,
 )
 from tests.support.processes import run_python
 from tests.support.tiling import expect_tiling, tiny
 from torch_tiled import knn, radius
+from torch_tiled.backends.portable import metrics
 from torch_tiled.backends.shared.neighbours import METRICS
 
 every_metric = pytest.mark.parametrize("metric", METRICS)
@@ -62,6 +65,38 @@ def test_distances_whose_squares_float32_cannot_hold(place, size):
     for metric in ("euclidean", "cosine"):
         found = knn(queries.to(place), points.to(place), 3, metric=metric)
         assert_nearest(found, queries, points, metric)
+
+
+def test_inner_products_whose_terms_float32_cannot_hold(place):
+    queries = torch.tensor([[2e19, 2e19, 1.0]], device=place)
+    points = torch.tensor([[1.0, 1, 1], [2e19, -1.9e19, 0], [-3e19, 2.5e19, 0], [3e19, -2.5e19, 0]])
+    found = knn(queries, points.to(place), 4, metric="inner_product")
+    assert found.indices.tolist() == [[3, 1, 0, 2]]
+    assert_nearest(found, queries, points, "inner_product")
+    assert lists_of(radius(queries, points.to(place), 1e30, metric="inner_product")) == [[3, 1]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "metric"),
+    [
+        *itertools.product(
+            ["rows of -9999", "rows of zeros", "cells of NaN", "cells of infinity", "far clusters"],
+            ["euclidean", "cosine"],
+        ),
+        ("cells of NaN", "inner_product"),
+        ("rows of zeros", "inner_product"),
+    ],
+)
+def test_the_portable_filter_copes_with_tables(device, kind, metric):
+    queries, points = table(kind, 30, 1500, 24)
+    expected = knn(queries, points, 3, metric=metric, exclude_self=True)
+    with (
+        torch_tiled.config(backend="portable"),
+        mock.patch.object(metrics, "exact_keys_", wraps=metrics.exact_keys_) as exact,
+    ):
+        found = knn(queries.to(device), points.to(device), 3, metric=metric, exclude_self=True)
+    assert sum(len(call.args[0]) for call in exact.call_args_list) < 30 * 1500 / 15
+    assert torch.equal(found.indices.cpu(), expected.indices)
 
 
 def test_map_coordinates(place):

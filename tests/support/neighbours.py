@@ -100,3 +100,39 @@ def awkward_sets(count, dims):
         "each closer": (normal(40), line),
         "all equal": (normal(40), normal(1).repeat(count, 1)),
     }
+
+
+def _with_a_column(low, high):
+    return lambda x: x[:, 0].copy_(torch.randint(low, high, (len(x),)))
+
+
+def _with_rows_of(code):
+    return lambda x: x.masked_fill_(torch.rand(len(x), 1) < 0.1, code)
+
+
+def _with_cells_of(code):
+    return lambda x: x.masked_fill_(torch.rand(x.shape) < 1.3 / max(x.shape[1], 10), code)
+
+
+# Each changes normal data in place, as real tables do.
+TABLES = {
+    "normal": lambda x: x,
+    "a year": _with_a_column(2015, 2026),
+    "a time": _with_a_column(1_700_000_000, 1_730_000_000),
+    "near 300": lambda x: x.add_(300),
+    "rows of -9999": _with_rows_of(-9999),
+    "rows of zeros": _with_rows_of(0),
+    "cells of -9999": _with_cells_of(-9999),
+    "cells of 1e30": _with_cells_of(1e30),
+    "cells of NaN": _with_cells_of(torch.nan),
+    "cells of infinity": _with_cells_of(-torch.inf),
+    "far clusters": lambda x: x.add_((1000 * torch.randn_like(x[:3]))[torch.randint(3, [len(x)])]),
+    "flags": lambda x: x.copy_(x > 1),
+}
+
+
+def table(kind, queries, count, dims):
+    """The first rows of such a table, and all of it."""
+    points = torch.randn(count, dims)
+    TABLES[kind](points)
+    return points[:queries], points

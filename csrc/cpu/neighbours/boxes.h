@@ -1,50 +1,62 @@
-// In few dimensions, points that follow each other along a Z-order curve lie close together. Cut
-// into leaves, most of them are then ruled out by their bounding boxes.
+// In few dimensions, points that follow each other along a Z-order curve lie close together. They
+// are cut into leaves, and those into branches, most of which their bounding boxes rule out.
 #pragma once
 
+#include "cpu/neighbours/best.h"
 #include "cpu/neighbours/packing.h"
 
 namespace torch_tiled::cpu::TORCH_TILED_LEVEL::neighbours {
 
-inline constexpr int kMostBoxDims = 4, kLeafPoints = 64;
-static_assert(kLeafPoints % kPatchColumns == 0);
+inline constexpr int kMostBoxDims = 4, kLeafPoints = 32, kBranchLeaves = kLanes;
+static_assert(kLeafPoints % kDoubleColumns == 0);
+
+// For each dimension, the low side of every box and then the high one.
+class Sides {
+ public:
+  Sides(Scratch& scratch, int64_t boxes)
+      : pitch_(round_up(boxes, kLanes)), sides_(scratch.take<float>(2 * kMostBoxDims * pitch_)) {}
+
+  float* lows(int dim) const { return sides_ + 2 * dim * pitch_; }
+  float* highs(int dim) const { return lows(dim) + pitch_; }
+
+  // How far `value` lies outside a vector of boxes, along one dimension.
+  Floats gaps(int64_t first, int dim, float value) const {
+    return max(max(load(lows(dim) + first) - value, value - load(highs(dim) + first)), Floats{});
+  }
+
+ private:
+  int64_t pitch_;
+  float* sides_;
+};
 
 class Boxes {
  public:
-  Boxes(Scratch& scratch, int64_t slots)
-      : keys_(scratch.take<uint64_t>(slots)),
-        spare_(scratch.take<uint64_t>(slots)),
-        pitch_(round_up(divide_up(slots, kLeafPoints), 16)),
-        sides_(scratch.take<float>(2 * kMostBoxDims * pitch_)) {}
+  Sides leaves, branches;
 
-  // Sorts `points` along the curve. Those in one cell keep their order.
+  Boxes(Scratch& scratch, int64_t slots)
+      : leaves(scratch, divide_up(slots, kLeafPoints)),
+        branches(scratch, divide_up(slots, kLeafPoints * kBranchLeaves)),
+        keys_(scratch.take<uint64_t>(slots)),
+        spare_(scratch.take<uint64_t>(slots)) {}
+
+  // Sorts `points` along the curve, and measures their boxes.
   void arrange(Rows rows, uint32_t* points, int64_t count) {
     dims_ = rows.dims;
     count_ = count;
     for (int dim = 0; dim < dims_; ++dim) fit_grid(rows, points, dim);
-    for (int64_t i = 0; i < count; ++i) keys_[i] = key_for(rows[points[i]]) | points[i];
+    parallel_ranges(count, kPointsPerTask, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) keys_[i] = key_for(rows[points[i]]) | points[i];
+    });
     for (int shift = 32; shift < 32 + kCodeBits; shift += kDigitBits) sort_by_digit(shift);
     for (int64_t i = 0; i < count; ++i) points[i] = static_cast<uint32_t>(keys_[i]);
-  }
-
-  // From the packed points. The zeros that pad the last panel only widen its box.
-  void measure(const float* panels) const {
-    for (int64_t leaf = 0; leaf < round_up(leaf_count(), kLanes); ++leaf) {
-      const int64_t end = min((leaf + 1) * kLeafPoints, count_);
-      for (int dim = 0; dim < dims_; ++dim) {
-        Floats low = splat(kInfinity), high = -low;
-        for (int64_t slot = leaf * kLeafPoints; slot < end; slot += kLanes) {
-          const Floats values = coordinates(panels, slot, dim);
-          low = min(values, low);  // In this order they drop a NaN, which ranks last anyway.
-          high = max(values, high);
-        }
-        sides_[2 * dim * pitch_ + leaf] = min_lanes(low);
-        sides_[(2 * dim + 1) * pitch_ + leaf] = max_lanes(high);
-      }
-    }
+    parallel_ranges(round_up(branch_count(), kLanes), kPointsPerTask / kLeafPoints / kBranchLeaves,
+                    [&](int64_t begin, int64_t end) {
+                      while (begin < end) measure_branch(rows, points, begin++);
+                    });
   }
 
   int64_t leaf_count() const { return divide_up(count_, kLeafPoints); }
+  int64_t branch_count() const { return divide_up(leaf_count(), kBranchLeaves); }
 
   // The leaf in which the row would lie.
   int64_t home_of(const float* row) const {
@@ -56,41 +68,54 @@ class Boxes {
     return leaf;
   }
 
-  // How far `value` lies outside a vector of boxes, along one dimension.
-  Floats gaps(int64_t first_leaf, int dim, float value) const {
-    const float* const low = sides_ + 2 * dim * pitch_ + first_leaf;
-    return max(max(load(low) - value, value - load(low + pitch_)), Floats{});
-  }
-
-  Floats coordinates(const float* panels, int64_t slot, int dim) const {
-    const int64_t within = slot % kPatchColumns;
-    return load(panels + (slot - within) * dims_ + dim * kPatchColumns + within);
-  }
-
  private:
-  static constexpr int kCodeBits = 24, kDigitBits = 8;
+  static constexpr int kCodeBits = 24, kDigitBits = 8, kLines = 128, kPointsPerTask = 4096;
 
-  void fit_grid(Rows rows, const uint32_t* points, int dim) {
-    constexpr int64_t kSampled = 256;  // The rest may fall outside, into the outermost cells.
-    float low = kHuge, high = -kHuge;
-    for (int64_t i = 0; i < count_; i += divide_up(count_, kSampled)) {
-      const float value = rows[points[i]][dim];
-      if (!(__builtin_fabsf(value) < kHuge)) continue;
-      low = min(value, low);
-      high = max(value, high);
+  void measure_branch(Rows rows, const uint32_t* points, int64_t branch) const {
+    const int64_t first = branch * kBranchLeaves;
+    const bool is_real = branch < branch_count();
+    for (int dim = 0; dim < dims_; ++dim) {
+      for (int64_t leaf = first; is_real && leaf < first + kBranchLeaves; ++leaf) {
+        float low = kInfinity, high = -low;
+        for (int64_t i = leaf * kLeafPoints; i < min((leaf + 1) * kLeafPoints, count_); ++i) {
+          low = min(rows[points[i]][dim], low);  // In this order they drop a NaN, which ranks last.
+          high = max(rows[points[i]][dim], high);
+        }
+        leaves.lows(dim)[leaf] = low;
+        leaves.highs(dim)[leaf] = high;
+      }
+      branches.lows(dim)[branch] = is_real ? min_lanes(load(leaves.lows(dim) + first)) : 0;
+      branches.highs(dim)[branch] = is_real ? max_lanes(load(leaves.highs(dim) + first)) : 0;
     }
-    origin_[dim] = low;
-    cells_per_unit_[dim] = static_cast<float>(1 << kCodeBits / dims_) / max(high - low, kTiny);
   }
+
+  // The grid's lines lie at quantiles of a sample, so that outliers and gaps take few of its cells.
+  void fit_grid(Rows rows, const uint32_t* points, int dim) {
+    constexpr int kEach = 4, kSampled = kEach * kLines;
+    Entry sample[kSampled], spare[kSampled];
+    for (int i = 0; i < kSampled; ++i) {
+      sample[i] = Entry::of(rank_of(bounded(rows[points[i * count_ / kSampled]][dim])), i);
+    }
+    sort(sample, spare, kSampled);
+    for (int i = 0; i <= kLines; ++i) {
+      lines_[dim][i] = key_of(sample[min(i * kEach, kSampled - 1)].rank());
+    }
+  }
+
+  static float bounded(float value) { return max(min(value, kHuge), -kHuge); }
 
   // The bits of the row's cell along each dimension, interleaved, above room for its index.
   uint64_t key_for(const float* row) const {
-    const int bits = kCodeBits / dims_;
+    const float cells_each = static_cast<float>(1 << kCodeBits / dims_) / kLines;
     uint64_t code = 0;
     for (int dim = 0; dim < dims_; ++dim) {
-      const float place = max((row[dim] - origin_[dim]) * cells_per_unit_[dim], 0.0f);
-      const uint64_t cell = static_cast<int32_t>(min(place, static_cast<float>((1 << bits) - 1)));
-      code |= spread(cell) << dim;
+      const float value = bounded(row[dim]), *const lines = lines_[dim];
+      Ints passed = {};
+      for (int i = 0; i < kLines; i += kLanes) passed -= load(lines + i) <= value;
+      const int line = max(sum_lanes(passed) - 1, 0);
+      const float part = (value - lines[line]) / max(lines[line + 1] - lines[line], kTiny);
+      const float place = static_cast<float>(line) + min(max(part, 0.0f), 0.99f);
+      code |= spread(static_cast<int32_t>(place * cells_each)) << dim;
     }
     return code << 32;
   }
@@ -122,11 +147,9 @@ class Boxes {
   }
 
   uint64_t *keys_, *spare_;
-  int64_t pitch_;
-  float* sides_;  // For each dimension, the low side of every box and then the high one.
   int64_t count_ = 0;
   int dims_ = 0;
-  float origin_[kMostBoxDims] = {}, cells_per_unit_[kMostBoxDims] = {};
+  float lines_[kMostBoxDims][kLines + 1] = {};
 };
 
 }  // namespace torch_tiled::cpu::TORCH_TILED_LEVEL::neighbours

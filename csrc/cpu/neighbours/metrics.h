@@ -1,7 +1,8 @@
 // The metrics of a neighbour search on one pair of rows.
 //
 // A pair's *measure* is a real number: its distance, squared if that is Euclidean, or minus its
-// inner product. Filters bound the measure from below. Its *key* is the float that orders results,
+// inner product. For cosine it is the squared distance between the rows, scaled to length 1 in
+// floats. Filters bound the measure from below. A pair's *key* is the float that orders results,
 // and its *rank* is an integer that sorts as the key does, as in backends/shared/neighbours.py.
 #pragma once
 
@@ -13,6 +14,20 @@ namespace torch_tiled::cpu::TORCH_TILED_LEVEL::neighbours {
 enum class Metric { kEuclidean, kSqeuclidean, kManhattan, kChebyshev, kCosine, kInnerProduct };
 
 constexpr bool is_euclidean(Metric metric) { return metric <= Metric::kSqeuclidean; }
+
+// The first metric whose measure adds up the same terms.
+constexpr Metric sums_like(Metric metric) {
+  return is_euclidean(metric) || metric == Metric::kCosine ? Metric::kEuclidean : metric;
+}
+
+// Calls body.operator()<metric>().
+template <Metric kMetric = Metric::kEuclidean, typename Body>
+void visit_metric(Metric metric, const Body& body) {
+  if (metric == kMetric) return body.template operator()<kMetric>();
+  if constexpr (kMetric != Metric::kInnerProduct) {
+    visit_metric<static_cast<Metric>(static_cast<int>(kMetric) + 1)>(metric, body);
+  }
+}
 
 inline constexpr float kInfinity = __builtin_inff(), kLargest = __FLT_MAX__;
 // Filters trust no sum outside these, and allow for underflow with the smaller.
@@ -32,6 +47,24 @@ struct Rows {
   }
 };
 
+// The worst that a row holds.
+enum class Content { kZeros, kOrdinary, kInfinite, kNan };
+
+inline Content content_of(const float* row, int64_t dims) {
+  Ints sizes = {};  // As integers they keep their order, and NaN comes last.
+  for (int64_t dim = 0; dim < dims; dim += kLanes) {
+    sizes = max(sizes, bit_cast<Ints>(abs(load_some(row + dim, dims - dim))));
+  }
+  const float largest = bit_cast<float>(max_lanes(sizes));
+  if (largest < kInfinity) return largest == 0 ? Content::kZeros : Content::kOrdinary;
+  return largest == kInfinity ? Content::kInfinite : Content::kNan;
+}
+
+// Whether all keys of such a row are infinity or NaN.
+inline bool ranks_last(Metric metric, Content content) {
+  return content >= (metric == Metric::kInnerProduct ? Content::kNan : Content::kInfinite);
+}
+
 inline constexpr int kLine = 16;  // Floats in a cache line.
 
 inline void prefetch(const float* row, int64_t dims) {
@@ -41,18 +74,30 @@ inline void prefetch(const float* row, int64_t dims) {
   __builtin_prefetch(row + count - 1);
 }
 
+inline constexpr int32_t kEmptyRank = INT32_MAX;
+
 inline int32_t flip_negative(int32_t bits) { return bits < 0 ? bits ^ INT32_MAX : bits; }
 inline float key_of(int32_t rank) { return bit_cast<float>(flip_negative(rank)); }
 inline int32_t rank_of(float key) {
   return key == key ? flip_negative(bit_cast<int32_t>(key + 0.0f)) : INT32_MAX - 1;
 }
+inline Ints rank_of(Floats keys) {
+  const Ints bits = bit_cast<Ints>(keys + 0.0f);
+  return keys == keys ? (bits < 0 ? bits ^ INT32_MAX : bits) : splat(INT32_MAX - 1);
+}
 
 // No pair of this rank or better has a larger measure.
-inline double largest_measure(Metric metric, int32_t rank) {
+inline double largest_measure(Metric metric, int32_t rank, int64_t dims) {
   if (!(key_of(rank) < kInfinity)) return kInfinity;
   const double key = max(key_of(rank), -kLargest);
   const double above = key + __builtin_fabs(key) * 0x1p-22 + 0x1p-126;
-  return metric == Metric::kEuclidean ? above * above : above;
+  if (metric != Metric::kCosine) return metric == Metric::kEuclidean ? above * above : above;
+  // The rows' lengths miss 1 by up to `stretch`, at right angles to a small gap between them. Then
+  // each coordinate is rounded.
+  const double stretch = rounding_error(dims / kLanes) / 2;
+  const double squares = 2 * max(above, 0.0) * (1 + 3 * stretch) + 4 * stretch * stretch;
+  const double gap = __builtin_sqrt(squares) + 0x1p-22;
+  return gap * gap;
 }
 
 // What a metric adds up along two rows, lane by lane.
@@ -89,6 +134,9 @@ struct Sums {
   }
 };
 
+// Below it, 1 minus the similarity cancels too much, and the gap between unit rows is taken.
+inline constexpr float kSmallCosineKey = 0x1p-9f;
+
 // A lower bound on the pair's measure, or NaN, at the speed of float arithmetic. Meanwhile it
 // prefetches the row `next`.
 template <Metric kMetric>
@@ -114,22 +162,36 @@ TORCH_TILED_INLINE float least_measure(const float* query, const float* point, c
   } else if constexpr (kMetric == Metric::kCosine) {
     const float a = sum_lanes(sums.first), b = sum_lanes(sums.second);
     if (!(a > kTiny && a < kHuge && b > kTiny && b < kHuge)) return -kInfinity;
-    return 1 - total / (__builtin_sqrtf(a) * __builtin_sqrtf(b)) - 2 * error;
+    const float of_query = 1 / __builtin_sqrtf(a), of_point = 1 / __builtin_sqrtf(b);
+    const float key = 1 - total * of_query * of_point - 2 * error;
+    if (key > kSmallCosineKey) return 2 * key;
+    Floats squares = {};
+    for (dim = 0; dim < dims; dim += kLanes) {
+      const Floats gap = of_query * load_some(query + dim, dims - dim) -
+                         of_point * load_some(point + dim, dims - dim);
+      squares = fma(gap, gap, squares);
+    }
+    return sum_lanes(squares) * (1 - error) - kTiny;
   } else {
     return min(total, kLargest) * (1 - error) - kTiny;
   }
 }
 
+using HalfFloats = Vector<float, kLanesOf<double>>;
+
+TORCH_TILED_INLINE Doubles as_doubles(HalfFloats x) {
+#if defined(TORCH_TILED_AVX512) || defined(TORCH_TILED_AVX2)  // GCC would convert in two parts.
+  return TORCH_TILED_X86(cvtps_pd)(x);
+#else
+  return convert<Doubles>(x);
+#endif
+}
+
 template <int kHalf>
 TORCH_TILED_INLINE Doubles half_as_doubles(Floats x) {
-  const auto half = [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+  return as_doubles([&]<int... kLane>(std::integer_sequence<int, kLane...>) {
     return __builtin_shufflevector(x, x, (kHalf * kLanes / 2 + kLane)...);
-  }(std::make_integer_sequence<int, kLanes / 2>{});
-#if defined(TORCH_TILED_AVX512) || defined(TORCH_TILED_AVX2)  // GCC would convert in two parts.
-  return TORCH_TILED_X86(cvtps_pd)(half);
-#else
-  return convert<Doubles>(half);
-#endif
+  }(std::make_integer_sequence<int, kLanes / 2>{}));
 }
 
 // Sums of doubles for kCount neighbouring dimensions, kept in a tree so that they stay in
@@ -140,14 +202,18 @@ struct WideSums {
       std::conditional_t<kCount == kLanes, Sums<kMetric, Doubles>, WideSums<kMetric, kCount / 2>>;
   Half low, high;
 
-  TORCH_TILED_INLINE void add(const float* query, const float* point, int64_t count) {
+  // scale(side, lanes) changes the lanes of the query, which is side 0, or of the point.
+  template <typename Scale>
+  TORCH_TILED_INLINE void add(const float* query, const float* point, int64_t count,
+                              const Scale& scale) {
     if constexpr (kCount == kLanes) {
       const Floats q = load_some(query, count), p = load_some(point, count);
-      low.add(half_as_doubles<0>(q), half_as_doubles<0>(p));
-      high.add(half_as_doubles<1>(q), half_as_doubles<1>(p));
+      low.add(scale(0, half_as_doubles<0>(q)), scale(1, half_as_doubles<0>(p)));
+      high.add(scale(0, half_as_doubles<1>(q)), scale(1, half_as_doubles<1>(p)));
     } else {
-      low.add(query, point, count);
-      if (count > kCount / 2) high.add(query + kCount / 2, point + kCount / 2, count - kCount / 2);
+      constexpr int kHalf = kCount / 2;
+      low.add(query, point, count, scale);
+      if (count > kHalf) high.add(query + kHalf, point + kHalf, count - kHalf, scale);
     }
   }
 
@@ -167,24 +233,35 @@ struct WideSums {
   }
 };
 
-// The pair's key. Doubles hold every square of a float, and sixteen sums of them, folded pairwise
-// and without fma, give the same bits on every SIMD level.
-template <Metric kMetric>
-float exact_key(const float* query, const float* point, int64_t dims) {
+// Doubles hold every square of a float, and sixteen sums of them, folded pairwise and without fma,
+// give the same bits on every SIMD level.
+template <Metric kMetric, typename Scale>
+TORCH_TILED_INLINE Sums<kMetric, Doubles> exact_sums(const float* query, const float* point,
+                                                     int64_t dims, const Scale& scale) {
   constexpr int kSums = 16;
   WideSums<kMetric, kSums> wide;
   int64_t dim = 0;
-  for (; dim + kSums <= dims; dim += kSums) wide.add(query + dim, point + dim, kSums);
-  if (dim < dims) wide.add(query + dim, point + dim, dims - dim);
-  const Sums<kMetric, Doubles> sums = wide.folded();
+  for (; dim + kSums <= dims; dim += kSums) wide.add(query + dim, point + dim, kSums, scale);
+  if (dim < dims) wide.add(query + dim, point + dim, dims - dim, scale);
+  return wide.folded();
+}
+
+template <Metric kMetric>
+float exact_key(const float* query, const float* point, int64_t dims) {
+  const auto sums = exact_sums<kMetric>(query, point, dims, [](int, Doubles x) { return x; });
   double key = sums.total();
   if constexpr (kMetric == Metric::kEuclidean) {
     key = __builtin_sqrt(key);
   } else if constexpr (kMetric == Metric::kChebyshev) {
     if (const double sizes = sum_lanes(sums.first); sizes != sizes) key = sizes;
   } else if constexpr (kMetric == Metric::kCosine) {
-    const double squares = sum_lanes(sums.first) * sum_lanes(sums.second);
-    key = squares == 0 ? 1 : max(0.0, 1 - key / __builtin_sqrt(squares));
+    const double a = sum_lanes(sums.first), b = sum_lanes(sums.second);
+    key = a * b == 0 ? 1 : 1 - key / __builtin_sqrt(a * b);
+    if (key < kSmallCosineKey) {
+      const double factors[] = {1 / __builtin_sqrt(a), 1 / __builtin_sqrt(b)};
+      const auto to_unit = [&](int side, Doubles x) { return x * factors[side]; };
+      key = exact_sums<Metric::kEuclidean>(query, point, dims, to_unit).total() / 2;
+    }
   } else if constexpr (kMetric == Metric::kInnerProduct) {
     key = -key;
   }

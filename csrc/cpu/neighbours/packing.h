@@ -6,7 +6,7 @@
 //                  term(query)            term(point)      f
 //   Euclidean      |x|^2 - 2 x.(b - a)    |point - a|^2    2
 //   inner product  -query.b               -a.y             1
-//   cosine         1 more than that, on rows of length 1
+//   cosine         as Euclidean, on rows of length 1
 //
 // Terms are rounded down by their own error. Only x.y is left to the filter, whose error then goes
 // with |x| |y|: how far the two sets spread, wherever they lie.
@@ -26,24 +26,31 @@ namespace torch_tiled::cpu::TORCH_TILED_LEVEL::neighbours {
 #define TORCH_TILED_BYTE_PRODUCTS
 #endif
 
-// In the order of _Filter in backends/cpu/neighbours.py, which chooses.
+// In the order of _Filter in backends/cpu/neighbours.py, which chooses the first. One that lets
+// too many pairs through gives way to a finer one. Those on differences have no centre or scale.
 enum class Filter {
   kNone,         // Row by row, for too few queries to pay for packing.
   kDifferences,  // The measure itself, in floats.
   kProducts,     // Products of floats, in registers.
   kBlas,         // The same, by the platform's BLAS.
   kBytes,        // Products of bytes, of which a cycle does four times as many.
-  kBoxes,        // Differences, within the leaves that boxes.h cannot rule out.
+  kDoubles,      // The measure itself, in doubles.
+  kBoxes,        // The same, within the leaves that boxes.h cannot rule out.
 };
 
-constexpr bool uses_differences(Filter filter) {
-  return filter == Filter::kDifferences || filter == Filter::kBoxes;
+constexpr bool uses_products(Filter filter) {
+  return filter >= Filter::kProducts && filter <= Filter::kBytes;
 }
+constexpr bool uses_doubles(Filter filter) { return filter >= Filter::kDoubles; }
 
 // A patch of pairs stays in registers. A group of queries stays in L2 while points stream past.
 inline constexpr int kPatchRows = 6, kPatchVectors = kVectorRegisters / 8;
 inline constexpr int kPatchColumns = kPatchVectors * kLanes;
 inline constexpr int kGroupRows = 16 * kPatchRows, kBlasColumns = 128;
+inline constexpr int kDoubleColumns = kPatchColumns / 2;
+
+// For doubles a row's scale is its length times this, which keeps it within the range of floats.
+inline constexpr double kLengthUnit = 0x1p-10;
 
 // Byte products are summed in 16 bits, wrapping, which is right if the true sum fits. A word holds
 // four bytes, and feeds two sums. A run of words gives each sum 64 products, whose factors have a
@@ -63,7 +70,9 @@ enum class Side { kQueries, kPoints };
 
 // How many rows are interleaved, word by word.
 inline int64_t interleaving(Filter filter, Side side) {
-  return filter == Filter::kBlas ? 1 : side == Side::kQueries ? kPatchRows : kPatchColumns;
+  if (filter == Filter::kBlas) return 1;
+  if (side == Side::kQueries) return kPatchRows;
+  return uses_doubles(filter) ? kDoubleColumns : kPatchColumns;
 }
 
 struct Lengths {
@@ -79,13 +88,13 @@ inline float margin(Lengths query, Lengths point, int64_t dims) {
 }
 
 struct Packed {
-  char* bytes;  // Words: floats, or four bytes each.
+  char* bytes;  // Words: floats, four bytes each, or doubles.
   float* terms;
   float* scales;
   Lengths* lengths;
 
   Packed(Scratch& scratch, int64_t rows, int64_t dims)
-      : bytes(scratch.take<char>(4 * rows * max<int64_t>(dims, 2))),
+      : bytes(scratch.take<char>(8 * rows * dims)),
         terms(scratch.take<float>(rows)),
         scales(scratch.take<float>(rows)),
         lengths(scratch.take<Lengths>(rows)) {}
@@ -104,27 +113,32 @@ inline float sum_of_squares(const float* row, int64_t dims) {
 inline float normalizer(Metric metric, const float* row, int64_t dims) {
   if (metric != Metric::kCosine) return 1;
   const float squares = sum_of_squares(row, dims);
-  return squares > kTiny && squares < kHuge ? 1 / __builtin_sqrtf(squares) : __builtin_nanf("");
+  if (squares > kTiny && squares < kHuge) return 1 / __builtin_sqrtf(squares);
+  return content_of(row, dims) == Content::kZeros ? 0 : __builtin_nanf("");
 }
 
-// Any centre is correct. The median of three samples' means is good, even beside an outlier.
+// Any centre is correct. Medians of medians find the bulk of the rows, even beside many outliers.
 inline void find_centre(Metric metric, Rows rows, float* centre) {
-  constexpr int64_t kSamples = 3, kMostRows = 32;
-  const int64_t each = min(divide_up(rows.count, kSamples), kMostRows);
-  const float* sampled[kSamples * kMostRows];
-  float weights[kSamples * kMostRows];
-  for (int64_t i = 0; i < kSamples * each; ++i) {
-    sampled[i] = rows[i * rows.count / (kSamples * each)];
-    const float weight = normalizer(metric, sampled[i], rows.dims) / static_cast<float>(each);
-    weights[i] = weight == weight ? weight : 0;
+  constexpr int kSamples = 81;
+  const float* sampled[kSamples];
+  float factors[kSamples];
+  for (int i = 0; i < kSamples; ++i) {
+    sampled[i] = rows[i * 37 % kSamples * rows.count / kSamples];  // Mixed, for sorted rows.
+    factors[i] = normalizer(metric, sampled[i], rows.dims);
   }
   for (int64_t dim = 0; dim < rows.dims; dim += kLanes) {
-    Floats means[kSamples] = {};
-    for (int64_t i = 0; i < kSamples * each; ++i) {
-      const Floats values = weights[i] * load_some(sampled[i] + dim, rows.dims - dim);
-      means[i % kSamples] += abs(values) < kHuge ? values : Floats{};
+    Floats values[kSamples];
+    for (int i = 0; i < kSamples; ++i) {
+      const Floats x = factors[i] * load_some(sampled[i] + dim, rows.dims - dim);
+      values[i] = abs(x) < kHuge ? x : Floats{};
     }
-    store(centre + dim, max(min(means[0], means[1]), min(max(means[0], means[1]), means[2])));
+    for (int count = kSamples / 3; count > 0; count /= 3) {
+      for (int i = 0; i < count; ++i) {
+        const Floats a = values[3 * i], b = values[3 * i + 1], c = values[3 * i + 2];
+        values[i] = max(min(a, b), min(max(a, b), c));
+      }
+    }
+    store(centre + dim, values[0]);
   }
 }
 
@@ -138,26 +152,36 @@ class Packer {
   // A null `row` pads a patch. `room` holds one row, in whole vectors.
   void pack(Side side, const float* row, const Packed& packed, int64_t slot, float* room) const {
     const int64_t width = interleaving(filter, side), words = words_per_row(filter, dims);
-    const Target target{packed.bytes + 4 * ((slot - slot % width) * words + slot % width), width};
-    float term = row ? -kTiny : kInfinity, scale = 0;
+    const int64_t within = slot % width, first_word = (slot - within) * words + within;
+    if (uses_doubles(filter)) {
+      double* const target = reinterpret_cast<double*>(packed.bytes) + first_word;
+      return to_doubles(row, target, width, packed.terms[slot], packed.scales[slot]);
+    }
+    const Target target{packed.bytes + 4 * first_word, width};
+    const float factor = row ? normalizer(metric, row, dims) : 1;
+    float term = -kTiny, scale = 0;
     Lengths lengths;
-    if (row && uses_differences(filter)) {
-      target.fill(row, dims, 1);
-    } else if (row && centre(side, row, room, term)) {
+    if (row && !uses_products(filter) && rescale(row, factor, room)) {
+      target.fill(room, dims, 1);
+    } else if (row && uses_products(filter) && centre(side, row, factor, room, term)) {
       scale = filter == Filter::kBytes ? to_bytes(side, room, target, lengths)
                                        : to_floats(room, target, lengths);
-      if (side == Side::kQueries && is_euclidean(metric)) scale *= 2;
+      if (side == Side::kQueries && metric != Metric::kInnerProduct) scale *= 2;
     } else {
       const float zero = 0;
       target.fill(&zero, words, 0);
+      // None of its pairs pass, or all.
+      term = !row || ranks_last(metric, content_of(row, dims)) ? kInfinity : -kInfinity;
     }
-    packed.terms[slot] = term;
+    packed.terms[slot] = factor == 0 ? term + kZeroRowTerm : term;
     packed.scales[slot] = scale;
     packed.lengths[slot] = lengths;
   }
 
  private:
   static constexpr float kLeastScale = 1e-15f;  // Squares that underflow are nothing beside its.
+  // Under cosine a row of zeros measures 2 from every other, but lies at 1 from a unit row.
+  static constexpr float kZeroRowTerm = 1;
 
   struct Target {
     char* start;
@@ -170,10 +194,20 @@ class Packer {
     }
   };
 
-  // Leaves x or y in `room`. A row that floats cannot bound gets a term that lets all its pairs by.
-  bool centre(Side side, const float* row, float* room, float& term) const {
-    const bool is_query = side == Side::kQueries, is_distance = is_euclidean(metric);
-    const float factor = normalizer(metric, row, dims);
+  // Leaves the row times `factor` in `room`, and says whether that is finite.
+  bool rescale(const float* row, float factor, float* room) const {
+    Ints is_finite = splat(-1);
+    for (int64_t dim = 0; dim < dims; dim += kLanes) {
+      const Floats values = factor * load_some(row + dim, dims - dim);
+      store(room + dim, values);
+      is_finite &= abs(values) < kInfinity;
+    }
+    return all(is_finite);
+  }
+
+  // Leaves x or y in `room`, and says whether floats can bound the row's pairs.
+  bool centre(Side side, const float* row, float factor, float* room, float& term) const {
+    const bool is_query = side == Side::kQueries, is_distance = metric != Metric::kInnerProduct;
     Floats squares = {}, linear = {}, sizes = {}, spread = {};
     for (int64_t dim = 0; dim < dims; dim += kLanes) {
       const Floats values = factor * load_some(row + dim, dims - dim);
@@ -190,10 +224,30 @@ class Packer {
       sizes += abs(part);
     }
     const float size = sum_lanes(squares + sizes), error = rounding_error(dims);
-    const bool is_bounded = size < kHuge && sum_lanes(spread) < kHuge;
-    term = is_bounded ? sum_lanes(squares - linear) - (error * size + kTiny) : -kInfinity;
-    if (is_query && metric == Metric::kCosine) term += 1 - 2 * error;
-    return is_bounded;
+    if (is_query && !is_distance) {  // This term alone grows with the square of an offset.
+      term = exact_key<Metric::kInnerProduct>(row, b, dims) - (0x1p-22f * size + kTiny);
+    } else {
+      term = sum_lanes(squares - linear) - (error * size + kTiny);
+    }
+    return size < kHuge && sum_lanes(spread) < kHuge;
+  }
+
+  // The term is added to each of the row's sums.
+  void to_doubles(const float* row, double* target, int64_t pitch, float& term,
+                  float& scale) const {
+    const auto same = [](int, Doubles x) { return x; };
+    double squares = 0;
+    if (row && dims <= kLanes) {
+      for (int64_t dim = 0; dim < dims; ++dim) squares += double{row[dim]} * row[dim];
+    } else if (row) {
+      squares = exact_sums<Metric::kInnerProduct>(row, row, dims, same).total();
+    }
+    const double length = __builtin_sqrt(squares);
+    const bool is_cosine = metric == Metric::kCosine;
+    const double factor = is_cosine && length != 0 ? 1 / length : 1;
+    for (int64_t dim = 0; dim < dims; ++dim) target[dim * pitch] = row ? row[dim] * factor : 0;
+    term = length != length ? length : is_cosine && length == 0 ? kZeroRowTerm : 0;
+    scale = length < kInfinity ? static_cast<float>(length * kLengthUnit) + __FLT_MIN__ : 0;
   }
 
   float to_floats(float* room, Target target, Lengths& lengths) const {

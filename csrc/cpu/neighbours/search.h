@@ -1,7 +1,7 @@
 // Walks the points a chunk at a time: all threads pack it, then all sweep it.
 #pragma once
 
-#include "cpu/neighbours/sweep.h"
+#include "cpu/neighbours/doubles.h"
 
 namespace torch_tiled::cpu::TORCH_TILED_LEVEL::neighbours {
 
@@ -23,10 +23,10 @@ class Scatter {
 };
 
 // Counts equal points, in the order of their indices. No filter can rule out a tie, but a point
-// with enough equals before it cannot be among the best. A collision only forgets a count.
+// with enough equals before it cannot be among the best. A collision only lowers a count.
 class Copies {
  public:
-  // How many equals of the point were seen before it.
+  // A lower bound on how many equals of the point were seen before it.
   int64_t see(Rows points, int64_t point) {
     uint64_t hash = 0;
     for (int64_t dim = 0; dim < min(points.dims, kHashedDims); ++dim) {
@@ -36,7 +36,11 @@ class Copies {
     if (seen.count > 0 && seen.hash == hash && points.are_equal(seen.point, point)) {
       return seen.count++;
     }
-    seen = {hash, static_cast<uint32_t>(point), 1};
+    if (seen.count > 1) {
+      --seen.count;
+    } else {
+      seen = {hash, static_cast<uint32_t>(point), 1};
+    }
     return 0;
   }
 
@@ -58,7 +62,9 @@ struct Settings {
 };
 
 struct Workspace {
-  Entry* heaps;
+  Entry* entries;
+  bool* is_answered;
+  int64_t* progress;  // The slot that each pass over the chunk has come to.
   float *centres, *rooms;
   int64_t room_length;
   Packed queries;
@@ -66,23 +72,23 @@ struct Workspace {
   uint32_t* kept;
 
   Workspace(Scratch& scratch, Settings settings, int64_t query_count, int64_t dims, int64_t k)
-      : Workspace(
-            scratch, settings, settings.slices * query_count * k,
-            settings.filter == Filter::kNone ? 0 : round_up(query_count, kPatchRows),
-            settings.filter == Filter::kNone ? 0 : round_up(settings.chunk_points, kPatchColumns),
-            settings.filter == Filter::kNone ? 0 : dims) {}
+      : Workspace(scratch, settings, query_count, k, settings.filter != Filter::kNone,
+                  round_up(query_count, kPatchRows), round_up(settings.chunk_points, kPatchColumns),
+                  dims) {}
 
  private:
-  Workspace(Scratch& scratch, Settings settings, int64_t entries, int64_t rows, int64_t slots,
-            int64_t dims)
-      : heaps(scratch.take<Entry>(entries)),
-        centres(scratch.take<float>(2 * round_up(dims, 16))),
-        rooms(scratch.take<float>(settings.workers * round_up(dims, 16))),
+  Workspace(Scratch& scratch, Settings settings, int64_t query_count, int64_t k, int64_t packs,
+            int64_t rows, int64_t slots, int64_t dims)
+      : entries(scratch.take<Entry>(settings.slices * query_count * Best::entries_needed(k))),
+        is_answered(scratch.take<bool>(query_count)),
+        progress(scratch.take<int64_t>(packs * settings.slices * rows / kPatchRows)),
+        centres(scratch.take<float>(packs * 2 * round_up(dims, 16))),
+        rooms(scratch.take<float>(packs * settings.workers * round_up(dims, 16))),
         room_length(round_up(dims, 16)),
-        queries(scratch, rows, dims),
-        chunk{Packed(scratch, slots, dims), scratch.take<uint32_t>(slots),
+        queries(scratch, packs * rows, dims),
+        chunk{Packed(scratch, packs * slots, dims), scratch.take<uint32_t>(packs * slots),
               Boxes(scratch, settings.filter == Filter::kBoxes ? slots : 0)},
-        kept(scratch.take<uint32_t>(slots)) {}
+        kept(scratch.take<uint32_t>(packs * slots)) {}
 };
 
 // Calls body(item, worker) for each of `count` items, `grain` of them to a task.
@@ -100,39 +106,62 @@ class Search {
   Search(const Problem& problem, Settings settings, const Workspace& workspace)
       : problem_(problem), settings_(settings), room_(workspace), dims_(problem.points.dims) {}
 
-  // Bytes are too coarse for some data, such as a few tight clusters, and then rest for a number
-  // of chunks. It takes and returns that number.
-  int64_t run(int64_t resting) {
+  // Returns the filter with which it finished. The sinks have had `seen` points before.
+  Filter run(int64_t seen) {
+    parallel_items(problem_.queries.count, divide_up(kFloatsPerTask, dims_), settings_.workers,
+                   [&](int64_t query, int64_t) {
+                     room_.is_answered[query] = answer_if_all_tie(problem_, query);
+                   });
     if (settings_.filter == Filter::kNone) {
       scan_rows();
-      return resting;
+      return Filter::kNone;
     }
-    if (!uses_differences(settings_.filter)) {
+    if (uses_products(settings_.filter)) {
       find_centre(problem_.metric, problem_.queries, room_.centres);
       find_centre(problem_.metric, problem_.points, room_.centres + room_.room_length);
     }
     const int64_t count = problem_.points.count, chunks = divide_up(count, settings_.chunk_points);
     const Scatter order(chunks);
-    for (int64_t turn = 0; turn < chunks; ++turn) {
-      const bool rests = settings_.filter == Filter::kBytes && resting > 0;
-      use(rests ? Filter::kProducts : settings_.filter);
-      choose_points(order[turn] * count / chunks, (order[turn] + 1) * count / chunks);
-      pack_points();
-      const int64_t wasted = sweep();
-      resting = rests ? resting - 1 : is_too_many(wasted) ? kRestingChunks : 0;
+    // The cheapest filter gets another try after ever more chunks, in case they differ.
+    for (int64_t turn = 0, next_try = 0, wait = 1; turn < chunks; ++turn) {
+      const int64_t begin = order[turn] * count / chunks, end = (order[turn] + 1) * count / chunks;
+      Filter first = turn < next_try ? filter_ : settings_.filter;
+      const bool keeps_many = problem_.sinks.k * kPairsForEachKept > seen + (end - begin) / 2;
+      if (keeps_many && !uses_doubles(first)) first = Filter::kDoubles;
+      search_chunk(first, begin, end);
+      if (filter_ != first) next_try = turn + (wait *= 2);
+      seen += end - begin;
     }
-    return resting;
+    return filter_;
   }
 
  private:
-  static constexpr int64_t kRestingChunks = 8, kFloatsPerTask = 1 << 14, kGroupEntries = 1 << 14;
+  static constexpr int64_t kFloatsPerTask = 1 << 14;
+  // While more than one pair in so many is kept, measuring all in doubles beats judging those.
+  static constexpr int64_t kPairsForEachKept = 8;
 
-  // In cycles: what judging a pair costs, against what bytes save on every pair.
-  bool is_too_many(int64_t wasted) const {
-    const int64_t pairs = problem_.queries.count * room_.chunk.count;
-    // Empty heaps let a whole panel through any filter.
-    wasted -= problem_.queries.count * kPatchColumns;
-    return wasted * (dims_ / 6 + 50) > pairs * dims_ / (3 * kLanes);
+  Filter finer_filter() const {
+    if (filter_ == Filter::kBytes) return has_blas() ? Filter::kBlas : Filter::kProducts;
+    const bool has_gaps = problem_.metric != Metric::kInnerProduct;
+    return has_gaps && uses_products(filter_) ? Filter::kDifferences : Filter::kDoubles;
+  }
+
+  // The share of pairs that can be judged in the time that the finer filter would add. For each
+  // vector of a pair's terms, in cycles, bytes take a sixth, floats a half to one, and doubles
+  // twice that. The judge takes 140 cycles and some for each term.
+  float tolerated_share() const {
+    const float added = finer_filter() == Filter::kDoubles ? 0.8f : 0.3f;
+    return added * static_cast<float>(dims_ + 16) / kLanes / static_cast<float>(dims_ / 4 + 140);
+  }
+
+  void search_chunk(Filter filter, int64_t begin, int64_t end) {
+    use(filter);
+    choose_points(begin, end);
+    pack_points();
+    for (bool is_first = true; !sweep(is_first); is_first = false) {
+      use(finer_filter());
+      pack_points();
+    }
   }
 
   void scan_rows() const {
@@ -145,6 +174,7 @@ class Search {
         const int64_t begin = order[turn] * count / pieces,
                       end = (order[turn] + 1) * count / pieces;
         for (int64_t query = 0; query < problem_.queries.count; ++query) {
+          if (room_.is_answered[query]) continue;
           judge(problem_, problem_.sinks.of(slice, query), query, begin, end, true);
         }
       }
@@ -161,13 +191,13 @@ class Search {
 
   void choose_points(int64_t begin, int64_t end) {
     const Rows points = problem_.points;
-    const Sink& sink = problem_.sinks.first;
+    const int64_t k = problem_.sinks.k;
     Copies copies;
     int64_t count = 0;
     for (int64_t point = begin; point < end; ++point) {
       __builtin_prefetch(points[min(point + 32, end - 1)]);
       // One more than k, since one of them may be the query itself.
-      if (!sink.heap || copies.see(points, point) <= sink.k) room_.kept[count++] = point;
+      if (k == 0 || copies.see(points, point) <= k) room_.kept[count++] = point;
     }
     const Scatter order(count);
     for (int64_t slot = 0, place = 0; slot < count; ++slot, place = order.after(place)) {
@@ -184,14 +214,13 @@ class Search {
       prefetch(problem_.points[chunk.points[min(slot + 4, chunk.count - 1)]], dims_);
       return problem_.points[chunk.points[slot]];
     });
+    if (uses_doubles(filter_)) return;
     Lengths longest;
     for (int64_t slot = 0; slot < chunk.count; ++slot) {
       longest.scaled = max(longest.scaled, chunk.packed.lengths[slot].scaled);
       longest.rounded = max(longest.rounded, chunk.packed.lengths[slot].rounded);
     }
     chunk.longest = longest;
-    if (filter_ == Filter::kBoxes)
-      chunk.boxes.measure(reinterpret_cast<float*>(chunk.packed.bytes));
   }
 
   template <typename RowAt>
@@ -207,27 +236,30 @@ class Search {
                    });
   }
 
-  int64_t sweep() const {
+  // Each pass goes on from where it last gave up. Says whether all are through.
+  bool sweep(bool is_first) const {
     const int64_t count = problem_.queries.count, slices = settings_.slices;
     const int64_t strips = divide_up(count, kPatchRows);
     const int64_t panels = divide_up(room_.chunk.count, kPatchColumns);
-    // Equal groups whose heaps stay in L2, and the same number of them for each thread.
-    const int64_t most_strips = kGroupEntries / kPatchRows / (problem_.sinks.first.k + 1) + 1;
-    const int64_t fewest_groups =
-        divide_up(strips, min<int64_t>(most_strips, kGroupRows / kPatchRows));
+    // Equal groups, and the same number of them for each thread.
+    const int64_t fewest_groups = divide_up(strips, kGroupRows / kPatchRows);
     const int64_t groups =
         min(round_up(fewest_groups, divide_up(settings_.workers, slices)), strips);
-    int64_t wasted = 0;
+    bool are_through = true;
     parallel_tasks(groups * slices, settings_.workers, [&](int64_t task, int64_t) {
       const int64_t group = task / slices, slice = task % slices;
       const int64_t first = group * strips / groups * kPatchRows;
       const int64_t last = min((group + 1) * strips / groups * kPatchRows, count);
-      Sweep sweep(problem_, filter_, room_.queries, room_.chunk, slice, first, last - first);
-      const int64_t own = sweep.run(slice * panels / slices * kPatchColumns,
-                                    (slice + 1) * panels / slices * kPatchColumns);
-      __atomic_fetch_add(&wasted, own, __ATOMIC_RELAXED);
+      const int64_t end = (slice + 1) * panels / slices * kPatchColumns;
+      int64_t& slot = room_.progress[task];
+      if (is_first) slot = slice * panels / slices * kPatchColumns;
+      const Pass pass{problem_, room_.queries, room_.is_answered, room_.chunk,
+                      slice,    first,         last - first};
+      slot = uses_doubles(filter_) ? SweepInDoubles(pass).run(filter_, slot, end)
+                                   : Sweep(pass, filter_, tolerated_share()).run(slot, end);
+      if (slot < end) __atomic_store_n(&are_through, false, __ATOMIC_RELAXED);
     });
-    return wasted;
+    return are_through;
   }
 
   const Problem& problem_;

@@ -1,38 +1,14 @@
 // Judges the pairs that a filter lets through, and keeps those that belong in the result.
 #pragma once
 
+#include "cpu/neighbours/best.h"
 #include "cpu/neighbours/metrics.h"
 
 namespace torch_tiled::cpu::TORCH_TILED_LEVEL::neighbours {
 
-// A rank, and a number that breaks ties, in one integer that sorts by both.
-struct Entry {
-  int64_t bits;
-
-  static Entry of(int32_t rank, int64_t number) { return {int64_t{rank} * (1LL << 32) + number}; }
-  int32_t rank() const { return static_cast<int32_t>(bits >> 32); }
-  int64_t number() const { return bits & UINT32_MAX; }
-  bool operator<(Entry other) const { return bits < other.bits; }
-};
-
-// Puts `entry` in place of the largest of a heap. Four children each halve the chain of loads.
-inline void replace_top(Entry* heap, int64_t size, Entry entry) {
-  const auto larger = [&](int64_t a, int64_t b) { return a + (b - a) * (heap[a] < heap[b]); };
-  int64_t hole = 0;
-  for (int64_t first = 1; first < size; first = 4 * hole + 1) {
-    const auto child = [&](int which) { return min(first + which, size - 1); };
-    const int64_t largest = larger(larger(first, child(1)), larger(child(2), child(3)));
-    if (!(entry < heap[largest])) break;
-    heap[hole] = heap[largest];
-    hole = largest;
-  }
-  heap[hole] = entry;
-}
-
-// Where one thread puts one query's pairs: a heap of the k best, or all within a radius.
+// Where one thread puts one query's pairs: the k best, or all within a radius.
 struct Sink {
-  Entry* heap = nullptr;
-  int64_t k = 0;
+  Best best = {};
 
   int32_t radius = 0;
   int64_t* cursor = nullptr;  // Threads share it.
@@ -41,17 +17,20 @@ struct Sink {
 
   int64_t first_number = 0;  // That of point 0.
 
-  int32_t worst_rank() const { return heap ? heap[0].rank() : radius; }
+  // Only an entry below it is kept.
+  Entry bar() const { return best ? best.bar() : Entry::of(radius, UINT32_MAX); }
+  bool would_keep(int32_t rank, int64_t point) const {
+    return Entry::of(rank, first_number + point) < bar();
+  }
 
   // Says whether the pair was kept.
-  bool offer(int32_t rank, int64_t point) const {
+  TORCH_TILED_INLINE bool offer(int32_t rank, int64_t point) const {
+    if (!would_keep(rank, point)) return false;
     const Entry entry = Entry::of(rank, first_number + point);
-    if (heap) {
-      if (!(entry < heap[0])) return false;
-      replace_top(heap, k, entry);
+    if (best) {
+      best.add(entry);
       return true;
     }
-    if (rank > radius) return false;
     const int64_t place = __atomic_fetch_add(cursor, 1, __ATOMIC_RELAXED);
     if (list) {
       require(place < list_end, "radius: the inputs changed during the search");
@@ -61,52 +40,48 @@ struct Sink {
   }
 };
 
-// The sinks of all queries. Threads that share out the points have a heap for each slice of them.
+// The sinks of all queries. Threads that share out the points keep the best of each slice apart.
 struct Sinks {
   Sink first;
   int64_t query_count;
+  int64_t k = 0;
+  Entry* entries = nullptr;
   const int64_t* list_ends = nullptr;
 
   Sink of(int64_t slice, int64_t query) const {
     Sink sink = first;
-    if (sink.heap) sink.heap += (slice * query_count + query) * sink.k;
+    if (k > 0) sink.best = {entries + (slice * query_count + query) * Best::entries_needed(k), k};
     if (sink.cursor) sink.cursor += query;
     if (sink.list) sink.list_end = list_ends[query];
     return sink;
   }
-};
 
-// A query's best pairs between calls, best first. They come from earlier points than the call's,
-// so in a heap they take the numbers below k, and new points count on from there.
-struct Best {
-  int32_t* ranks;
-  int64_t* indices;
-  int64_t k;
-
-  void fill_heaps(const Sinks& sinks, int64_t slices, int64_t query) const {
+  // Takes up a query's best pairs of earlier calls. They come from earlier points than this call's,
+  // so they take the numbers below k, and new points count on from there.
+  void resume(int64_t query, int64_t slices, const int32_t* ranks) const {
+    int64_t held = k;
+    while (held > 0 && ranks[held - 1] == kEmptyRank) --held;
+    const auto entry_at = [&](int64_t slot) { return Entry::of(ranks[slot], slot); };
     for (int64_t slice = 0; slice < slices; ++slice) {
-      Entry* const heap = sinks.of(slice, query).heap;
-      for (int64_t place = 0; place < k; ++place) {
-        const int64_t slot = slice == 0 ? k - 1 - place : k - 1;
-        heap[place] = Entry::of(ranks[slot], slot);
-      }
+      of(slice, query).best.start(slice == 0 ? held : 0, entry_at, entry_at(k - 1));
     }
   }
 
-  void drain_heaps(const Sinks& sinks, int64_t slices, int64_t query, int64_t first_index) const {
-    Entry* const heap = sinks.of(0, query).heap;
+  void finish(int64_t query, int64_t slices, int64_t first_index, int32_t* ranks,
+              int64_t* indices) const {
+    const Best best = of(0, query).best;
     for (int64_t slice = 1; slice < slices; ++slice) {
-      const Entry* const other = sinks.of(slice, query).heap;
-      for (int64_t place = 0; place < k; ++place) {
-        if (other[place] < heap[0]) replace_top(heap, k, other[place]);
+      const Best other = of(slice, query).best;
+      for (int64_t i = 0; i < other.count(); ++i) {
+        if (other[i] < best.bar()) best.add(other[i]);
       }
     }
+    best.put_in_order();
     // From the back, since an old pair can only have moved that way.
-    for (int64_t slot = k - 1; slot >= 0; --slot) {
-      const int64_t number = heap[0].number();
-      ranks[slot] = heap[0].rank();
-      indices[slot] = number < k ? indices[number] : first_index + number - k;
-      replace_top(heap, slot, heap[slot]);
+    for (int64_t slot = best.count() - 1; slot >= 0; --slot) {
+      const int64_t number = best[slot].number(), old = indices[min(number, slot)];
+      ranks[slot] = best[slot].rank();
+      indices[slot] = number < k ? old : first_index + number - k;
     }
   }
 };
@@ -118,42 +93,35 @@ struct Problem {
   Sinks sinks;
 };
 
-// Whether no point from `first_point` on can enter the heap of a query of zeros. Such a query ties
-// with every point under cosine and the inner product, so no filter would rule any out.
-inline bool is_settled(const Problem& problem, const Sink& sink, int64_t query,
-                       int64_t first_point) {
-  if (!sink.heap || problem.metric < Metric::kCosine) return false;
-  const int32_t tie = rank_of(problem.metric == Metric::kCosine ? 1 : 0);
-  if (Entry::of(tie, sink.first_number + first_point) < sink.heap[0]) return false;
-  for (int64_t dim = 0; dim < problem.queries.dims; ++dim) {
-    if (problem.queries[query][dim] != 0) return false;
-  }
-  return true;
-}
+inline constexpr float kLeastCosineKeyInFloats = 1e-13f;
 
-// Offers points [begin, end) to the query's sink. With `estimates` it first tries float
-// arithmetic on each, and returns how many that ruled out.
+// Offers points [begin, end) to the query's sink, and returns how many it kept. With `estimates`
+// it first tries to rule each out in float arithmetic.
 template <Metric kMetric>
 int64_t judge(const Problem& problem, const Sink& sink, int64_t query, int64_t begin, int64_t end,
               bool estimates) {
   const Rows points = problem.points;
   const float* const row = problem.queries[query];
   const int64_t ahead = points.dims > 256 ? 1 : points.dims > 64 ? 6 : 32;
-  int64_t recomputed = 0;
-  for (int64_t point = begin; point < end; ++point, ++recomputed) {
-    if (estimates) {
-      const double most = largest_measure(kMetric, sink.worst_rank());
+  int64_t kept = 0;
+  for (int64_t point = begin; point < end; ++point) {
+    const bool floats_can_tell =
+        kMetric != Metric::kCosine || !(key_of(sink.bar().rank()) < kLeastCosineKeyInFloats);
+    if (estimates && floats_can_tell) {
+      const double most = largest_measure(kMetric, sink.bar().rank(), points.dims);
       while (least_measure<kMetric>(row, points[point], points[min(point + ahead, end - 1)],
                                     points.dims) > most) {
-        if (++point == end) return end - begin - recomputed;
+        if (++point == end) return kept;
       }
     }
     if (point == query + problem.self_shift) continue;
-    if (sink.offer(rank_of(exact_key<kMetric>(row, points[point], points.dims)), point)) continue;
-    // The copies that follow it would lose too.
-    while (point + 1 < end && points.are_equal(point, point + 1)) ++point;
+    if (sink.offer(rank_of(exact_key<kMetric>(row, points[point], points.dims)), point)) {
+      ++kept;
+    } else {  // The copies that follow it would lose too.
+      while (point + 1 < end && points.are_equal(point, point + 1)) ++point;
+    }
   }
-  return end - begin - recomputed;
+  return kept;
 }
 
 using Judge = decltype(&judge<Metric::kEuclidean>);
@@ -163,6 +131,28 @@ inline Judge judge_for(Metric metric) {
                                judge<Metric::kManhattan>, judge<Metric::kChebyshev>,
                                judge<Metric::kCosine>,    judge<Metric::kInnerProduct>};
   return kJudges[static_cast<int>(metric)];
+}
+
+// A query with NaN ties with every point. So does one of zeros under cosine and the inner product,
+// and one with infinity under all but the inner product. No filter could help such a query, but the
+// first few points are its answer. Says whether the query is of that kind, and so needs no more.
+inline bool answer_if_all_tie(const Problem& problem, int64_t query) {
+  const Content content = content_of(problem.queries[query], problem.queries.dims);
+  const Metric metric = problem.metric;
+  float best_key = __builtin_nanf("");
+  if (content == Content::kZeros && metric >= Metric::kCosine) {
+    best_key = metric == Metric::kCosine ? 1 : 0;
+  } else if (content == Content::kInfinite && metric < Metric::kCosine) {
+    best_key = kInfinity;
+  } else if (!ranks_last(metric, content)) {
+    return false;
+  }
+  const Sink sink = problem.sinks.of(0, query);
+  for (int64_t point = 0; point < problem.points.count; ++point) {
+    if (!sink.would_keep(rank_of(best_key), point)) break;
+    judge_for(metric)(problem, sink, query, point, point + 1, false);
+  }
+  return true;
 }
 
 }  // namespace torch_tiled::cpu::TORCH_TILED_LEVEL::neighbours

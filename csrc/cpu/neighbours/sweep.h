@@ -16,47 +16,68 @@ struct Chunk {
   Lengths longest = {};
 };
 
-// One thread's pass of a group of queries over a part of a chunk.
+// One thread's pass of a group of queries over a slice of a chunk.
+struct Pass {
+  const Problem& problem;
+  Packed queries;
+  const bool* is_answered;  // Of each query.
+  const Chunk& chunk;
+  int64_t slice, first_query, rows;
+
+  Sink sink(int64_t row) const { return problem.sinks.of(slice, first_query + row); }
+  bool is_idle(int64_t row) const { return row >= rows || is_answered[first_query + row]; }
+};
+
+template <typename Body>
+TORCH_TILED_INLINE void for_each_vector(const Body& body) {
+#pragma GCC unroll 6
+  for (int row = 0; row < kPatchRows; ++row) {
+#pragma GCC unroll 4
+    for (int vector = 0; vector < kPatchVectors; ++vector) body(row, vector);
+  }
+}
+
+template <Metric kMetric, typename V>
+TORCH_TILED_INLINE V add_gap(V sum, V gap) {
+  if constexpr (is_euclidean(kMetric)) return fma(gap, gap, sum);
+  return kMetric == Metric::kManhattan ? sum + abs(gap) : max(sum, abs(gap));
+}
+
 class Sweep {
  public:
-  Sweep(const Problem& problem, Filter filter, const Packed& queries, const Chunk& chunk,
-        int64_t slice, int64_t first_query, int64_t rows)
-      : problem_(problem),
+  // It gives up once more than `tolerated_share` of the pairs have been judged in vain.
+  Sweep(const Pass& pass, Filter filter, float tolerated_share)
+      : pass_(pass),
+        problem_(pass.problem),
         filter_(filter),
-        judge_(judge_for(problem.metric)),
-        queries_(queries),
-        chunk_(chunk),
-        words_(words_per_row(filter, problem.points.dims)),
-        slice_(slice),
-        first_query_(first_query),
-        rows_(rows) {
-    for (int64_t row = 0; row < round_up(rows, kPatchRows); ++row) {
-      const int64_t query = first_query + row;
-      const Sink sink = row < rows ? problem.sinks.of(slice, query) : Sink{};
-      const bool is_idle = row >= rows || is_settled(problem, sink, query, chunk.first_point);
-      limits_[row] = is_idle ? -kInfinity : limit(row, sink);
-      margins_[row] = margin(queries.lengths[query], chunk.longest, problem.points.dims);
+        judge_(judge_for(problem_.metric)),
+        queries_(pass.queries),
+        chunk_(pass.chunk),
+        words_(words_per_row(filter, problem_.points.dims)),
+        first_query_(pass.first_query),
+        rows_(pass.rows),
+        allowance_each_(tolerated_share * static_cast<float>(pass.rows)) {
+    for (int64_t row = 0; row < round_up(rows_, kPatchRows); ++row) {
+      limits_[row] = pass.is_idle(row) ? -kInfinity : limit(row, pass.sink(row));
+      margins_[row] = margin(queries_.lengths[first_query_ + row], chunk_.longest, dims());
     }
   }
 
-  // Returns how many pairs passed the filter only to fail in float arithmetic.
+  // Returns the slot at which it gave up, or `end`.
   int64_t run(int64_t begin, int64_t end) {
-    if (filter_ == Filter::kBlas) {
-      by_blas(begin, end);
-    } else if (filter_ == Filter::kProducts) {
-      by_patches<&Sweep::float_products>(begin, end);
+    if (filter_ == Filter::kBlas) return by_blas(begin, end);
+    if (filter_ == Filter::kProducts) return by_patches<&Sweep::float_products>(begin, end);
 #if defined(TORCH_TILED_BYTE_PRODUCTS)
-    } else if (filter_ == Filter::kBytes) {
-      by_patches<&Sweep::byte_products>(begin, end);
+    if (filter_ == Filter::kBytes) return by_patches<&Sweep::byte_products>(begin, end);
 #endif
-    } else if (problem_.metric == Metric::kManhattan) {
-      by_differences<Metric::kManhattan>(begin, end);
-    } else if (problem_.metric == Metric::kChebyshev) {
-      by_differences<Metric::kChebyshev>(begin, end);
-    } else {
-      by_differences<Metric::kEuclidean>(begin, end);
+    switch (problem_.metric) {
+      case Metric::kManhattan:
+        return by_patches<&Sweep::differences<Metric::kManhattan>>(begin, end);
+      case Metric::kChebyshev:
+        return by_patches<&Sweep::differences<Metric::kChebyshev>>(begin, end);
+      default:
+        return by_patches<&Sweep::differences<Metric::kEuclidean>>(begin, end);
     }
-    return wasted_;
   }
 
  private:
@@ -66,14 +87,14 @@ class Sweep {
     float bound;
   };
   static constexpr int kMostWaiting = 128;
+  // While the limits are still loose, any margin lets a few pairs by for each that is kept.
+  static constexpr int64_t kMissesForEachKept = 3, kMissesForEachQuery = 8;
 
-  template <typename Body>
-  static TORCH_TILED_INLINE void for_each_vector(const Body& body) {
-#pragma GCC unroll 6
-    for (int row = 0; row < kPatchRows; ++row) {
-#pragma GCC unroll 4
-      for (int vector = 0; vector < kPatchVectors; ++vector) body(row, vector);
-    }
+  int64_t dims() const { return problem_.points.dims; }
+
+  bool gives_up_after(int64_t slots) const {
+    const int64_t excess = missed_ - kMissesForEachKept * kept_ - kMissesForEachQuery * rows_;
+    return static_cast<float>(excess) > allowance_each_ * static_cast<float>(slots);
   }
 
   const char* strip(int64_t row) const {
@@ -91,76 +112,21 @@ class Sweep {
   }
 
   template <void (Sweep::*kScreen)(int64_t, int64_t)>
-  __attribute__((noinline, flatten)) void by_patches(int64_t begin, int64_t end) {
+  __attribute__((noinline, flatten)) int64_t by_patches(int64_t begin, int64_t end) {
     for (int64_t slot = begin; slot < end; slot += kPatchColumns) {
       for (int64_t row = 0; row < rows_; row += kPatchRows) (this->*kScreen)(row, slot);
       if (waiting_count_ > 0) judge_waiting();
+      if (gives_up_after(slot + kPatchColumns - begin)) return slot + kPatchColumns;
     }
-  }
-
-  template <Metric kMetric>
-  static TORCH_TILED_INLINE Floats add_gap(Floats sum, Floats gap) {
-    if constexpr (is_euclidean(kMetric)) return fma(gap, gap, sum);
-    return kMetric == Metric::kManhattan ? sum + abs(gap) : max(sum, abs(gap));
-  }
-
-  template <Metric kMetric>
-  void by_differences(int64_t begin, int64_t end) {
-    if (filter_ == Filter::kDifferences)
-      return by_patches<&Sweep::differences<kMetric>>(begin, end);
-    for (int64_t row = 0; row < rows_; ++row) by_boxes<kMetric>(row);
-  }
-
-  // It starts where the query lies and works outwards, so that the limit is tight at once.
-  template <Metric kMetric>
-  void by_boxes(int64_t row) {
-    const Boxes& boxes = chunk_.boxes;
-    const float* const query = problem_.queries[first_query_ + row];
-    const int64_t leaves = boxes.leaf_count(), home = boxes.home_of(query);
-    const auto try_boxes = [&](int64_t first) __attribute__((always_inline)) {
-      Floats bounds = {};
-      for (int dim = 0; dim < words_; ++dim) {
-        bounds = add_gap<kMetric>(bounds, boxes.gaps(first, dim, query[dim]));
-      }
-      for (uint32_t left = lanes_within(bounds, row); left != 0; left &= left - 1) {
-        const int lane = __builtin_ctz(left);
-        if (first + lane == home || first + lane >= leaves || bounds[lane] > limits_[row]) continue;
-        search_leaf<kMetric>(row, first + lane);
-      }
-    };
-    search_leaf<kMetric>(row, home);
-    for (int64_t up = home - home % kLanes, down = up - kLanes; up < leaves || down >= 0;
-         up += kLanes, down -= kLanes) {
-      if (up < leaves) try_boxes(up);
-      if (down >= 0) try_boxes(down);
-    }
-  }
-
-  template <Metric kMetric>
-  __attribute__((noinline)) void search_leaf(int64_t row, int64_t leaf) {
-    const float* const query = problem_.queries[first_query_ + row];
-    const float* const panels = reinterpret_cast<const float*>(panel(0));
-    const int64_t first = leaf * kLeafPoints,
-                  count = min<int64_t>(kLeafPoints, chunk_.count - first);
-    float bounds[kLeafPoints];
-    uint64_t within = 0;
-    for (int64_t place = 0; place < count; place += kLanes) {
-      Floats sum = {};
-      for (int dim = 0; dim < words_; ++dim) {
-        sum = add_gap<kMetric>(sum,
-                               query[dim] - chunk_.boxes.coordinates(panels, first + place, dim));
-      }
-      store(bounds + place, sum);
-      within |= uint64_t{lanes_within(sum, row)} << place;
-    }
-    enqueue(row, first, within, bounds);
-    judge_waiting();
+    return end;
   }
 
   template <Metric kMetric>
   void differences(int64_t row, int64_t slot) {
     const char *const queries = strip(row), *const points = panel(slot);
-    Patch sums = {};
+    Patch sums;
+    for_each_vector(
+        [&](int r, int v) { sums[r][v] = load(chunk_.packed.terms + slot + v * kLanes); });
     int64_t dim = 0;
     do {
       for_each_vector([&](int r, int v) {
@@ -184,7 +150,7 @@ class Sweep {
     screen_products(sums, row, slot);
   }
 
-  __attribute__((noinline)) void by_blas(int64_t begin, int64_t end) {
+  __attribute__((noinline)) int64_t by_blas(int64_t begin, int64_t end) {
     const auto rows_at = [&](const char* start, int64_t count) {
       return PackedRows{reinterpret_cast<const float*>(start), count, words_};
     };
@@ -202,7 +168,9 @@ class Sweep {
         }
         judge_waiting();
       }
+      if (gives_up_after(first + columns - begin)) return first + columns;
     }
+    return end;
   }
 
 #if defined(TORCH_TILED_BYTE_PRODUCTS)
@@ -212,7 +180,7 @@ class Sweep {
   // The dot products of one run of words.
   TORCH_TILED_INLINE void sum_run(const char* queries, const char* points, int64_t run,
                                   Ints (&dots)[kPatchRows][kPatchVectors]) const {
-    const int64_t words = divide_up(problem_.points.dims, 4);
+    const int64_t words = divide_up(dims(), 4);
     const int64_t end = min(words, (run + 1) * kRunWords);
     Halves sums[kPatchRows][kPatchVectors];
     for_each_vector([&](int r, int v) {
@@ -234,7 +202,7 @@ class Sweep {
   }
 
   void byte_products(int64_t row, int64_t slot) {
-    const int64_t runs = divide_up(problem_.points.dims, 4 * kRunWords);
+    const int64_t runs = divide_up(dims(), 4 * kRunWords);
     Ints dots[kPatchRows][kPatchVectors];
     for (int64_t run = 0;; ++run) {
       sum_run(strip(row), panel(slot), run, dots);
@@ -284,7 +252,8 @@ class Sweep {
     });
     for (; rows != 0; rows &= rows - 1) {
       const int r = __builtin_ctz(rows);
-      if (first_row + r < rows_) enqueue(first_row + r, first_slot, columns[r], spilled_[r]);
+      if (!pass_.is_idle(first_row + r))
+        enqueue(first_row + r, first_slot, columns[r], spilled_[r]);
     }
   }
 
@@ -297,7 +266,7 @@ class Sweep {
       if (waiting_count_ == kMostWaiting) judge_waiting();
       const uint32_t point = chunk_.points[first_slot + place];
       waiting_[waiting_count_++] = {static_cast<uint32_t>(row), point, bounds[place]};
-      prefetch(problem_.points[point], problem_.points.dims);
+      prefetch(problem_.points[point], dims());
     }
   }
 
@@ -306,28 +275,33 @@ class Sweep {
     for (int64_t i = 0; i < waiting_count_; ++i) {
       const auto [row, point, bound] = waiting_[i];
       if (bound > limits_[row]) continue;
-      const Sink sink = problem_.sinks.of(slice_, first_query_ + row);
-      wasted_ +=
-          judge_(problem_, sink, first_query_ + row, point, point + 1, filter_ == Filter::kBytes);
-      limits_[row] = limit(row, sink);
+      const Sink sink = pass_.sink(row);
+      if (judge_(problem_, sink, first_query_ + row, point, point + 1, filter_ == Filter::kBytes)) {
+        ++kept_;
+        limits_[row] = limit(row, sink);
+      } else {
+        ++missed_;
+      }
     }
     waiting_count_ = 0;
   }
 
   // What a pair's bound, less the query's term, may not be above.
   float limit(int64_t row, const Sink& sink) const {
-    const double most =
-        largest_measure(problem_.metric, sink.worst_rank()) - queries_.terms[first_query_ + row];
-    return static_cast<float>(most + __builtin_fabs(most) * rounding_error(problem_.points.dims));
+    const double most = largest_measure(problem_.metric, sink.bar().rank(), dims()) -
+                        queries_.terms[first_query_ + row];
+    return static_cast<float>(most + __builtin_fabs(most) * rounding_error(dims()));
   }
 
+  const Pass& pass_;
   const Problem& problem_;
   const Filter filter_;
   const Judge judge_;
   const Packed queries_;
-  const Chunk chunk_;
-  const int64_t words_, slice_, first_query_, rows_;
-  int64_t wasted_ = 0, waiting_count_ = 0;
+  const Chunk& chunk_;
+  const int64_t words_, first_query_, rows_;
+  const float allowance_each_;  // Of misses, for each slot.
+  int64_t kept_ = 0, missed_ = 0, waiting_count_ = 0;
   Pair waiting_[kMostWaiting];
   float limits_[kGroupRows], margins_[kGroupRows];
   alignas(Floats) float spilled_[kPatchRows][kPatchColumns];

@@ -7,22 +7,26 @@ import torch
 
 import torch_tiled
 from tests.support.blas import stand_in_blas
-from tests.support.neighbours import assert_nearest, awkward_sets
+from tests.support.neighbours import TABLES, assert_nearest, awkward_sets, table
 from tests.support.threads import threads
 from torch_tiled import knn, native, radius
 from torch_tiled.backends.cpu import neighbours as cpu
 from torch_tiled.backends.cpu.neighbours import _Filter
-from torch_tiled.backends.shared.neighbours import METRICS
+from torch_tiled.backends.portable.metrics import has_product_form
+from torch_tiled.backends.shared.neighbours import METRICS, Search
 
 
 def filters_for(metric, dims):
     """All that this level has, but for the BLAS."""
-    if metric in ("cosine", "inner_product"):
-        differences = []
-    else:
-        differences = [_Filter.DIFFERENCES, *[_Filter.BOXES] * (dims <= 4)]
-    products = [_Filter.PRODUCTS, *[_Filter.BYTES] * native.run("has_byte_products")]
-    return [_Filter.NONE, *differences, *([] if metric in ("manhattan", "chebyshev") else products)]
+    is_norm = metric not in ("cosine", "inner_product")
+    suits = {
+        _Filter.DIFFERENCES: metric != "inner_product",
+        _Filter.PRODUCTS: has_product_form(metric),
+        _Filter.BLAS: False,
+        _Filter.BYTES: has_product_form(metric) and native.run("has_byte_products"),
+        _Filter.BOXES: is_norm and dims <= 4,
+    }
+    return [each for each in _Filter if suits.get(each, True)]
 
 
 def filtering(chosen):
@@ -119,14 +123,69 @@ def test_boxes_lose_no_neighbour(simd_level, metric, dims):
         assert all(map(torch.equal, found, lists)), kind
 
 
-@pytest.mark.parametrize(("kind", "rests"), [("normal", False), ("clustered", True)])
-def test_bytes_give_way_to_floats_where_they_are_too_coarse(kind, rests):
-    if not native.run("has_byte_products"):
-        pytest.skip("this CPU has no filter in bytes")
-    queries, points = awkward_sets(4000, 64)[kind]
-    two_steps = torch_tiled.config(max_elements=2000 * 64)
-    with two_steps, mock.patch.object(native, "run", wraps=native.run) as run:
-        assert_nearest(knn(queries, points, 2), queries, points)
-    steps = [call.args for call in run.call_args_list if call.args[0] == "add_nearest"]
-    resting = steps[1][-4]
-    assert (resting > 0) == rests
+def with_last_filter(*arguments, **options):
+    """The result of knn, and the filter with which its last step finished."""
+    run, used = native.run, []
+
+    def recording(kernel, *values):
+        used.append(run(kernel, *values))
+        return used[-1]
+
+    with mock.patch.object(native, "run", recording):
+        return knn(*arguments, **options), _Filter(used[-1])
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("dims", [3, 40])
+def test_tables_that_defeat_a_filter_give_the_same_bits(metric, dims):
+    for kind in TABLES:
+        queries, points = table(kind, 20, 1200, dims)
+        options = {"metric": metric, "exclude_self": dims == 3}
+        expected = unfiltered(queries, points, 5, **options)
+        r = expected[0][:, -1].nan_to_num(0, 0, 0).median()
+        with filtering(_Filter.NONE):
+            assert_identical(knn(queries, points, 5, **options), expected, kind)
+            lists = radius(queries, points, r, **options)
+        for thread_count, chosen in enumerate(filters_for(metric, dims)[1:]):
+            with filtering(chosen), threads(1 + thread_count % 2):
+                assert_identical(knn(queries, points, 5, **options), expected, (kind, chosen))
+                assert all(map(torch.equal, radius(queries, points, r, **options), lists)), kind
+
+
+@pytest.mark.parametrize(
+    ("kind", "metric", "expected"),
+    [
+        *((kind, "euclidean", None) for kind in ("normal", "rows of -9999", "cells of NaN")),
+        *((kind, "cosine", None) for kind in ("a year", "near 300", "rows of zeros")),
+        ("a year", "inner_product", None),
+        ("far clusters", "euclidean", _Filter.DIFFERENCES),
+        ("far clusters", "cosine", _Filter.DIFFERENCES),
+        ("a time", "cosine", _Filter.DOUBLES),
+        ("cells of 1e30", "euclidean", _Filter.DOUBLES),
+        ("flags", "chebyshev", _Filter.DOUBLES),
+    ],
+)
+def test_a_filter_gives_way_only_where_it_is_too_coarse(kind, metric, expected):
+    queries, points = table(kind, 48, 8000, 64)
+    with threads(1):
+        _, last = with_last_filter(queries, points, 4, metric=metric)
+    assert last == (expected or cpu._choose_filter(Search(queries[None], points[None], metric)))
+
+
+def test_cosine_tells_apart_rows_that_are_nearly_parallel():
+    queries, points = table("a time", 9, 500, 16)
+    units = [torch.nn.functional.normalize(x.double()) for x in (queries, points)]
+    expected = ((units[0][:, None] - units[1]).square().sum(-1) / 2).topk(4, largest=False)
+    found = knn(queries, points, 4, metric="cosine")
+    assert torch.equal(found.indices, expected.indices)
+    torch.testing.assert_close(found.distances, expected.values.float(), rtol=1e-5, atol=1e-30)
+
+
+@pytest.mark.parametrize("k", [48, 49, 700, 2999])
+@pytest.mark.parametrize("kind", ["normal", "flags"])
+def test_many_neighbours_over_several_steps_and_slices(simd_level, kind, k):
+    queries, points = table(kind, 9, 3000, 8)
+    with threads(2), torch_tiled.config(max_elements=1100 * 8):
+        found = knn(queries, points, k)
+    assert torch_tiled.stats()["knn"].tiles > 1
+    assert_nearest(found, queries, points)

@@ -20,7 +20,7 @@ from torch_tiled.backends.shared.neighbours import (
 from torch_tiled.tiling import Job, Output, Temporary, Tile, limits_for
 
 _MOST_ROWS = 2**30  # In one call, and the largest k: the kernel numbers pairs with 32 bits.
-_CHUNK_BYTES = 4 * 2**20  # Of points that are packed together, and stay in the last cache.
+_CHUNK_BYTES = 8 * 2**20  # Of points packed together. Floats fill half, and stay in the last cache.
 _QUERIES_FOR_A_THREAD = 24  # With fewer, threads share out the points instead.
 _LEAST_QUERIES_TO_PACK, _LEAST_QUERIES_TO_SORT = 8, 64
 _MOST_DIMS_TO_PACK = 2**16  # Beyond it the filters' margins rule out too little.
@@ -36,7 +36,8 @@ class _Filter(enum.IntEnum):
     PRODUCTS = 2
     BLAS = 3
     BYTES = 4
-    BOXES = 5
+    DOUBLES = 5
+    BOXES = 6
 
 
 def _choose_filter(search: Search) -> _Filter:
@@ -55,6 +56,11 @@ def _choose_filter(search: Search) -> _Filter:
     return _Filter.BLAS if native.run("has_blas") else _Filter.PRODUCTS
 
 
+def _packed_row_bytes(search: Search) -> int:
+    """The finest filter takes doubles, and each row has a few numbers of its own."""
+    return 8 * search.dims + 40
+
+
 def _queries_sorted_at_once(pairs_each: float) -> int:
     """So few that their sort lets Ctrl-C through."""
     return int(2**22 / (pairs_each + 1)) + 1
@@ -63,14 +69,14 @@ def _queries_sorted_at_once(pairs_each: float) -> int:
 class _Tiles(SearchTiles):
     def __init__(self, search: Search, k: int) -> None:
         # Many queries spread the cost of packing a point, but each step sorts their k best anew.
-        queries = min(max(2**17 // max(k, 1), 128), 4096)
+        self._filter = _choose_filter(search)
+        most_queries = 2**14 if self._filter == _Filter.BOXES else 2**12
+        queries = min(max(2**18 // max(k, 1), 128), most_queries)
         super().__init__(search, torch.float32, efficient_queries=queries)
         self.rows.most, self.columns.most = _queries_sorted_at_once(k), _MOST_ROWS
         self._k = k
-        self._filter = _choose_filter(search)
-        self._resting = 0
 
-        threads, row_bytes = torch.get_num_threads(), 4 * (search.dims + 6)
+        threads, row_bytes = torch.get_num_threads(), _packed_row_bytes(search)
         chunk_bytes = min(_CHUNK_BYTES, limits_for(search.device).budget // 4)
         # A batch of small searches gives each thread whole searches.
         is_small = self.columns.extent * row_bytes * threads <= chunk_bytes
@@ -82,7 +88,7 @@ class _Tiles(SearchTiles):
 
     def call(self, kernel: str, step: Tile, *results: Tensor | int | None) -> None:
         size = self._at_once, self._scratch_bytes(step.length(self.rows))
-        self._resting = native.run(
+        native.run(
             kernel,
             step.read(self.queries),
             step.read(self.points),
@@ -90,7 +96,7 @@ class _Tiles(SearchTiles):
             self.self_shift(step),
             *self._settings(),
             torch.empty(size, dtype=torch.uint8, device="cpu"),
-            self._resting,
+            step.start(self.columns),
             self.first_index(step),
             *results,
         )
@@ -103,7 +109,7 @@ class _Tiles(SearchTiles):
         kept_share: float = 0,
     ) -> Job:
         """`kept_share` is that of the pairs which will be recomputed and sorted."""
-        bytes_each = 8 * self._slices * self._k + 4 * (self.search.dims + 6)
+        bytes_each = 17 * self._slices * (self._k + 2) + _packed_row_bytes(self.search)
         per_query = Temporary([self.rows], torch.uint8, copies=self._at_once * bytes_each)
         # The cost is that of a pair which passes the filter: Ctrl-C must work on any data.
         cost = 2 * self.search.dims + 48 + int(min(kept_share, 1) * _COST_OF_A_KEPT_PAIR)
@@ -144,7 +150,7 @@ def nearest(search: Search, distances: Tensor, indices: Tensor) -> Job | None:
 
 
 def _suits_lists(search: Search) -> bool:
-    return search.working_dtype == torch.float32 and search.points.shape[1] < 2**32
+    return search.working_dtype == torch.float32 and search.points.shape[1] < 2**32 - 1
 
 
 def count_within(search: Search, r: float, counts: Tensor) -> Job | None:

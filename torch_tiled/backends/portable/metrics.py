@@ -1,5 +1,7 @@
 """The six metrics in plain torch ops: exact keys, cheap lower bounds on them, and derivatives."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,10 @@ _COARSEST_PRODUCT_ERROR = 2.0**-5  # Ample for factors that are cut to bfloat16.
 
 def has_product_form(metric: str) -> bool:
     return metric not in _SUMS_OF_SIZES
+
+
+def uses_centre(metric: str) -> bool:
+    return has_product_form(metric) and metric != "inner_product"
 
 
 def prepared(rows: Tensor, metric: str) -> Tensor:
@@ -30,7 +36,7 @@ def exact_keys_(queries: Tensor, points: Tensor, metric: str) -> Tensor:
     It overwrites `queries`, and holds one more tensor of their size.
     """
     if metric == "inner_product":
-        return _sum_in_fixed_order_(queries.mul_(points)).neg()
+        return _inner_products_(queries, points).neg()
     if metric == "cosine":
         has_zero = (queries.abs().amax(-1) == 0) | (points.abs().amax(-1) == 0)
         keys = (_sum_in_fixed_order_(queries.sub_(points).square_()) / 2).clamp_(max=2)
@@ -43,6 +49,15 @@ def exact_keys_(queries: Tensor, points: Tensor, metric: str) -> Tensor:
     scale = _power_of_two(sizes)
     total = _sum_in_fixed_order_(sizes.div_(scale.unsqueeze(-1)).square_())
     return total.sqrt().mul_(scale) if metric == "euclidean" else (total * scale).mul_(scale)
+
+
+def _inner_products_(queries: Tensor, points: Tensor) -> Tensor:
+    """Terms may overflow where their sum does not. Such a pair is summed again, scaled down."""
+    plain = _sum_in_fixed_order_(queries * points).clone()
+    first, second = (_power_of_two(rows).clamp_(min=1) for rows in (queries, points))
+    terms = queries.div_(first.unsqueeze(-1)).mul_(points / second.unsqueeze(-1))
+    scaled = (_sum_in_fixed_order_(terms) * first).mul_(second)
+    return torch.where(plain.isfinite(), plain, scaled)
 
 
 def _sum_in_fixed_order_(terms: Tensor) -> Tensor:
@@ -63,8 +78,35 @@ def _power_of_two(rows: Tensor) -> Tensor:
     return bits.view(rows.dtype)
 
 
-def lower_bounds(queries: Tensor, points: Tensor, metric: str, out: Tensor) -> Tensor:
-    """For (batch, rows, dims) inputs, at most `as_bound(key)` of each pair, or NaN if in doubt."""
+def ranks_last(rows: Tensor, metric: str) -> Tensor:
+    """Whether all of a row's keys are infinity or NaN."""
+    largest = rows.abs().amax(-1)
+    return largest.isnan() if metric == "inner_product" else ~largest.isfinite()
+
+
+def ties_with_all(queries: Tensor, metric: str) -> Tensor:
+    """Whether a query has the same key with every point that is finite."""
+    ties = ranks_last(queries, metric)
+    return ties | (queries == 0).all(-1) if metric in ("cosine", "inner_product") else ties
+
+
+def middle_of(rows: Tensor) -> Tensor:
+    """Medians of medians of a sample, which find the bulk of the rows even beside outliers."""
+    count = 3 ** min(int(math.log(rows.shape[-2] + 0.5, 3)), 4)
+    rows = rows[..., :: rows.shape[-2] // count, :][..., :count, :].nan_to_num(0.0, 0.0, 0.0)
+    while rows.shape[-2] > 1:
+        a, b, c = rows.chunk(3, -2)
+        rows = a.minimum(b).maximum(a.maximum(b).minimum(c))
+    return rows
+
+
+def lower_bounds(
+    queries: Tensor, points: Tensor, metric: str, centre: Tensor, out: Tensor
+) -> Tensor:
+    """For (batch, rows, dims) inputs, at most `as_bound(key)` of each pair, or NaN if in doubt.
+
+    Any finite `centre` is correct. The bounds that `uses_centre` are tightest near it.
+    """
     info, dims = torch.finfo(out.dtype), queries.shape[-1]
     # Any order of summing errs by less than dims * eps / 2 of the sum of the terms' sizes. Three
     # such sums make a bound; centring and the exact key's own rounding take the rest.
@@ -90,9 +132,10 @@ def lower_bounds(queries: Tensor, points: Tensor, metric: str, out: Tensor) -> T
         left = torch.cat([queries, of_queries.mul_(error)], -1).neg_()
         right = torch.cat([points, of_points], -1)
     else:
-        centre = queries.mean(-2, keepdim=True).nan_to_num_(nan=0.0, posinf=0.0, neginf=0.0)
         left, right = queries - centre, points - centre
         of_queries, of_points = (squared_norms(x).mul_(1 - error) for x in (left, right))
+        if metric == "cosine":  # A row of zeros lies at 1 from a unit row, but its bound is 2.
+            of_points.add_((points == 0).all(-1, keepdim=True), alpha=0.99)
         left = torch.cat([left.mul_(-2), of_queries - underflow, torch.ones_like(of_queries)], -1)
         right = torch.cat([right, torch.ones_like(of_points), of_points], -1)
     return inner_products(left, right, out, torch.empty_like(out))

@@ -21,6 +21,19 @@ from torch_tiled.backends.shared.neighbours import (
 )
 from torch_tiled.tiling import Job, Output, Temporary, Tile, limits_for, staging
 
+# Bounding all pairs again takes as long as recomputing one in so many.
+_PAIRS_FOR_EACH_RECOMPUTED = 48
+
+
+def _comes_after(is_marked: Tensor, count: int) -> Tensor:
+    """Whether so many marked points come before each point."""
+    return is_marked.cumsum(-1).sub_(is_marked.long()) >= count
+
+
+def _row_with_most(rows: Tensor, counts: Tensor) -> Tensor:
+    chosen = counts.argmax(-1).view(-1, 1, 1)
+    return rows.gather(-2, chosen.expand(-1, 1, rows.shape[-1]))
+
 
 class _Step:
     """The pairs of one step. A pair's position is its place in (batch, queries, points)."""
@@ -29,9 +42,8 @@ class _Step:
         self._metric = tiles.search.metric
         self._queries = metrics.prepared(step.read(tiles.queries), self._metric)
         self._points = metrics.prepared(step.read(tiles.points), self._metric)
-        self._bounds = metrics.lower_bounds(
-            self._queries, self._points, self._metric, step.temporary(room)
-        )
+        self._is_last = metrics.ranks_last(self._points, self._metric).unsqueeze(-2)
+        self._bounds = self._bounds_about(metrics.middle_of(self._queries), step.temporary(room))
         self._excludes_self = tiles.search.exclude_self
         self._self_shift = tiles.self_shift(step)
         self._first_index = tiles.first_index(step)
@@ -44,8 +56,8 @@ class _Step:
         survivors = self._survivors(worst)
         needed = k + self._excludes_self
         if int(survivors.count_nonzero()) > 2 * needed * self._query_count:
-            survivors = self._survivors(torch.minimum(worst, self._worst_of_likeliest(needed)))
-            survivors[..., needed:].logical_and_(self._is_not_a_spare_copy(needed))
+            del survivors
+            survivors = self._fewer_survivors(worst, needed)
         positions = survivors.view(-1).nonzero().view(-1)
         del survivors
         starts, counts = self._runs(positions)
@@ -67,6 +79,39 @@ class _Step:
             positions = positions[self._ranks(positions) <= worst]
         return self._runs(positions)[1]
 
+    def _bounds_about(self, centre: Tensor, out: Tensor) -> Tensor:
+        metrics.lower_bounds(self._queries, self._points, self._metric, centre, out)
+        for is_last in (self._is_last, metrics.ranks_last(self._queries, self._metric)[..., None]):
+            if is_last.any():
+                out.masked_fill_(is_last, torch.inf)
+        return out
+
+    def _fewer_survivors(self, worst: Tensor, needed: int) -> Tensor:
+        """Tightens the limits, drops ties that must lose, and tries centres where many survive."""
+        ties = metrics.ties_with_all(self._queries, self._metric).unsqueeze(-1)
+        is_finite = self._points.isfinite().all(-1).unsqueeze(-2)
+        is_wanted, last_count = self._is_not_a_spare_copy(needed), 2 * self._bounds.numel()
+        while True:
+            survivors = self._survivors(torch.minimum(worst, self._worst_of_likeliest(needed)))
+            survivors.logical_and_(is_wanted)
+            if ties.any():
+                survivors.logical_and_(~(ties & _comes_after(is_finite, needed)))
+            count = int(survivors.count_nonzero())
+            gain, last_count = last_count - count, count
+            avoidable = count - 2 * needed * self._query_count
+            if min(gain, avoidable) * _PAIRS_FOR_EACH_RECOMPUTED < self._bounds.numel():
+                return survivors
+            point = _row_with_most(self._points, survivors.count_nonzero(-2))
+            centre = _row_with_most(self._queries, survivors.count_nonzero(-1))
+            del survivors
+            is_copy = (self._points == point).all(-1).unsqueeze(-2)
+            is_wanted.logical_and_(~(is_copy & _comes_after(is_copy, needed)))
+            if metrics.uses_centre(self._metric):
+                room = torch.empty_like(self._bounds)
+                others = self._bounds_about(centre.nan_to_num_(0.0, 0.0, 0.0), room)
+                torch.fmax(self._bounds, others, out=self._bounds)
+                del room, others
+
     def _survivors(self, worst: Tensor) -> Tensor:
         survivors = (self._bounds > metrics.as_bound(keys_of(worst), self._metric)).logical_not_()
         if -self._rows < self._self_shift < self._columns:
@@ -80,10 +125,12 @@ class _Step:
         return self._ranks(positions.view(-1)).view(columns.shape).amax(-1, keepdim=True)
 
     def _is_not_a_spare_copy(self, needed: int) -> Tensor:
-        """Of each point from `needed` on. One that equals all `needed` before it cannot win."""
+        """A point that equals all `needed` before it cannot win."""
         differs = (self._points != self._points.roll(1, -2)).any(-1)
         run = differs.cumsum(-1).unsqueeze(-2)
-        return run[..., needed:] != run[..., :-needed]
+        is_wanted = torch.ones_like(run, dtype=torch.bool)
+        is_wanted[..., needed:] = run[..., needed:] != run[..., :-needed]
+        return is_wanted
 
     def _ranks(self, positions: Tensor) -> Tensor:
         """Recomputes so few pairs at a time that their rows are no larger than the bounds."""

@@ -1,0 +1,214 @@
+// The last filter, which no data defeats. It measures every pair in doubles, so closely that nearly
+// always only one float can be the pair's key. So it also breaks ties, and spares the judge.
+#pragma once
+
+#include "cpu/neighbours/sweep.h"
+
+namespace torch_tiled::cpu::TORCH_TILED_LEVEL::neighbours {
+
+class SweepInDoubles {
+ public:
+  explicit SweepInDoubles(const Pass& pass) : pass_(pass), dims_(pass.problem.points.dims) {
+    for (int64_t row = 0; row < pass.rows; ++row) sinks_[row] = pass.sink(row);
+  }
+
+  // It never gives up. Boxes take the whole chunk.
+  int64_t run(Filter filter, int64_t begin, int64_t end) {
+    visit_metric(pass_.problem.metric, [&]<Metric kMetric>() {
+      if (filter == Filter::kDoubles) return by_patches<kMetric>(begin, end);
+      if constexpr (kMetric < Metric::kCosine) {
+        for (int64_t row = 0; row < pass_.rows; ++row) {
+          if (!pass_.is_idle(row)) by_boxes<kMetric>(row);
+        }
+      }
+    });
+    return end;
+  }
+
+ private:
+  using Patch = Doubles[kPatchRows][kPatchVectors];
+  static constexpr int kHalf = kLanesOf<double>, kSlotsForEachLimit = 16 * kPatchColumns;
+
+  struct Range {
+    HalfFloats low, high;
+  };
+
+  template <Metric kMetric>
+  void by_patches(int64_t begin, int64_t end) {
+    for (int64_t slot = begin; slot < end; slot += kDoubleColumns) {
+      for (int64_t row = 0; row < pass_.rows; row += kPatchRows) {
+        Patch sums;
+        sum_patch<sums_like(kMetric)>(row, slot, sums);
+        for (int r = 0; r < min<int64_t>(kPatchRows, pass_.rows - row); ++r) {
+          if ((slot - begin) % kSlotsForEachLimit == 0) renew_limit(row + r);
+          for (int v = 0; v < kPatchVectors; v += 2) {
+            offer<kMetric>(row + r, slot + v * kHalf, sums[r][v], sums[r][v + 1]);
+          }
+        }
+      }
+    }
+  }
+
+  // It starts where the query lies and works outwards, so that the limit is tight at once.
+  template <Metric kMetric>
+  void by_boxes(int64_t row) {
+    const Boxes& boxes = pass_.chunk.boxes;
+    const float* const query = pass_.problem.queries[pass_.first_query + row];
+    const auto for_each_near = [&](const Sides& sides, int64_t first, int64_t count,
+                                   const auto& visit) __attribute__((always_inline)) {
+      Floats bounds = {};
+      for (int dim = 0; dim < dims_; ++dim) {
+        bounds = add_gap<kMetric>(bounds, sides.gaps(first, dim, query[dim]));
+      }
+      bounds = min(bounds, splat(kLargest)) * (1 - rounding_error(dims_)) - kTiny;
+      for (uint32_t left = bits_at_most(bounds, splat(static_cast<float>(limits_[row]))); left != 0;
+           left &= left - 1) {
+        const int lane = __builtin_ctz(left);
+        if (first + lane < count && bounds[lane] <= limits_[row]) visit(first + lane);
+      }
+    };
+    const int64_t home = boxes.home_of(query), own_branch = home / kBranchLeaves;
+    const auto search_branch = [&](int64_t branch) {
+      for_each_near(boxes.leaves, branch * kBranchLeaves, boxes.leaf_count(), [&](int64_t leaf) {
+        if (leaf != home) search_leaf<kMetric>(row, leaf);
+      });
+    };
+    const auto search_branches = [&](int64_t first) {
+      if (first < 0 || first >= boxes.branch_count()) return;
+      for_each_near(boxes.branches, first, boxes.branch_count(), [&](int64_t branch) {
+        if (branch != own_branch) search_branch(branch);
+      });
+    };
+    renew_limit(row);
+    search_leaf<kMetric>(row, home);
+    search_branch(own_branch);
+    for (int64_t up = own_branch - own_branch % kLanes, down = up - kLanes;
+         up < boxes.branch_count() || down >= 0; up += kLanes, down -= kLanes) {
+      search_branches(up);
+      search_branches(down);
+    }
+  }
+
+  template <Metric kMetric>
+  __attribute__((noinline)) void search_leaf(int64_t row, int64_t leaf) {
+    const float* const query = pass_.problem.queries[pass_.first_query + row];
+    const double* const panels = reinterpret_cast<const double*>(pass_.chunk.packed.bytes);
+    const int64_t end = min((leaf + 1) * kLeafPoints, pass_.chunk.count);
+    for (int64_t slot = leaf * kLeafPoints; slot < end; slot += kLanes) {
+      const int64_t within = slot % kDoubleColumns;
+      const double* points = panels + (slot - within) * dims_ + within;
+      Doubles sums[2] = {};
+      for (int dim = 0; dim < dims_; ++dim, points += kDoubleColumns) {
+        for (int v = 0; v < 2; ++v) {
+          sums[v] = add_gap<kMetric>(sums[v], double{query[dim]} - load(points + v * kHalf));
+        }
+      }
+      const float* const terms = pass_.chunk.packed.terms + slot;
+      offer<kMetric>(row, slot, sums[0] + of_points(terms, 0), sums[1] + of_points(terms, kHalf));
+    }
+    renew_limit(row);
+  }
+
+  void renew_limit(int64_t row) {
+    limits_[row] = largest_measure(pass_.problem.metric, sinks_[row].bar().rank(), dims_);
+  }
+
+  Doubles of_points(const float* values, int64_t slot) const {
+    return as_doubles(load_bits<HalfFloats>(values + slot));
+  }
+
+  // Of both ways of summing, relative to the terms' sizes.
+  double error() const { return static_cast<double>(dims_ + 16) * 0x1p-51; }
+
+  TORCH_TILED_INLINE Doubles error_of_products(int64_t row, int64_t slot) const {
+    const double own = pass_.queries.scales[pass_.first_query + row] / (kLengthUnit * kLengthUnit);
+    return error() * own * of_points(pass_.chunk.packed.scales, slot);
+  }
+
+  template <Metric kMetric>
+  __attribute__((noinline)) void sum_patch(int64_t row, int64_t slot, Patch& result) const {
+    const double* queries =
+        reinterpret_cast<const double*>(pass_.queries.bytes) + (pass_.first_query + row) * dims_;
+    const double* points = reinterpret_cast<const double*>(pass_.chunk.packed.bytes) + slot * dims_;
+    const double* const end = queries + dims_ * kPatchRows;
+    const float* const terms = pass_.chunk.packed.terms + slot;
+    Patch sums = {};
+    do {
+      for_each_vector([&](int r, int v) __attribute__((always_inline)) {
+        const Doubles query = splat(queries[r]), point = load(points + v * kHalf);
+        if constexpr (kMetric == Metric::kInnerProduct) {
+          sums[r][v] = fma(query, point, sums[r][v]);
+        } else {
+          sums[r][v] = add_gap<kMetric>(sums[r][v], query - point);
+        }
+      });
+      points += kDoubleColumns;
+    } while ((queries += kPatchRows) < end);
+    for_each_vector([&](int r, int v) { result[r][v] = sums[r][v] + of_points(terms, v * kHalf); });
+  }
+
+  // The floats between which `exact_key` lies.
+  template <Metric kMetric>
+  TORCH_TILED_INLINE Range keys(int64_t row, int64_t slot, Doubles sum) const {
+    const auto rounded = [](Doubles low, Doubles high) {
+      return Range{convert<HalfFloats>(low), convert<HalfFloats>(high)};
+    };
+    if constexpr (kMetric == Metric::kChebyshev) {
+      return rounded(sum, sum);
+    } else if constexpr (kMetric == Metric::kInnerProduct) {
+      const Doubles slack = error_of_products(row, slot);
+      return rounded(-sum - slack, -sum + slack);
+    } else if constexpr (kMetric == Metric::kCosine) {
+      const Doubles gap = sqrt(sum), slack = gap * (error() / kSmallCosineKey) + error();
+      const Doubles low = max(Doubles{}, gap - slack), high = gap + slack;
+      return rounded(low * low * 0.5, high * high * 0.5);
+    } else {
+      if constexpr (kMetric == Metric::kEuclidean) sum = sqrt(sum);
+      return rounded(sum * (1 - error()), sum * (1 + error()));
+    }
+  }
+
+  static TORCH_TILED_INLINE Floats joined(HalfFloats a, HalfFloats b) {
+    return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+      return __builtin_shufflevector(a, b, kLane...);
+    }(std::make_integer_sequence<int, kLanes>{});
+  }
+
+  // The query's pairs with the kLanes points from `slot` on.
+  template <Metric kMetric>
+  TORCH_TILED_INLINE void offer(int64_t row, int64_t slot, Doubles first, Doubles second) const {
+    const auto is_above = [&](int64_t at, Doubles sum) __attribute__((always_inline)) {
+      const bool is_product = kMetric == Metric::kInnerProduct;
+      return (is_product ? -sum - error_of_products(row, at) : sum) > limits_[row];
+    };
+    if (all(bit_cast<Ints>(is_above(slot, first) & is_above(slot + kHalf, second)))) return;
+    if (pass_.is_idle(row)) return;
+    const Range a = keys<kMetric>(row, slot, first), b = keys<kMetric>(row, slot + kHalf, second);
+    const Ints ranks = rank_of(joined(a.low, b.low));
+    const Sink& sink = sinks_[row];
+    const Entry bar = sink.bar();
+    const int32_t tie_ends = min<int64_t>(bar.number() - sink.first_number, INT32_MAX);
+    const Ints points = load_bits<Ints>(pass_.chunk.points + slot);
+    const Ints is_real = lane_numbers() < static_cast<int32_t>(pass_.chunk.count - slot);
+    uint32_t chosen =
+        mask_bits(is_real & ((ranks < bar.rank()) | ((ranks == bar.rank()) & (points < tie_ends))));
+    if (chosen == 0) return;
+    const uint32_t in_doubt = mask_bits(ranks != rank_of(joined(a.high, b.high)));
+    const int64_t query = pass_.first_query + row, self = query + pass_.problem.self_shift;
+    for (; chosen != 0; chosen &= chosen - 1) {
+      const int lane = __builtin_ctz(chosen);
+      if (in_doubt >> lane & 1) {
+        judge<kMetric>(pass_.problem, sink, query, points[lane], points[lane] + 1, false);
+      } else if (points[lane] != self) {
+        sink.offer(ranks[lane], points[lane]);
+      }
+    }
+  }
+
+  const Pass pass_;
+  const int64_t dims_;
+  Sink sinks_[kGroupRows];
+  double limits_[kGroupRows];
+};
+
+}  // namespace torch_tiled::cpu::TORCH_TILED_LEVEL::neighbours
