@@ -1,4 +1,4 @@
-// The kernels of backends/shared/selection.py, on the keys of backends/shared/ranking.py.
+// The kernels of backends/shared/selection.py, on the keys of backends/shared/keys.py.
 #include "cpu/kernel.h"
 
 namespace torch_tiled::cpu::TORCH_TILED_LEVEL {
@@ -9,7 +9,7 @@ constexpr int64_t kPrefetchDistance = 1024;
 constexpr int kMostTargets = 2048;
 
 template <typename T>
-using KeyOf = std::conditional_t<std::is_same_v<T, double>, int64_t, int32_t>;
+using KeyOf = std::conditional_t<sizeof(T) == 8, int64_t, int32_t>;
 
 template <typename Key>
 constexpr int kKeyBits = 8 * sizeof(Key);
@@ -22,9 +22,18 @@ TORCH_TILED_INLINE Vector<KeyOf<T>> load_keys(const T* values, int64_t count) {
   __builtin_prefetch(values + kPrefetchDistance);
   using Keys = Vector<KeyOf<T>>;
   const auto x = load_some(values, count);
-  const Keys magnitude = bit_cast<Keys>(abs(x));
-  const Keys key = bit_cast<Keys>(x) < 0 ? -magnitude : magnitude;
-  return x == x ? key : Keys{} + kNanKey<KeyOf<T>>;
+  if constexpr (std::is_integral_v<T>) {
+    return x;
+  } else {
+    const Keys magnitude = bit_cast<Keys>(abs(x));
+    const Keys key = bit_cast<Keys>(x) < 0 ? -magnitude : magnitude;
+    return x == x ? key : Keys{} + kNanKey<KeyOf<T>>;
+  }
+}
+
+template <typename T>
+TORCH_TILED_INLINE Vector<KeyOf<T>> are_nan(Vector<KeyOf<T>> keys) {
+  return std::is_integral_v<T> ? Vector<KeyOf<T>>{} : keys == kNanKey<KeyOf<T>>;
 }
 
 // As mask_bits, for lanes of either width.
@@ -59,6 +68,8 @@ void visit_values(const TensorView& values, const Body& body) {
   require(values.dims == 2 && values.contiguous() && values.numel() > 0 &&
               values.sizes[1] <= UINT32_MAX,
           "values must be a contiguous matrix whose rows have 32-bit lengths");
+  if (values.dtype == DType::kInt32) return body(int32_t{});
+  if (values.dtype == DType::kInt64) return body(int64_t{});
   visit_float_or_double(values.dtype, body);
 }
 
@@ -191,7 +202,7 @@ void count_first_digits(const TensorView& values, int bits, const TensorView& co
           const int64_t held = min<int64_t>(count, kBlock);
           for (int64_t i = 0; i < held; i += kLanesOf<Key>) {
             const Vector<Key> keys = load_keys(block + i, held - i);
-            store_bits(slots + i, ((keys >> shift) - (keys == kNanKey<Key>)) * kCopies + offset);
+            store_bits(slots + i, ((keys >> shift) - are_nan<T>(keys)) * kCopies + offset);
           }
 #pragma GCC unroll 8
           for (int64_t i = 0; i < held; ++i) ++tally[slots[i]];
@@ -266,7 +277,7 @@ void count_nans(const TensorView& values, const TensorView& counts) {
     parallel_rows(values, thread_count(), [&](int64_t row, int64_t) {
       Vector<KeyOf<T>> found{};
       for (int64_t i = 0; i < length; i += kLanesOf<KeyOf<T>>) {
-        found -= load_keys(row_of<T>(values, row) + i, length - i) == kNanKey<KeyOf<T>>;
+        found -= are_nan<T>(load_keys(row_of<T>(values, row) + i, length - i));
       }
       *row_of<int64_t>(counts, row) = sum_lanes(found);
     });

@@ -119,10 +119,57 @@ def test_the_cpu_kernels(dtype, simd_level):
 
 @pytest.mark.parametrize("interpolation", INTERPOLATIONS)
 @pytest.mark.parametrize("max_elements", [4, 1000])
-def test_nan_and_infinity_as_in_torch(interpolation, max_elements, device):
-    x = torch.tensor([[1, math.inf, 2, -math.inf, 0], [math.nan] * 5, [3, math.nan, 1, 2, 2]])
+def test_nan_as_in_torch(interpolation, max_elements, device):
+    x = torch.tensor([[1, 8, 2, -8, 0], [math.nan] * 5, [3, math.nan, 1, 2, 2]])
     with tiny(device, max(max_elements, 40 * (device.type == "mps"))):
         check_against_torch(x, [0.0, 0.625, 1.0], 1, device, interpolation)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("interpolation", ["linear", "midpoint"])
+def test_an_infinite_end_gives_infinity(interpolation, backend, device):
+    inf = math.inf
+    x = torch.tensor([[1, 2, inf], [-inf, -inf, 3], [-inf, inf, inf]]).to(device)
+    with torch_tiled.config(backend=backend):
+        found = quantile(x, [0.0, 0.25, 0.5, 0.6, 0.9, 1.0], 1, interpolation=interpolation)
+    expected = [[1, 1.5, 2, inf, inf, inf], [*[-inf] * 5, 3], [-inf, math.nan, *[inf] * 4]]
+    assert_same(found, torch.tensor(expected).T)
+
+
+def test_ends_whose_gap_overflows():
+    x = torch.tensor([-1.5e308, 1.5e308], dtype=torch.float64)
+    assert quantile(x, [0.5, 0.75]).tolist() == pytest.approx([0, 0.75e308])
+
+
+INTEGERS = ["uint8", "int8", "int16", "uint16", "int32", "uint32", "int64"]
+
+
+def integers(name, *shape):
+    """Over the whole range, with its ends and with the bits that are NaN's key among floats."""
+    info = np.iinfo(name)
+    values = np.random.default_rng(0).integers(info.min, info.max, shape, name)
+    values[..., :4] = info.min, info.max, info.max, info.max >> 16 << 16
+    return values
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", INTEGERS)
+def test_integers_as_in_numpy(name, backend, device):
+    values, q = integers(name, 3, 301), [0.0, 0.02, 0.5, 0.993, 1.0]
+    x = torch.from_numpy(values).to(device)
+    with torch_tiled.config(backend=backend), tiny(device, 600), expect_tiling("quantile"):
+        for dim, method in ((None, "higher"), (1, "nearest")):
+            found = quantile(x, q, dim, interpolation=method)
+            assert_same(found, torch.from_numpy(np.quantile(values, q, dim, method=method)))
+        expected = torch.from_numpy(np.quantile(values.astype("float64"), [0.301, 1.0], 1))
+        found = nanquantile(x, [0.301, 1.0], 1).cpu()
+    assert_close(found, expected.float() if device.type == "mps" else expected)
+
+
+def test_the_gradient_of_q_for_integers():
+    q = torch.tensor(0.25, requires_grad=True)
+    quantile(torch.tensor([9, 2, 4], dtype=torch.int16), q).backward()
+    assert q.grad == 4
 
 
 def test_the_portable_route_counts_long_rows(device):
@@ -304,7 +351,7 @@ BAD_CALLS = [
     ((ones, 0.5, 2), IndexError, "Dimension out of range"),
     ((ones, 0.5, (0, 1)), TypeError, "dim must be an int"),
     ((ones, 0.5, 0, "lower"), TypeError, "interpolation= by name"),
-    ((ones.long(), 0.5, 0), RuntimeError, "floating point"),
+    ((ones.bool(), 0.5, 0), RuntimeError, "floating point or integer"),
     ((ones[:0], 0.5, 0), RuntimeError, "non-empty"),
     ((ones.double(), 0.5, 0), RuntimeError, "out must have"),
     ((ones.clone().requires_grad_(), 0.5, 0), RuntimeError, "differentiation"),

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.cpu import quantiles as cpu
-from torch_tiled.backends.dtypes import FLOAT_TYPES, HALF_TYPES, accumulation_dtype
+from torch_tiled.backends.dtypes import FLOAT_TYPES, HALF_TYPES, INTEGER_TYPES, accumulation_dtype
 from torch_tiled.backends.gpu import quantiles as gpu
 from torch_tiled.backends.portable import quantiles as portable
 from torch_tiled.backends.routes import Routes
@@ -26,6 +26,7 @@ from torch_tiled.tiling import device_of, layout
 _PICK = Routes(portable=portable.pick, cpu=cpu.pick, gpu=gpu.pick)
 _SPREAD = Routes(portable=portable.spread, cpu=cpu.spread)
 
+_INPUT_DTYPES = (*FLOAT_TYPES, *INTEGER_TYPES, torch.uint16, torch.uint32)
 _NUMBER = (float, torch.SymFloat, Real)
 Q = float | Sequence[float] | Tensor
 
@@ -39,7 +40,7 @@ def quantile(
     interpolation: str = "linear",
     out: Tensor | None = None,
 ) -> Tensor:
-    """As `torch.quantile`, for any size and for half types too, without sorting or copying.
+    """As `torch.quantile`, for any size and for half types and integers too, without sorting.
 
     Ranks are computed in float64. `q` may also be a list of numbers, which keeps their precision.
     """
@@ -70,8 +71,7 @@ def _quantile(
     kept = _kept_shape(input, dims)
     ones_kept = [1 if d in dims else n for d, n in enumerate(input.shape)]
     shape = [*q.shape, *(ones_kept if keepdim else kept)]
-    is_autocast = out is None and input.is_cpu and torch.is_autocast_enabled("cpu")
-    dtype = accumulation_dtype(input.dtype) if is_autocast else input.dtype
+    dtype = _result_dtype(input, interpolation, has_out=out is not None)
 
     q = (q if interpolation == "linear" else q.detach()).reshape(-1)
     arguments = op, input, q, None, dims, interpolation, op == "nanquantile", False, dtype
@@ -82,12 +82,19 @@ def _quantile(
     return out
 
 
+def _result_dtype(input: Tensor, interpolation: str, *, has_out: bool) -> torch.dtype:
+    if not input.is_floating_point() and interpolation in ("linear", "midpoint"):
+        return torch.float32 if input.is_mps else torch.float64  # As NumPy, where float64 exists.
+    is_autocast = not has_out and input.is_cpu and torch.is_autocast_enabled("cpu")
+    return accumulation_dtype(input.dtype) if is_autocast else input.dtype
+
+
 def _check(op: str, input: Tensor, dim: Any, keepdim: bool, interpolation: str) -> None:
     checks.dense_tensors(op, input=input)
-    if input.dtype not in FLOAT_TYPES:
+    if input.dtype not in _INPUT_DTYPES:
         raise RuntimeError(
-            f"{op}: input must have a floating point dtype, but is {input.dtype}. Cast it with "
-            ".float() or .double()."
+            f"{op}: input must have a floating point or integer dtype, but is {input.dtype}. Cast "
+            "it with .float() or .long()."
         )
     if input.numel() == 0:
         raise RuntimeError(f"{op}: input must be non-empty, but has shape {list(input.shape)}.")
@@ -122,7 +129,9 @@ def _as_tensor(op: str, q: Any, input: Tensor) -> Tensor:
     checks.same_device(op, input=input, q=q)
     if q.dim() > 1:
         raise RuntimeError(f"{op}: q must be a scalar or 1-D, but has shape {list(q.shape)}.")
-    if not (input.dtype in HALF_TYPES and q.dtype == torch.float32):
+    if not input.is_floating_point():
+        checks.float_dtypes(op, q=q)
+    elif not (input.dtype in HALF_TYPES and q.dtype == torch.float32):
         checks.same_dtype(op, input=input, q=q)
     return q
 
@@ -272,7 +281,8 @@ def _along_quantiles(vector: Tensor, like: Tensor) -> Tensor:
 def _grad_of_q(
     op: str, input: Tensor, q: Tensor, values: Tensor | None, grad: Tensor, rule: Sequence[Any]
 ) -> Tensor:
-    terms = _pick(op, input, q, values, *rule, True, accumulation_dtype(input.dtype)) * grad
+    dtype = accumulation_dtype(input.dtype if input.is_floating_point() else grad.dtype)
+    terms = _pick(op, input, q, values, *rule, True, dtype) * grad
     return sum_to(op, terms, _along_quantiles(q, terms).shape, 1, q.dtype).view(q.shape)
 
 

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from torch_tiled import native
 from torch_tiled.backends.shared import quantiles as shared
+from torch_tiled.backends.shared.keys import key_dtype
 from torch_tiled.backends.shared.quantiles import Rows
-from torch_tiled.backends.shared.ranking import Quantiles, key_dtype
+from torch_tiled.backends.shared.ranking import Quantiles
 from torch_tiled.backends.shared.selection import Kernels, Needs, Search
 from torch_tiled.tiling import Job, Temporary
 

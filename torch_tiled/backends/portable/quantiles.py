@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_tiled.backends.portable.histograms import MOST_SCATTERED
 from torch_tiled.backends.portable.topk import sorting_bytes
 from torch_tiled.backends.shared import quantiles as shared
-from torch_tiled.backends.shared.ranking import key_dtype, keys_of
+from torch_tiled.backends.shared.keys import key_dtype, keys_of
 from torch_tiled.backends.shared.selection import Kernels, Needs, Search, ledger_device
 from torch_tiled.tiling import Temporary
 

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.dtypes import accumulation_dtype
-from torch_tiled.backends.shared.ranking import KEY_BITS, Quantiles, values_of
+from torch_tiled.backends.shared.keys import floats_of, key_bits, key_dtype
+from torch_tiled.backends.shared.ranking import Quantiles
 from torch_tiled.backends.shared.selection import Kernels, Search, ledger_device
 from torch_tiled.tiling import (
     UNLIMITED,
@@ -35,7 +36,7 @@ _MOST_QUANTILES = 1024  # In a tile: kMostTargets of csrc/cpu/quantiles.cpp, at 
 _LEAST_BITS, _MOST_BITS = 8, 16
 _EFFICIENT_VALUES = 2**16
 _ROWS_IN_A_CACHE_LINE = 16
-_NUMBERS_PER_TARGET = 14  # Ranks, weights, keys, positions and such that are alive at once.
+_NUMBERS_PER_TARGET = 16  # Ranks, weights, keys, positions and such that are alive at once.
 _BUDGET_PER_COUNT = 256  # Leaves most of a small budget to the values.
 
 
@@ -66,7 +67,8 @@ def pick(
 
         def kernel(tile: Tile) -> None:
             selection = search.select(tile)
-            ends = selection.by_quantile(values_of(selection.keys))
+            ends = selection.by_quantile(selection.keys)
+            ends = floats_of(ends) if rows.tensor.is_floating_point() else ends
             if taken is not None:
                 for step, positions in search.positions(tile, selection):
                     values = search.as_rows(step.read(taken))
@@ -159,6 +161,9 @@ def _search(kernels: Kernels, rows: Rows, quantiles: Quantiles, *, is_short: boo
     # A contiguous tensor is cut into contiguous tiles, and CPU kernels need no room to stage them.
     is_in_place = kernels.route == "cpu" and tensor.is_contiguous()
     dtype = accumulation_dtype(tensor.dtype) if kernels.route == "portable" else None
+    if not tensor.is_floating_point():
+        dtype = key_dtype(tensor.dtype)
+        is_in_place &= dtype == tensor.dtype
     source = Input(tensor, [*row_axes, *value_axes], dtype, contiguous=not is_in_place)
     return Search(
         kernels=kernels,
@@ -178,6 +183,6 @@ def _digit_bits(kernels: Kernels, rows: Rows, ends: int, tables: int) -> int:
     wished = min(kernels.largest_table, rows.length // 4) // max(tables * ends, 1)
     allowed = min(limits.max_elements - 1, limits.budget // _BUDGET_PER_COUNT) // ends
     counts = min(max(wished, 2**_LEAST_BITS), 2**_MOST_BITS, max(allowed, 2))
-    key_bits = KEY_BITS[rows.tensor.dtype]
-    passes = math.ceil(key_bits / (counts.bit_length() - 1))
-    return math.ceil(key_bits / passes)
+    bits = key_bits(rows.tensor.dtype)
+    passes = math.ceil(bits / (counts.bit_length() - 1))
+    return math.ceil(bits / passes)

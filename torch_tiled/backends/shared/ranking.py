@@ -1,4 +1,4 @@
-"""What quantiles are made of: integer keys that sort as floats do, ranks, and weights."""
+"""What quantiles are made of: the ranks of their ends, and the weights between those."""
 
 from dataclasses import dataclass
 
@@ -7,31 +7,6 @@ from torch import Tensor
 
 _ROUNDINGS = {"lower": torch.floor, "higher": torch.ceil, "nearest": torch.round}
 INTERPOLATIONS = ("linear", "midpoint", *_ROUNDINGS)
-
-# How many leading bits of a key can be set. Half types have the keys of their float32 values.
-KEY_BITS = {torch.bfloat16: 16, torch.float16: 19, torch.float32: 32, torch.float64: 64}
-
-
-def key_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.int64 if dtype == torch.float64 else torch.int32
-
-
-def nan_key(dtype: torch.dtype) -> int:
-    """The key of every NaN: above infinity's, within any dtype's leading bits, and itself a NaN."""
-    return 0x7FFF << 8 * dtype.itemsize - 16
-
-
-def keys_of(values: Tensor) -> Tensor:
-    """Each float32 or float64's magnitude as an integer, with its sign. Both zeros give 0."""
-    bits = values.view(key_dtype(values.dtype))
-    keys = (bits & torch.iinfo(bits.dtype).max).mul_(bits.sign())
-    return keys.masked_fill_(values.isnan(), nan_key(keys.dtype))
-
-
-def values_of(keys: Tensor) -> Tensor:
-    """In float64."""
-    magnitudes = keys.abs().view(torch.float64 if keys.dtype == torch.int64 else torch.float32)
-    return magnitudes.double().copysign_(keys)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,10 +43,13 @@ class Quantiles:
         """The quantiles, from the values of their ends."""
         if self.ends == 1:
             return values
-        below, above = values.chunk(2, dim=1)
+        below, above = values.double().chunk(2, dim=1)
+        gap, are_equal = above - below, below == above
         if self.slope:
-            return (above - below).mul_(weights).masked_fill_(weights == 0, 0)
-        return torch.lerp(below, above, weights)
+            return gap.mul_(weights).masked_fill_(are_equal | (weights == 0), 0)
+        # `lerp` makes NaN of an infinite end, and of a gap that overflows.
+        weighed = torch.where(are_equal, below, below * (1 - weights) + above * weights)
+        return torch.where(gap.isfinite(), torch.lerp(below, above, weights), weighed)
 
     def share_out(self, grad: Tensor, weights: Tensor) -> Tensor:
         """The transpose of `blend`."""

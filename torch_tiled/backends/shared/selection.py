@@ -13,7 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.shared.ranking import KEY_BITS, Quantiles, key_dtype
+from torch_tiled.backends.shared.keys import key_bits, key_dtype
+from torch_tiled.backends.shared.ranking import Quantiles
 from torch_tiled.tiling import Axis, Input, Temporary, Tile
 
 
@@ -96,7 +97,7 @@ class Search:
 
     @property
     def counting_passes(self) -> int:
-        bits = KEY_BITS[self.source.tensor.dtype]
+        bits = key_bits(self.source.tensor.dtype)
         return math.ceil(bits / (self.digit_bits or bits))
 
     def select(self, tile: Tile) -> Selection:
@@ -137,7 +138,7 @@ class Search:
             ranks += is_nan * counts[:, -2:-1]
 
         width = 8 * prefixes.itemsize
-        shift, unused = width - bits, width - KEY_BITS[dtype]
+        shift, unused = width - bits, width - key_bits(dtype)
         while shift > unused:
             bits = min(bits, shift - unused)
             shift -= bits
