@@ -76,6 +76,20 @@ def test_inner_products_whose_terms_float32_cannot_hold(place):
     assert lists_of(radius(queries, points.to(place), 1e30, metric="inner_product")) == [[3, 1]]
 
 
+@pytest.mark.parametrize("metric", ["inner_product", "sqeuclidean"])
+@pytest.mark.parametrize("k", [3, 60])
+def test_distances_that_overflow_keep_their_order(place, metric, k):
+    queries, points = 2e19 * torch.randn(9, 16), 2e19 * torch.randn(60, 16)
+    points[::7] /= 1e19
+    queries[0] /= 1e19
+    keys, slack = true_keys(queries, points, metric)
+    with tiny(place, 700), expect_tiling("knn"):
+        distances, indices = knn(queries.to(place), points.to(place), k, metric=metric)
+    assert_same_but_for_near_ties(indices.cpu(), keys.argsort()[:, :k], keys, slack)
+    expected = true_distances(queries, points, metric).gather(1, indices.cpu()).float()
+    assert expected.isinf().any() and torch.equal(distances.cpu().isinf(), expected.isinf())
+
+
 @pytest.mark.parametrize(
     ("kind", "metric"),
     [

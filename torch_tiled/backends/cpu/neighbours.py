@@ -90,7 +90,7 @@ class _Tiles(SearchTiles):
         size = self._at_once, self._scratch_bytes(step.length(self.rows))
         native.run(
             kernel,
-            step.read(self.queries),
+            self.read_queries(step),
             step.read(self.points),
             METRICS.index(self.search.metric),
             self.self_shift(step),

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.portable.euclidean import has_full_precision_products, inner_products
+from torch_tiled.backends.shared.keys import power_of_two
 
 _SUMS_OF_SIZES = ("manhattan", "chebyshev")
-_BIT_DTYPES = {torch.float32: torch.int32, torch.float64: torch.int64}
-_EXPONENT_BITS = {torch.float32: 0x7F80 << 16, torch.float64: 0x7FF0 << 48}
 _COARSEST_PRODUCT_ERROR = 2.0**-5  # Ample for factors that are cut to bfloat16.
 
 
@@ -25,7 +24,7 @@ def prepared(rows: Tensor, metric: str) -> Tensor:
     """The rows as `exact_keys_` and `lower_bounds` take them: of length 1 or 0, for cosine."""
     if metric != "cosine":
         return rows
-    scaled = rows / _power_of_two(rows).unsqueeze(-1)
+    scaled = rows / power_of_two(rows).unsqueeze(-1)
     lengths = _sum_in_fixed_order_(scaled * scaled).sqrt()
     return scaled.div_(lengths.masked_fill_(lengths == 0, 1).unsqueeze(-1))
 
@@ -46,7 +45,7 @@ def exact_keys_(queries: Tensor, points: Tensor, metric: str) -> Tensor:
         return sizes.amax(-1)
     if metric == "manhattan":
         return _sum_in_fixed_order_(sizes).clone()
-    scale = _power_of_two(sizes)
+    scale = power_of_two(sizes)
     total = _sum_in_fixed_order_(sizes.div_(scale.unsqueeze(-1)).square_())
     return total.sqrt().mul_(scale) if metric == "euclidean" else (total * scale).mul_(scale)
 
@@ -54,7 +53,7 @@ def exact_keys_(queries: Tensor, points: Tensor, metric: str) -> Tensor:
 def _inner_products_(queries: Tensor, points: Tensor) -> Tensor:
     """Terms may overflow where their sum does not. Such a pair is summed again, scaled down."""
     plain = _sum_in_fixed_order_(queries * points).clone()
-    first, second = (_power_of_two(rows).clamp_(min=1) for rows in (queries, points))
+    first, second = (power_of_two(rows).clamp_(min=1) for rows in (queries, points))
     terms = queries.div_(first.unsqueeze(-1)).mul_(points / second.unsqueeze(-1))
     scaled = (_sum_in_fixed_order_(terms) * first).mul_(second)
     return torch.where(plain.isfinite(), plain, scaled)
@@ -68,14 +67,6 @@ def _sum_in_fixed_order_(terms: Tensor) -> Tensor:
         terms[..., :half].add_(terms[..., length - half : length])
         length -= half
     return terms[..., 0]
-
-
-def _power_of_two(rows: Tensor) -> Tensor:
-    """Near each row's largest value. Dividing by it is exact, and keeps the squares in range."""
-    info = torch.finfo(rows.dtype)
-    largest = rows.abs().amax(-1).nan_to_num_(nan=1.0).clamp_(info.tiny, info.max / 4)
-    bits = largest.view(_BIT_DTYPES[rows.dtype]) & _EXPONENT_BITS[rows.dtype]
-    return bits.view(rows.dtype)
 
 
 def ranks_last(rows: Tensor, metric: str) -> Tensor:

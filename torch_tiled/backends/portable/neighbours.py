@@ -40,7 +40,7 @@ class _Step:
 
     def __init__(self, tiles: SearchTiles, step: Tile, room: Temporary) -> None:
         self._metric = tiles.search.metric
-        self._queries = metrics.prepared(step.read(tiles.queries), self._metric)
+        self._queries = metrics.prepared(tiles.read_queries(step), self._metric)
         self._points = metrics.prepared(step.read(tiles.points), self._metric)
         self._is_last = metrics.ranks_last(self._points, self._metric).unsqueeze(-2)
         self._bounds = self._bounds_about(metrics.middle_of(self._queries), step.temporary(room))
@@ -246,10 +246,11 @@ def list_within(search: Search, r: float, result: Ragged) -> Job:
         worst = torch.full_like(best.ranks[..., :1], radius)
         for step in tile.steps():
             best = best_of([best, tiles.pairs(step).best(worst, k)])
-        is_within = best.ranks <= radius
-        distances = signed(keys_of(best.ranks[is_within]), search.metric)
+        # Flat, since a mask of three dimensions would take three indices for each pair.
+        kept = (best.ranks <= radius).view(-1).nonzero().view(-1)
+        distances = signed(keys_of(best.ranks.view(-1)[kept]), search.metric)
         span = slice(int(offsets[0]), int(offsets[-1]))
         staging.copy(result.distances[span], distances.to(result.distances.dtype), limits)
-        staging.copy(result.indices[span], best.indices[is_within], limits)
+        staging.copy(result.indices[span], best.indices.view(-1)[kept], limits)
 
     return tiles.portable_job(kernel, [])

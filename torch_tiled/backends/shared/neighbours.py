@@ -4,14 +4,17 @@ Backends order pairs by *key*: the distance in the working dtype, or minus the i
 *rank* is an integer that sorts as its key does, with NaN last and an empty slot after that.
 """
 
+import copy
+import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_tiled.backends.dtypes import accumulation_dtype
+from torch_tiled.backends.shared.keys import power_of_two
 from torch_tiled.tiling import (
     Axis,
     Input,
@@ -29,6 +32,7 @@ from torch_tiled.tiling import (
 METRICS = ("euclidean", "sqeuclidean", "manhattan", "chebyshev", "cosine", "inner_product")
 NO_POINT = -1  # The index in a slot that a shard has too few points to fill.
 
+_OF_PRODUCTS = ("sqeuclidean", "inner_product")  # These overflow from values of about 1e19.
 _OFFSETS_AT_ONCE = 4096  # They are read before there is a plan, so outside the budget.
 _RANK_DTYPES = {torch.float32: torch.int32, torch.float64: torch.int64}
 _KEY_DTYPES = {rank: key for key, rank in _RANK_DTYPES.items()}
@@ -149,6 +153,23 @@ class SearchTiles:
 
         self.queries = with_packed_rows(search.queries, self.of_queries)
         self.points = with_packed_rows(search.points, self.of_points)
+        self._shrinks_queries = False
+
+    def without_overflow(self) -> "SearchTiles":
+        """A search with the same order of neighbours, but with distances that stay in range."""
+        other = copy.copy(self)
+        if self.search.metric == "sqeuclidean":
+            other.search = replace(self.search, metric="euclidean")
+        else:
+            other._shrinks_queries = True
+        return other
+
+    def read_queries(self, step: Tile) -> Tensor:
+        queries = step.read(self.queries)
+        if not self._shrinks_queries:
+            return queries
+        below_two = queries / power_of_two(queries).unsqueeze(-1)
+        return below_two.mul_(0.25 ** self.search.dims.bit_length())
 
     def first_index(self, step: Tile) -> int:
         return self.search.first_index + step.start(self.columns)
@@ -181,10 +202,28 @@ class Nearest(Reduction[Best]):
         self.tiles = tiles
         self.k = indices.shape[-1]
         self.outputs = [Output(distances, axes), Output(indices, axes)]
+        self._may_overflow = search.metric in _OF_PRODUCTS
+        walks = 1 + self._may_overflow
         self.temporaries = [
-            Temporary([*tiles.of_queries, self.k], search.rank_dtype, copies=4),
-            Temporary([*tiles.of_queries, self.k], torch.int64),
+            Temporary([*tiles.of_queries, self.k], search.rank_dtype, copies=3 + walks),
+            Temporary([*tiles.of_queries, self.k], torch.int64, copies=2 * walks - 1),
         ]
+        if search.metric == "inner_product":
+            shape: list[Axis | int] = [*tiles.of_queries, search.dims + 2]
+            self.temporaries.append(Temporary(shape, search.working_dtype, copies=2))
+
+    def __call__(self, tile: Tile) -> None:
+        best = self._walk(tile)
+        # Distances that overflow would all tie, so a second walk finds their order.
+        if self._may_overflow and (is_infinite := keys_of(best.ranks).isinf()).any():
+            again = copy.copy(self)
+            again.tiles = self.tiles.without_overflow()
+            indices = torch.where(is_infinite, again._walk(tile).indices, best.indices)
+            best = Best(best.ranks, indices)
+        self.finish(best, tile)
+
+    def _walk(self, tile: Tile) -> Best:
+        return functools.reduce(self.add, tile.steps(), self.start(tile))
 
     def start(self, tile: Tile) -> Best:
         queries = tile.read(self.tiles.queries)
