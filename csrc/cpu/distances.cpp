@@ -1,6 +1,5 @@
 // Pairwise distances under every p-norm.
-#include "cpu/core/blas.h"
-#include "cpu/norms.h"
+#include "cpu/distances/products.h"
 
 namespace torch_tiled::cpu::TORCH_TILED_LEVEL {
 namespace {
@@ -13,24 +12,10 @@ enum class Form {
 };
 
 // A patch of pairs stays in registers, a strip of x1 in L1, and a block of x2 in L2.
-constexpr int kPatchRows = 6;
-constexpr int kPatchVectors = kVectorRegisters / 8;
 template <typename T>
-constexpr int kPatchColumns = kPatchVectors * kLanesOf<T>;
+constexpr int kPatchColumnsOf = kPatchVectors * kLanesOf<T>;
 constexpr int64_t kBlockRows = 480, kBlockColumns = 512;
-// Also the most terms that are added one after another, which bounds the rounding error.
-constexpr int64_t kDepth = 128;
-
-// Products cancel in a pair whose squared distance is under this share of its squared norms.
-constexpr float kTrustedShare = 0.25f;
-// Once more than one pair in this many has been computed again, differences are the faster form.
-constexpr int64_t kPairsForEachRetry = 24, kGraceRows = 12;
-constexpr int64_t kOriginSamples = 32;
 constexpr int64_t kLeastTaskWork = 1 << 19;
-
-struct InnerProduct : PlainSum<float> {
-  static V add(V sum, V a, V b) { return fma(a, b, sum); }
-};
 
 // A norm that needs registers of its own takes a patch in parts.
 template <typename Norm>
@@ -38,18 +23,7 @@ constexpr int kRowsAtOnce = kPatchRows / 2;
 template <typename T>
 constexpr int kRowsAtOnce<EuclideanNorm<T>> = kPatchRows;
 template <>
-constexpr int kRowsAtOnce<InnerProduct> = kPatchRows;
-template <>
 constexpr int kRowsAtOnce<PowerNorm> = 1;
-
-template <int kRows, typename Body>
-TORCH_TILED_INLINE void for_each_vector(const Body& body) {
-#pragma GCC unroll 6
-  for (int row = 0; row < kRows; ++row) {
-#pragma GCC unroll 4
-    for (int vector = 0; vector < kPatchVectors; ++vector) body(row, vector);
-  }
-}
 
 template <typename T, typename Norm>
 __attribute__((noinline)) void sum_patch(const Norm norm, const T* strip, const T* panel,
@@ -61,48 +35,11 @@ __attribute__((noinline)) void sum_patch(const Norm norm, const T* strip, const 
       sums[row][vector] = norm.add(sums[row][vector], splat(strip[row * kDepth]),
                                    load(panel + vector * kLanesOf<T>));
     });
-    panel += kPatchColumns<T>;
+    panel += kPatchColumnsOf<T>;
   } while (++strip < end);
   for_each_vector<kRowsAtOnce<Norm>>([&](int row, int vector) {
     store(result + row * pitch + vector * kLanesOf<T>, sums[row][vector]);
   });
-}
-
-// Points with an origin subtracted, `kDepth` dimensions at a time.
-struct Centred {
-  float* points = nullptr;
-  double* running_norms = nullptr;
-  float* squared_norms = nullptr;  // Of the dimensions so far.
-
-  Centred() = default;
-  Centred(Scratch& scratch, int64_t count)
-      : points(scratch.take<float>(count * kDepth)),
-        running_norms(scratch.take<double>(count)),
-        squared_norms(scratch.take<float>(count)) {}
-
-  Matrix<float> fill(const Matrix<float> source, const float* origin, bool is_first) const {
-    for (int64_t row = 0; row < source.rows; ++row) {
-      Floats squares = {};
-      for (int64_t dim = 0; dim < source.columns; dim += kLanes) {
-        const Floats moved = source.load(row, dim) - load(origin + dim);
-        store(points + row * kDepth + dim, moved);
-        squares = fma(moved, moved, squares);
-      }
-      running_norms[row] = (is_first ? 0 : running_norms[row]) + sum_lanes(squares);
-      squared_norms[row] = static_cast<float>(running_norms[row]);
-    }
-    return {points, source.rows, source.columns, kDepth, 1};
-  }
-};
-
-// Near enough to the mean of the points.
-void find_origin(const Matrix<float>& points, float* origin) {
-  const int64_t count = min(points.rows, kOriginSamples), step = points.rows / count;
-  for (int64_t dim = 0; dim < points.columns; dim += kLanes) {
-    Floats sum = {};
-    for (int64_t sample = 0; sample < count; ++sample) sum += points.load(sample * step, dim);
-    store(origin + dim, sum / static_cast<float>(count));
-  }
 }
 
 // One worker's scratch, for blocks of a result of `rows` by `columns`.
@@ -110,24 +47,20 @@ template <typename T>
 struct Workspace {
   T* strip = nullptr;          // kPatchRows points of x1.
   T* panels = nullptr;         // For each kPatchColumns points of x2, their coordinates dim by dim.
-  T* sums = nullptr;           // Of a strip, or of the whole block if they come from the BLAS.
+  T* sums = nullptr;           // Of a strip.
   int64_t pitch = 0;           // Of `sums` and `totals`.
   Total<T>* totals = nullptr;  // The block's sums so far, if the dimensions take several passes.
-  Centred first, second;
-  bool uses_blas;
+  ProductRoom products;
 
-  Workspace(Scratch& scratch, Form form, int64_t rows, int64_t columns, int64_t dims)
-      : uses_blas(form == Form::kProducts && has_blas()) {
+  Workspace(Scratch& scratch, Form form, int64_t rows, int64_t columns, int64_t dims) {
     if (form == Form::kPairs) return;
     rows = round_up(min(rows, kBlockRows), kPatchRows);
-    pitch = round_up(min(columns, kBlockColumns), kPatchColumns<T>);
-    sums = scratch.take<T>((uses_blas ? rows : kPatchRows) * pitch);
+    pitch = round_up(min(columns, kBlockColumns), kPatchColumnsOf<T>);
+    sums = scratch.take<T>(kPatchRows * pitch);
     strip = scratch.take<T>(kPatchRows * kDepth);
     panels = scratch.take<T>(pitch * min(dims, kDepth));
     if (dims > kDepth) totals = scratch.take<Total<T>>(rows * pitch / kLanesOf<T>);
-    if (form != Form::kProducts) return;
-    first = Centred(scratch, rows);
-    second = Centred(scratch, pitch);
+    if (form == Form::kProducts) products = ProductRoom(scratch, rows, pitch);
   }
 };
 
@@ -139,7 +72,7 @@ __attribute__((noinline)) void round_into(const Matrix<Half> target, const Matri
 // The distances from some points of x1 to some points of x2.
 template <typename T>
 struct Block {
-  static constexpr int kCount = kLanesOf<T>, kColumns = kPatchColumns<T>;
+  static constexpr int kCount = kLanesOf<T>, kColumns = kPatchColumnsOf<T>;
 
   Matrix<T> x1, x2;
   const TensorView& out;
@@ -161,73 +94,35 @@ struct Block {
   template <typename Norm>
   void by_differences(const Norm& norm) const {
     for (int64_t dim = 0; dim < x1.columns; dim += kDepth) {
-      const auto take = [&](T* sums, int64_t row) {
-        if (!complete<Norm>(sums, row, dim)) return true;
-        write_row(row, sums,
-                  [&](const Matrix<T>& results) { take_roots(norm, sums, row, results); });
-        return true;
-      };
-      sum_rows(norm, x1.some_columns(dim, kDepth), x2.some_columns(dim, kDepth), dim, take);
-    }
-  }
-
-  // False if it gave up, because the products cancel in too many pairs.
-  bool by_products() const {
-    int64_t retries = 0;
-    for (int64_t dim = 0; dim < x1.columns; dim += kDepth) {
-      const auto take = [&](float* products, int64_t row) {
-        if (!complete<InnerProduct>(products, row, dim)) return true;
-        write_row(row, products, [&](const Matrix<float>& results) {
-          retries += products_to_distances(products, row, results);
-        });
-        return retries * kPairsForEachRetry <= (row + kGraceRows) * x2.rows;
-      };
-      float origin[kDepth];
-      find_origin(x2.some_columns(dim, kDepth), origin);
-      const Matrix<float> a = room.first.fill(x1.some_columns(dim, kDepth), origin, dim == 0);
-      const Matrix<float> b = room.second.fill(x2.some_columns(dim, kDepth), origin, dim == 0);
-      if (!(room.uses_blas ? blas_rows(a, b, take) : sum_rows(InnerProduct{}, a, b, dim, take))) {
-        return false;
+      const Matrix<T> a = x1.some_columns(dim, kDepth), b = x2.some_columns(dim, kDepth);
+      for (int64_t column = 0; column < b.rows; column += kColumns) {
+        T* const panel = room.panels + column * a.columns;
+        pack(b.some_rows(column, kColumns).transposed(), panel, a.columns, kColumns, kColumns);
+      }
+      for (int64_t row = 0; row < a.rows; row += kPatchRows) {
+        add_strip(norm, a.some_rows(row, kPatchRows), row, dim);
       }
     }
-    return true;
   }
 
  private:
-  // Calls take(sums, row) for each row of `a`, for as long as it returns true.
-  template <typename Norm, typename Take>
-  bool sum_rows(const Norm& norm, const Matrix<T>& a, const Matrix<T>& b, int64_t dim,
-                const Take& take) const {
-    const int64_t depth = a.columns;
-    for (int64_t column = 0; column < b.rows; column += kColumns) {
-      T* const panel = room.panels + column * depth;
-      pack(b.some_rows(column, kColumns).transposed(), panel, depth, kColumns, kColumns);
-    }
-    for (int64_t row = 0; row < a.rows; row += kPatchRows) {
-      const Matrix<T> strip = a.some_rows(row, kPatchRows);
-      pack(strip, room.strip, kPatchRows, round_up(depth, kCount), kDepth);
-      for (int64_t column = 0; column < b.rows; column += kColumns) {
-        if (is_last(dim)) prefetch_results(row, strip.rows, column);
-        for (int r = 0; r < strip.rows; r += kRowsAtOnce<Norm>) {
-          sum_patch(norm, room.strip + r * kDepth, room.panels + column * depth, depth,
-                    room.sums + r * room.pitch + column, room.pitch);
-        }
-      }
-      for (int64_t r = 0; r < strip.rows; ++r) {
-        if (!take(room.sums + r * room.pitch, row + r)) return false;
+  template <typename Norm>
+  void add_strip(const Norm& norm, const Matrix<T> strip, int64_t row, int64_t dim) const {
+    const int64_t depth = strip.columns;
+    pack(strip, room.strip, kPatchRows, round_up(depth, kCount), kDepth);
+    for (int64_t column = 0; column < x2.rows; column += kColumns) {
+      if (is_last(dim)) prefetch_results(row, strip.rows, column);
+      for (int r = 0; r < strip.rows; r += kRowsAtOnce<Norm>) {
+        sum_patch(norm, room.strip + r * kDepth, room.panels + column * depth, depth,
+                  room.sums + r * room.pitch + column, room.pitch);
       }
     }
-    return true;
-  }
-
-  template <typename Take>
-  bool blas_rows(const Matrix<float>& a, const Matrix<float>& b, const Take& take) const {
-    blas_inner_products({a.start, a.rows, a.row_stride}, {b.start, b.rows, b.row_stride}, a.columns,
-                        room.sums, room.pitch);
-    for (int64_t row = 0; row < a.rows; ++row) {
-      if (!take(room.sums + row * room.pitch, row)) return false;
+    for (int64_t r = 0; r < strip.rows; ++r) {
+      T* const sums = room.sums + r * room.pitch;
+      if (!complete<Norm>(sums, row + r, dim)) continue;
+      write_row(row + r, sums,
+                [&](const Matrix<T>& results) { take_roots(norm, sums, row + r, results); });
     }
-    return true;
   }
 
   bool is_last(int64_t dim) const { return dim + kDepth >= x1.columns; }
@@ -257,28 +152,6 @@ struct Block {
         if (any_lane(norm.is_doubtful(sum))) mend(results, column, norm.is_doubtful(sum), retry);
       }
     }
-  }
-
-  // Returns how many pairs it had to compute again.
-  int64_t products_to_distances(const float* products, int64_t row,
-                                const Matrix<float> results) const {
-    int64_t retries = 0;
-    const auto retry = [&](const Matrix<float>& b) {
-      ++retries;
-      return distance(EuclideanNorm<float>{}, x1.some_rows(row, 1), b);
-    };
-    const float own = room.first.squared_norms[row], *const others = room.second.squared_norms;
-    const Floats most = splat(FLT_MAX);
-    for (int64_t column = 0; column < results.columns; column += kLanes) {
-      const Floats norms = own + load(others + column);
-      const Floats squares = fma(splat(-2.0f), load(products + column), norms);
-      const Floats least = fma(splat(kTrustedShare), norms, splat(kLeastSum<float>));
-      results.store(0, column, sqrt(squares));
-      // NaN, from a norm that overflowed, fails the comparisons too.
-      if ((bits_at_most(least, squares) & bits_at_most(squares, most)) == kAllLanes) continue;
-      mend(results, column, ~((least <= squares) & (squares <= most)), retry);
-    }
-    return retries;
   }
 
   template <typename Retry>
@@ -329,7 +202,9 @@ __attribute__((noinline)) void compute(const Block<T>& block, double p, Form for
   if (p > DBL_MAX) return with(LargestNorm<T>{});
   if constexpr (std::is_same_v<T, float>) {
     if (p != 2) return with(PowerNorm(p));
-    if (form == Form::kProducts && block.by_products()) return;
+    const auto& [x1, x2, out, offset, room] = block;
+    ProductBlock products{x1, x2, out, offset, room.products, room.panels, room.totals};
+    if (form == Form::kProducts && products.compute()) return;
   }
   require(p == 2, "no float64 kernel takes this p");
   with(EuclideanNorm<T>{});
@@ -343,7 +218,7 @@ void compute_blocks(const TensorView& x1, const TensorView& x2, const TensorView
   const int64_t rows = out.sizes[last - 1], columns = out.sizes[last], dims = x1.sizes[last];
   const int64_t workers = scratch.sizes[0];
   const int64_t block_columns =
-      round_up(divide_up(columns, divide_up(columns, kBlockColumns)), kPatchColumns<T>);
+      round_up(divide_up(columns, divide_up(columns, kBlockColumns)), kPatchColumnsOf<T>);
   const int64_t across = divide_up(columns, block_columns);
   // Shorter blocks pack x2 more often, but leave no thread idle.
   const int64_t wanted = min(divide_up(4 * workers, batch.count() * across), divide_up(rows, 48));

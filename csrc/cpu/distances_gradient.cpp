@@ -1,13 +1,16 @@
-// The gradient of pairwise distances, from the differences themselves, so that nothing cancels.
-#include "cpu/norms.h"
+// The gradient of pairwise distances, from the differences themselves where products cannot give
+// it.
+#include "cpu/distances/gradient_products.h"
+#include "cpu/distances/norms.h"
 
 namespace torch_tiled::cpu::TORCH_TILED_LEVEL {
 namespace {
 
 // One vector of dimensions of a few points of x1 stays in registers, with its gradient. A block of
 // weights stays in L1.
-constexpr int kPatchRows = kVectorRegisters == 32 ? 8 : 6;
+constexpr int kRowsAtOnce = kVectorRegisters == 32 ? 8 : 6;
 constexpr int64_t kBlockRows = 48, kBlockColumns = 64, kBlockDims = 1024;
+static_assert(GradientByProducts::kSide % kBlockColumns == 0);
 constexpr int64_t kLeastTaskWork = 1 << 19;
 
 // `size` with the sign of `difference`, or the difference itself if that is 0 or NaN.
@@ -24,7 +27,7 @@ struct Weights {
   int64_t height;
 
   void fill(const Matrix<T>& grad) {
-    height = round_up(grad.rows, kPatchRows);
+    height = round_up(grad.rows, kRowsAtOnce);
     pack(grad, weights, height, kBlockColumns, kBlockColumns);
   }
 
@@ -62,13 +65,13 @@ __attribute__((noinline)) void add_terms(const Matrix<T> x1, const Matrix<T> x2,
   for (int64_t dim = 0; dim < x1.columns; dim += kLanesOf<T>) {
     V others[kBlockColumns];
     for (int64_t column = 0; column < x2.rows; ++column) others[column] = x2.load(column, dim);
-    for (int64_t row = 0; row < x1.rows; row += kPatchRows) {
-      V points[kPatchRows], sums[kPatchRows] = {}, totals[kPatchRows];
+    for (int64_t row = 0; row < x1.rows; row += kRowsAtOnce) {
+      V points[kRowsAtOnce], sums[kRowsAtOnce] = {}, totals[kRowsAtOnce];
 #pragma GCC unroll 1
-      for (int r = 0; r < kPatchRows; ++r) points[r] = x1.load(min(row + r, x1.rows - 1), dim);
+      for (int r = 0; r < kRowsAtOnce; ++r) points[r] = x1.load(min(row + r, x1.rows - 1), dim);
       for (int64_t column = 0; column < x2.rows; ++column) {
 #pragma GCC unroll 8
-        for (int r = 0; r < kPatchRows; ++r) {
+        for (int r = 0; r < kRowsAtOnce; ++r) {
           const int64_t pair = (row + r) * kBlockColumns + column;
           sums[r] = fma(splat(block.weights[pair]),
                         slope(points[r] - others[column], block.lengths + pair), sums[r]);
@@ -76,8 +79,8 @@ __attribute__((noinline)) void add_terms(const Matrix<T> x1, const Matrix<T> x2,
       }
       // Indexing `sums` with a variable would keep it out of registers.
 #pragma GCC unroll 8
-      for (int r = 0; r < kPatchRows; ++r) totals[r] = sums[r];
-      for (int64_t r = row; r < min(row + kPatchRows, x1.rows); ++r) {
+      for (int r = 0; r < kRowsAtOnce; ++r) totals[r] = sums[r];
+      for (int64_t r = row; r < min(row + kRowsAtOnce, x1.rows); ++r) {
         out.store(r, dim, out.load(r, dim) + totals[r - row]);
       }
     }
@@ -104,7 +107,7 @@ void add_block(const Matrix<T>& x1, const Matrix<T>& x2, const Matrix<T>& grad,
   }
   if constexpr (std::is_same_v<T, float>) {
     add([power = Power(p - 1)](V difference, const T* length) {
-      return signed_like(difference, power(abs(difference) / *length));
+      return signed_like(difference, power.of_ratio(abs(difference), splat(*length)));
     });
   } else {
     fail("no float64 kernel takes this p");
@@ -113,47 +116,79 @@ void add_block(const Matrix<T>& x1, const Matrix<T>& x2, const Matrix<T>& grad,
 
 template <typename T>
 void add_blocks(const TensorView& x1, const TensorView& x2, const TensorView& grad,
-                const TensorView& distances, const TensorView& out, double p) {
+                const TensorView& distances, const TensorView& out, double p,
+                const TensorView& scratch) {
   const Batch kept(out);
   Batch summed(grad);
   for (int dim = 0; dim < kept.dims; ++dim) summed.sizes[dim] /= kept.sizes[dim];
   const int last = out.dims - 1;
   const int64_t rows = out.sizes[last - 1], dims = out.sizes[last], columns = grad.sizes[last];
-  const int64_t across = divide_up(dims, kBlockDims);
-  const int64_t wanted = divide_up(thread_count(), kept.count() * across);
-  const int64_t block_rows = min(round_up(divide_up(rows, wanted), kPatchRows), kBlockRows);
+  const bool by_products = scratch.defined();
+  const int64_t workers = by_products ? scratch.sizes[0] : thread_count();
+  const int64_t block_dims = by_products ? dims : kBlockDims, across = divide_up(dims, block_dims);
+  const int64_t most_rows = by_products ? GradientByProducts::kSide : kBlockRows;
+  const int64_t wanted =
+      round_up(divide_up(rows, most_rows), divide_up(workers, kept.count() * across));
+  const int64_t block_rows = round_up(divide_up(rows, wanted), kRowsAtOnce);
   const int64_t down = divide_up(rows, block_rows);
-  const int64_t work = summed.count() * block_rows * columns * (min(dims, kBlockDims) + 16);
+  const int64_t work = summed.count() * block_rows * columns * (min(dims, block_dims) + 16);
 
   // Each task owns a part of the result, so the order of its sums is fixed.
-  const auto add_to_part = [&](int64_t index) {
-    const int64_t dim = index % across * kBlockDims, row = index / across % down * block_rows;
+  const auto add_to_part = [&](int64_t index, int64_t worker) {
+    const int64_t dim = index % across * block_dims, row = index / across % down * block_rows;
     const int64_t matrix = index / across / down;
     const Matrix<T> part =
-        Matrix<T>::of(out, kept.offset(out, matrix)).block(row, dim, block_rows, kBlockDims);
+        Matrix<T>::of(out, kept.offset(out, matrix)).block(row, dim, block_rows, block_dims);
     for (int64_t term = 0; term < summed.count(); ++term) {
       const auto of = [&](const TensorView& view) {
         return Matrix<T>::of(view, kept.offset(view, matrix) + summed.offset(view, term));
       };
-      const Matrix<T> points = of(x1).block(row, dim, block_rows, kBlockDims), others = of(x2);
-      const Matrix<T> weights = of(grad), lengths = distances.defined() ? of(distances) : weights;
-      for (int64_t column = 0; column < columns; column += kBlockColumns) {
-        add_block(points, others.block(column, dim, kBlockColumns, kBlockDims),
-                  weights.block(row, column, block_rows, kBlockColumns),
-                  lengths.block(row, column, block_rows, kBlockColumns), part, p);
+      const Matrix<T> points = of(x1).block(row, dim, block_rows, block_dims);
+      const Matrix<T> others = of(x2).some_columns(dim, block_dims);
+      const Matrix<T> weights = of(grad).some_rows(row, block_rows);
+      const Matrix<T> lengths =
+          distances.defined() ? of(distances).some_rows(row, block_rows) : weights;
+      const auto by_differences = [&](int64_t first, int64_t count) {
+        for (int64_t column = first; column < first + count; column += kBlockColumns) {
+          for (int64_t r = 0; r < points.rows; r += kBlockRows) {
+            add_block(points.some_rows(r, kBlockRows), others.some_rows(column, kBlockColumns),
+                      weights.block(r, column, kBlockRows, kBlockColumns),
+                      lengths.block(r, column, kBlockRows, kBlockColumns),
+                      part.some_rows(r, kBlockRows), p);
+          }
+        }
+      };
+      if (!by_products) {
+        by_differences(0, columns);
+      } else if constexpr (std::is_same_v<T, float>) {
+        Scratch own = Scratch::of_worker(scratch, worker);
+        GradientByProducts(own, dims).add(points, others, weights, lengths, part, by_differences);
       }
     }
   };
-  parallel_ranges(kept.count() * down * across, divide_up(kLeastTaskWork, work),
-                  [&](int64_t begin, int64_t end) {
-                    for (int64_t index = begin; index < end; ++index) add_to_part(index);
-                  });
+  const int64_t parts = kept.count() * down * across, grain = divide_up(kLeastTaskWork, work);
+  parallel_tasks(divide_up(parts, grain), workers, [&](int64_t task, int64_t worker) {
+    for (int64_t index = task * grain; index < min(parts, (task + 1) * grain); ++index) {
+      add_to_part(index, worker);
+    }
+  });
+}
+
+int64_t gradient_scratch_bytes_each(int64_t dims) {
+  Scratch measure;
+  GradientByProducts(measure, dims);
+  return measure.bytes();
 }
 
 // Adds the gradient of x1 to `out`, summing along batch dimensions where that has length 1. All
-// have one dtype. `distances` is shaped like `grad`, and may be None for p = 1.
+// have one dtype. `distances` is shaped like `grad`, and may be None for p = 1. With `scratch`,
+// which has a row for each worker, it takes products.
 void add_distances_gradient(const TensorView& x1, const TensorView& x2, const TensorView& grad,
-                            const TensorView& distances, const TensorView& out, double p) {
+                            const TensorView& distances, const TensorView& out, double p,
+                            const TensorView& scratch) {
+  require(!scratch.defined() ||
+              (p == 2 && x1.dtype == DType::kFloat32 && scratch.dims == 2 && scratch.sizes[0] > 0),
+          "products take p = 2, float32, and scratch for each worker");
   require(p > 0 && (p == 1 || distances.defined()), "p must be positive, with its distances");
   require_pairs(x1, x2, grad);
   if (distances.defined()) require_pairs(x1, x2, distances);
@@ -166,12 +201,14 @@ void add_distances_gradient(const TensorView& x1, const TensorView& x2, const Te
             "the gradient has the wrong shape");
   }
   if (grad.numel() == 0) return;
-  if (x1.dtype == DType::kFloat32) return add_blocks<float>(x1, x2, grad, distances, out, p);
-  add_blocks<double>(x1, x2, grad, distances, out, p);
+  if (x1.dtype == DType::kFloat32)
+    return add_blocks<float>(x1, x2, grad, distances, out, p, scratch);
+  add_blocks<double>(x1, x2, grad, distances, out, p, scratch);
 }
 
 }  // namespace
 
+TORCH_TILED_KERNEL(gradient_scratch_bytes_each);
 TORCH_TILED_KERNEL(add_distances_gradient);
 
 }  // namespace torch_tiled::cpu::TORCH_TILED_LEVEL

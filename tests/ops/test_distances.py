@@ -137,6 +137,24 @@ def test_points_on_a_line(start, dtype, rows, place):
     assert torch_tiled.cdist(points, points)[0, :4].tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.parametrize("p", [0.05, 0.5, 0.9, 1.1, 1.5])
+def test_a_coordinate_whose_ratio_to_the_distance_underflows(p, place):
+    x1, x2 = torch.tensor([[1e-37, 1e9], [-1e-30, 1e20]]), torch.zeros(1, 2)
+    grad = torch.ones(2, 1)
+    expected = with_gradients(exact_distances, x1.double(), x2.double(), p, grad)
+    found = with_gradients(torch_tiled.cdist, x1.to(place), x2.to(place), p, grad.to(place))
+    for ours, exact in zip(found[:2], expected[:2], strict=True):
+        assert_close(ours.cpu(), exact.float(), rtol=1e-5, atol=0)
+    if p == 0.5:
+        assert found[1][0, 0].item() == pytest.approx(1e23)
+
+
+def test_a_root_that_overflows_before_it_is_scaled(place):
+    x1, x2 = torch.full((1, 100), 1e-20), torch.zeros(1, 100)
+    found = torch_tiled.cdist(x1.to(place), x2.to(place), 0.05)
+    assert found.item() == pytest.approx(1e20, rel=1e-4)
+
+
 def test_self_distance_is_zero(place):
     points = (torch.randn(64, 128) + 100).to(place)
     assert not torch_tiled.cdist(points, points).cpu().diagonal().any()

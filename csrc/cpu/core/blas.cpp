@@ -23,11 +23,15 @@ void use_blas(Sgemm sgemm) { platform_sgemm = sgemm; }
 
 bool has_blas() { return platform_sgemm != nullptr; }
 
-void blas_inner_products(PackedRows a, PackedRows b, int64_t depth, float* out, int64_t out_pitch) {
+void blas_multiply(BlasMatrix a, BlasMatrix b, ProductShape shape, float* out, int64_t out_pitch,
+                   bool adds) {
   if (!has_blas()) fail("this platform has no BLAS");
-  platform_sgemm(kRowMajor, kAsItIs, kTransposed, checked(a.count, 1), checked(b.count, 1),
-                 checked(depth, 1), 1, a.start, checked(a.pitch, depth), b.start,
-                 checked(b.pitch, depth), 0, out, checked(out_pitch, b.count));
+  const auto [rows, depth, columns] = shape;
+  platform_sgemm(kRowMajor, a.is_transposed ? kTransposed : kAsItIs,
+                 b.is_transposed ? kTransposed : kAsItIs, checked(rows, 1), checked(columns, 1),
+                 checked(depth, 1), 1, a.start, checked(a.pitch, a.is_transposed ? rows : depth),
+                 b.start, checked(b.pitch, b.is_transposed ? depth : columns), adds ? 1 : 0, out,
+                 checked(out_pitch, columns));
 }
 
 }  // namespace torch_tiled::cpu

@@ -1,4 +1,4 @@
-// Inner products from the platform's BLAS. On macOS that is Accelerate, the only way to Apple's
+// Matrix products from the platform's BLAS. On macOS that is Accelerate, the only way to Apple's
 // matrix units. Elsewhere there is none, and kernels multiply in their own registers.
 #pragma once
 
@@ -14,15 +14,20 @@ using Sgemm = void (*)(int order, int transpose_a, int transpose_b, int m, int n
 void use_blas(Sgemm sgemm);
 bool has_blas();
 
-// `count` rows of floats that start `pitch` apart.
-struct PackedRows {
+// Rows of floats that start `pitch` apart, or else the transpose of those.
+struct BlasMatrix {
   const float* start;
-  int64_t count;
   int64_t pitch;
+  bool is_transposed = false;
 };
 
-// out[i * out_pitch + j] = a[i] . b[j], over the first `depth` floats of each row, summed in any
-// order. It needs has_blas(), and may be called from several threads at once.
-void blas_inner_products(PackedRows a, PackedRows b, int64_t depth, float* out, int64_t out_pitch);
+struct ProductShape {
+  int64_t rows, depth, columns;
+};
+
+// Stores a @ b in `out`, or adds it, summed in any order. It needs has_blas(), and may be called
+// from several threads at once.
+void blas_multiply(BlasMatrix a, BlasMatrix b, ProductShape shape, float* out, int64_t out_pitch,
+                   bool adds = false);
 
 }  // namespace torch_tiled::cpu

@@ -26,7 +26,7 @@ class SweepInDoubles {
   }
 
  private:
-  using Patch = Doubles[kPatchRows][kPatchVectors];
+  using WidePatch = Doubles[kPatchRows][kPatchVectors];
   static constexpr int kHalf = kLanesOf<double>, kSlotsForEachLimit = 16 * kPatchColumns;
 
   struct Range {
@@ -37,7 +37,7 @@ class SweepInDoubles {
   void by_patches(int64_t begin, int64_t end) {
     for (int64_t slot = begin; slot < end; slot += kDoubleColumns) {
       for (int64_t row = 0; row < pass_.rows; row += kPatchRows) {
-        Patch sums;
+        WidePatch sums;
         sum_patch<sums_like(kMetric)>(row, slot, sums);
         for (int r = 0; r < min<int64_t>(kPatchRows, pass_.rows - row); ++r) {
           if ((slot - begin) % kSlotsForEachLimit == 0) renew_limit(row + r);
@@ -126,13 +126,13 @@ class SweepInDoubles {
   }
 
   template <Metric kMetric>
-  __attribute__((noinline)) void sum_patch(int64_t row, int64_t slot, Patch& result) const {
+  __attribute__((noinline)) void sum_patch(int64_t row, int64_t slot, WidePatch& result) const {
     const double* queries =
         reinterpret_cast<const double*>(pass_.queries.bytes) + (pass_.first_query + row) * dims_;
     const double* points = reinterpret_cast<const double*>(pass_.chunk.packed.bytes) + slot * dims_;
     const double* const end = queries + dims_ * kPatchRows;
     const float* const terms = pass_.chunk.packed.terms + slot;
-    Patch sums = {};
+    WidePatch sums = {};
     do {
       for_each_vector([&](int r, int v) __attribute__((always_inline)) {
         const Doubles query = splat(queries[r]), point = load(points + v * kHalf);

@@ -19,6 +19,7 @@
 #pragma once
 
 #include "cpu/neighbours/metrics.h"
+#include "cpu/patch.h"
 
 namespace torch_tiled::cpu::TORCH_TILED_LEVEL::neighbours {
 
@@ -43,9 +44,7 @@ constexpr bool uses_products(Filter filter) {
 }
 constexpr bool uses_doubles(Filter filter) { return filter >= Filter::kDoubles; }
 
-// A patch of pairs stays in registers. A group of queries stays in L2 while points stream past.
-inline constexpr int kPatchRows = 6, kPatchVectors = kVectorRegisters / 8;
-inline constexpr int kPatchColumns = kPatchVectors * kLanes;
+// A group of queries stays in L2 while points stream past.
 inline constexpr int kGroupRows = 16 * kPatchRows, kBlasColumns = 128;
 inline constexpr int kDoubleColumns = kPatchColumns / 2;
 

@@ -28,15 +28,6 @@ struct Pass {
   bool is_idle(int64_t row) const { return row >= rows || is_answered[first_query + row]; }
 };
 
-template <typename Body>
-TORCH_TILED_INLINE void for_each_vector(const Body& body) {
-#pragma GCC unroll 6
-  for (int row = 0; row < kPatchRows; ++row) {
-#pragma GCC unroll 4
-    for (int vector = 0; vector < kPatchVectors; ++vector) body(row, vector);
-  }
-}
-
 template <Metric kMetric, typename V>
 TORCH_TILED_INLINE V add_gap(V sum, V gap) {
   if constexpr (is_euclidean(kMetric)) return fma(gap, gap, sum);
@@ -81,7 +72,6 @@ class Sweep {
   }
 
  private:
-  using Patch = Floats[kPatchRows][kPatchVectors];
   struct Pair {
     uint32_t row, point;
     float bound;
@@ -138,27 +128,20 @@ class Sweep {
   }
 
   void float_products(int64_t row, int64_t slot) {
-    const char *const queries = strip(row), *const points = panel(slot);
     Patch sums = {};
-    int64_t dim = 0;
-    do {
-      for_each_vector([&](int r, int v) {
-        sums[r][v] =
-            fma(query_word<float>(queries, dim, r), point_words<float>(points, dim, v), sums[r][v]);
-      });
-    } while (++dim < words_);
+    multiply_patch<1, kPatchRows>(reinterpret_cast<const float*>(strip(row)),
+                                  reinterpret_cast<const float*>(panel(slot)), words_, sums);
     screen_products(sums, row, slot);
   }
 
   __attribute__((noinline)) int64_t by_blas(int64_t begin, int64_t end) {
-    const auto rows_at = [&](const char* start, int64_t count) {
-      return PackedRows{reinterpret_cast<const float*>(start), count, words_};
-    };
+    const BlasMatrix queries{reinterpret_cast<const float*>(strip(0)), words_};
     float products[kGroupRows][kBlasColumns];
     for (int64_t first = begin; first < end; first += kBlasColumns) {
       const int64_t columns = min<int64_t>(kBlasColumns, end - first);
-      blas_inner_products(rows_at(strip(0), round_up(rows_, kPatchRows)),
-                          rows_at(panel(first), columns), words_, products[0], kBlasColumns);
+      const BlasMatrix points{reinterpret_cast<const float*>(panel(first)), words_, true};
+      blas_multiply(queries, points, {round_up(rows_, kPatchRows), words_, columns}, products[0],
+                    kBlasColumns);
       for (int64_t row = 0; row < rows_; row += kPatchRows) {
         for (int64_t column = 0; column < columns; column += kPatchColumns) {
           Patch sums;

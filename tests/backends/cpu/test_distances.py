@@ -1,6 +1,8 @@
 """Each form of the CPU kernels, at each SIMD level."""
 
+import contextlib
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -80,6 +82,40 @@ def test_gradients(p, simd_level):
     assert torch_tiled.stats()["cdist_backward"].route == "cpu"
 
 
+def assert_gradients_by_products(x1, x2, grad):
+    with mock.patch.object(native, "run", wraps=native.run) as run:
+        found = with_gradients(torch_tiled.cdist, x1, x2, 2, grad)
+    calls = [call.args for call in run.call_args_list if call.args[0] == "add_distances_gradient"]
+    assert len(calls) == 2 and all(arguments[-1] is not None for arguments in calls)
+    assert_like_float64(x1, x2, 2, grad, found)
+
+
+def test_gradients_by_products_at_awkward_sizes_and_strides(simd_level):
+    for rows, columns, dims in [(49, 200, 32), (197, 53, 47), (50, 391, 135)]:
+        x1, x2 = torch.randn(2, rows, dims), torch.randn(dims, columns).T
+        grads = torch.randn(2, rows, columns), torch.randn(2, columns, rows).mT
+        for grad in (*grads, torch.ones(()).expand(2, rows, columns)):
+            assert_gradients_by_products(x1, x2, grad)
+
+
+@pytest.mark.parametrize("blas", [contextlib.nullcontext, stand_in_blas])
+def test_gradients_by_products_are_accurate_on_hard_points(blas):
+    for draw in HARD_POINTS.values():
+        points = draw(230, 40)
+        with blas():
+            assert_gradients_by_products(points[:60], points, torch.randn(60, 230))
+
+
+def test_gradients_by_products_keep_nan_and_infinite_weights_in_their_pairs():
+    x2, grad = torch.randn(300, 40), torch.ones(60, 300)
+    x1 = x2[:60].clone()
+    grad.fill_diagonal_(torch.inf)  # At distance 0.
+    assert all(each.isfinite().all() for each in with_gradients(torch_tiled.cdist, x1, x2, 2, grad))
+    x1[7, 3] = torch.nan
+    is_nan = with_gradients(torch_tiled.cdist, x1, x2, 2, grad)[1].isnan()
+    assert is_nan[7].all() and is_nan.sum() == 40
+
+
 def test_threads_repeat_their_bits():
     x1, x2, grad = torch.randn(1100, 40), torch.randn(600, 40), torch.randn(1100, 600)
     with threads(3):
@@ -109,7 +145,7 @@ def test_the_platform_blas_supplies_the_products(kind):
         points = HARD_POINTS[kind](count, dims)
         with threads(2), stand_in_blas() as calls:
             found = torch_tiled.cdist(points[:101], points)
-            assert calls() > 0
+            assert calls() > 0 or points.square().sum(1).isinf().any()  # Those take differences.
         assert_accurate(found, points[:101], points, 2)
 
 

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from torch_tiled import native
 from torch_tiled.backends.shared.distances import NO_PRODUCTS, PairAxes, Pairs
-from torch_tiled.tiling import UNLIMITED, Input, Job, Output, Temporary, Tile
+from torch_tiled.tiling import UNLIMITED, Input, Job, Output, Temporary, Tile, limits_for
 
 _MOST_TENSOR_DIMS = 8  # kMaxDims in csrc/tensor_view.h.
 _EFFICIENT_SIDE = 2048
 _PLAIN_NORMS = (0, 1, 2, math.inf)  # The others take a logarithm and an exponential for each term.
 _LEAST_PRODUCT_DIMS, _LEAST_PRODUCT_SIDE = 32, 48
+_MOST_GRADIENT_SCRATCH = 8 * 2**20  # For each thread. Longer points take differences.
 
 
 class Form(enum.IntEnum):
@@ -50,18 +51,23 @@ def gradient(pairs: Pairs, grad: Tensor, known: Tensor | None, out: Tensor) -> J
     weights, total = Input(grad, axes.of_pairs, dtype), Output(out, axes.of_x1, dtype)
     given = None if known is None else Input(known, axes.of_pairs, dtype)
     measure = _Measure(pairs) if known is None and pairs.gradient_needs_distances else None
-    room = Temporary(axes.of_pairs, dtype)
+    room, dims = Temporary(axes.of_pairs, dtype), axes.dims.extent
+    bytes_each, workers = 0, torch.get_num_threads()
+    if pairs.p == 2 and dtype == torch.float32 and fastest_form(pairs) == Form.PRODUCTS:
+        needed = native.run("gradient_scratch_bytes_each", dims)
+        most = min(_MOST_GRADIENT_SCRATCH, limits_for(pairs.device).budget // (4 * workers))
+        bytes_each = needed if needed <= most else 0
 
     def kernel(tile: Tile) -> None:
         result = tile.write(total).zero_()
+        scratch = result.new_empty(workers, bytes_each, dtype=torch.uint8) if bytes_each else None
         for step in tile.steps():
             points = step.read(x1), step.read(x2)
             lengths = step.read(given) if given else None
             if measure:
                 measure(*points, lengths := step.temporary(room))
-            native.run(
-                "add_distances_gradient", *points, step.read(weights), lengths, result, pairs.p
-            )
+            tensors = *points, step.read(weights), lengths, result
+            native.run("add_distances_gradient", *tensors, pairs.p, scratch)
 
     return Job(
         route="cpu",
@@ -73,7 +79,7 @@ def gradient(pairs: Pairs, grad: Tensor, known: Tensor | None, out: Tensor) -> J
         kernel=kernel,
         cost=_cost(pairs) * (3 if measure else 2),
         native=True,
-        fixed_scratch_bytes=measure.scratch_bytes if measure else 0,
+        fixed_scratch_bytes=workers * bytes_each + (measure.scratch_bytes if measure else 0),
     )
 
 

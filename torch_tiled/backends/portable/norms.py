@@ -18,8 +18,11 @@ def norm_(differences: Tensor, p: float) -> Tensor:
         return largest
     # Powers of ratios to the largest neither overflow nor, where they matter, underflow.
     scale = _zero_as_one_(largest.nan_to_num_(nan=1.0, posinf=1.0))
-    total = _power_(sizes.div_(scale.unsqueeze(-1)), p).sum(-1)
-    return _power_(total, 1 / p).mul_(scale)
+    total = _ratio_power_(sizes, scale.unsqueeze(-1), p).sum(-1)
+    if p > 1:
+        return _power_(total, 1 / p).mul_(scale)
+    half_way = _power_(total, 0.5 / p)  # The whole root may overflow where the norm does not.
+    return scale.mul_(half_way).mul_(half_way)
 
 
 def norm_gradient_(differences: Tensor, norms: Tensor | None, p: float) -> Tensor:
@@ -37,7 +40,7 @@ def norm_gradient_(differences: Tensor, norms: Tensor | None, p: float) -> Tenso
     sizes = differences.abs_()
     if p == math.inf:
         return signs.mul_(sizes == norms)
-    return _ratio_power_(sizes, norms, p - 1).mul_(signs)
+    return _slope_power_(sizes, norms, p - 1).mul_(signs)
 
 
 def norm_curvature_(differences: Tensor, norms: Tensor, directions: Tensor, p: float) -> Tensor:
@@ -48,7 +51,7 @@ def norm_curvature_(differences: Tensor, norms: Tensor, directions: Tensor, p: f
     if p == 2:
         diagonal = differences.copy_(directions)
     else:
-        diagonal = _ratio_power_(differences.abs_(), norms, p - 2).mul_(directions)
+        diagonal = _slope_power_(differences.abs_(), norms, p - 2).mul_(directions)
     return diagonal.sub_(along_gradient).mul_(p - 1).div_(norms).masked_fill_(norms == 0, 0)
 
 
@@ -72,5 +75,12 @@ def _power_(values: Tensor, exponent: float) -> Tensor:
 
 
 def _ratio_power_(sizes: Tensor, norms: Tensor, exponent: float) -> Tensor:
+    if exponent >= 1:
+        return _power_(sizes.div_(norms), exponent)
+    # The ratio may underflow where this power of it does not. Its fourth root never does.
+    return _power_(sizes.sqrt_().sqrt_().div_(norms.sqrt().sqrt_()), 4 * exponent)
+
+
+def _slope_power_(sizes: Tensor, norms: Tensor, exponent: float) -> Tensor:
     is_zero = sizes == 0
-    return _power_(sizes.div_(norms), exponent).masked_fill_(is_zero, 0)
+    return _ratio_power_(sizes, norms, exponent).masked_fill_(is_zero, 0)

@@ -36,12 +36,32 @@ class Power {
   }
 
   TORCH_TILED_INLINE Floats operator()(Floats x) const {
-    // x = m * 2^e, with m within a factor of sqrt(2) of 1.
+    const Floats result = of(split(x));
+    return x > 0 ? (x <= FLT_MAX ? result : x) : x;
+  }
+
+  // The power of x / y, which may itself be beyond the range of floats.
+  TORCH_TILED_INLINE Floats of_ratio(Floats x, Floats y) const {
+    const Split above = split(x), below = split(y), ratio = split(above.mantissa / below.mantissa);
+    const Floats result = of({ratio.mantissa, ratio.exponent + above.exponent - below.exponent});
+    return (x > 0) & (x <= FLT_MAX) & (y <= FLT_MAX) ? result : x / y;
+  }
+
+ private:
+  struct Split {
+    Floats mantissa, exponent;  // The first is within a factor of sqrt(2) of 1.
+  };
+
+  static TORCH_TILED_INLINE Split split(Floats x) {
     constexpr int32_t kRootHalf = 0x3f3504f3;
     const Ints is_subnormal = x < FLT_MIN;
     const Ints bits = (bit_cast<Ints>(is_subnormal ? x * 0x1p24f : x) & INT32_MAX) - kRootHalf;
-    const Floats e = convert<Floats>((bits >> 23) - (is_subnormal & 24));
-    const Floats m = bit_cast<Floats>((bits & 0x7fffff) + kRootHalf);
+    return {bit_cast<Floats>((bits & 0x7fffff) + kRootHalf),
+            convert<Floats>((bits >> 23) - (is_subnormal & 24))};
+  }
+
+  TORCH_TILED_INLINE Floats of(Split x) const {
+    const auto [m, e] = x;
     const Floats t = (m - 1) / (m + 1);  // log2(m) = 2 atanh(t) / ln(2)
     const Floats log_m = t * polynomial(t * t, 2.88539008f, 0.96179669f, 0.57707802f, 0.41219858f);
 
@@ -52,11 +72,9 @@ class Power {
     const Floats two_to_f = polynomial(f, 1.0f, 0.69314718f, 0.24022651f, 0.05550411f, 0.00961813f,
                                        0.00133336f, 0.00015404f, 0.00001525f);
     const Ints count = convert<Ints>(n), half = count >> 1;
-    const Floats result = two_to_f * two_to(half) * two_to(count - half);
-    return x > 0 ? (x <= FLT_MAX ? result : x) : x;
+    return two_to_f * two_to(half) * two_to(count - half);
   }
 
- private:
   template <typename... Others>
   static TORCH_TILED_INLINE Floats polynomial(Floats x, float first, Others... others) {
     if constexpr (sizeof...(others) == 0) {
