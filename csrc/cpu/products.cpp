@@ -1,19 +1,15 @@
-// out = beta * addend + alpha * a @ b, summed in float32. Half types are widened as they are packed
-// and rounded as they are stored, which a BLAS could only do in passes of their own.
+// out = beta * addend + alpha * a @ b, for half types, summed in float32. They are widened as they
+// are packed and rounded as they are stored, which a BLAS could only do in passes of their own.
 #include "cpu/matrix.h"
+#include "cpu/patch.h"
 
 namespace torch_tiled::cpu::TORCH_TILED_LEVEL {
 namespace {
 
 // A patch of the result stays in registers, a strip of `a` in L1, and a block of `b` in L2.
-constexpr int kPatchRows = 6;
-constexpr int kPatchVectors = kVectorRegisters / 8;
-constexpr int kPatchColumns = kPatchVectors * kLanes;
 constexpr int64_t kBlockDepth = 256;
 constexpr int64_t kBlockColumns = 512;
 constexpr int64_t kBlockRows = 128 * kPatchRows;
-
-using Patch = Floats[kPatchRows][kPatchVectors];
 
 struct Workspace {
   float* strip;     // kPatchRows rows of kBlockDepth.
@@ -26,26 +22,6 @@ struct Workspace {
         partials(scratch.take<Patch>(
             inner > kBlockDepth ? kBlockRows / kPatchRows * (kBlockColumns / kPatchColumns) : 0)) {}
 };
-
-template <typename Body>
-TORCH_TILED_INLINE void for_each_vector(const Body& body) {
-#pragma GCC unroll 6
-  for (int row = 0; row < kPatchRows; ++row) {
-#pragma GCC unroll 4
-    for (int vector = 0; vector < kPatchVectors; ++vector) body(row, vector);
-  }
-}
-
-TORCH_TILED_INLINE void multiply_patch(const float* strip, const float* panel, int64_t depth,
-                                       Patch& sums) {
-#pragma GCC unroll 2
-  for (int64_t k = 0; k < depth; ++k) {
-    for_each_vector([&](int row, int vector) {
-      sums[row][vector] = fma(splat(strip[row * kBlockDepth + k]),
-                              load(panel + k * kPatchColumns + vector * kLanes), sums[row][vector]);
-    });
-  }
-}
 
 template <typename T>
 struct Block {
@@ -66,7 +42,8 @@ struct Block {
              round_up(depth, kLanes), kBlockDepth);
         for (int64_t column = 0; column < columns; column += kPatchColumns) {
           Patch sums = {};
-          multiply_patch(workspace.strip, workspace.panels + column * depth, depth, sums);
+          multiply_patch<kBlockDepth>(workspace.strip, workspace.panels + column * depth, depth,
+                                      sums);
           if (k > 0) for_each_vector([&](int r, int v) { sums[r][v] += (*partial)[r][v]; });
           if (k + depth < inner) {
             for_each_vector([&](int r, int v) { (*partial)[r][v] = sums[r][v]; });
@@ -115,6 +92,7 @@ int64_t multiply_scratch_bytes_each(int64_t inner) {
 void multiply(const TensorView& a, const TensorView& b, const TensorView& addend,
               const TensorView& out, double alpha, double beta, const TensorView& scratch) {
   require(a.dims == 3 && b.dims == 3 && out.dims == 3 && scratch.dims == 2, "wrong ranks");
+  require(out.dtype == DType::kFloat16 || out.dtype == DType::kBFloat16, "not a half type");
   require(a.dtype == out.dtype && b.dtype == out.dtype, "the dtypes differ");
   require(!addend.defined() || (addend.dims == 3 && addend.dtype == out.dtype), "wrong addend");
   const int64_t rows = out.sizes[1], columns = out.sizes[2], inner = a.sizes[2];
@@ -133,7 +111,7 @@ void multiply(const TensorView& a, const TensorView& b, const TensorView& addend
   const int64_t block_columns = round_up(divide_up(columns, across), kPatchColumns);
   const int64_t down = divide_up(rows, block_rows);
 
-  visit_float(out.dtype, [&]<typename T>(T) {
+  const auto multiply_as = [&]<typename T>(T) {
     parallel_tasks(out.sizes[0] * across * down, workers, [&](int64_t task, int64_t worker) {
       // Neighbouring tasks take different rows, so that threads do not fault in the same pages.
       const int64_t row = task % down * block_rows, batch = task / down / across;
@@ -155,21 +133,13 @@ void multiply(const TensorView& a, const TensorView& b, const TensorView& addend
                            static_cast<float>(beta)};
       block.multiply(Workspace(own, inner));
     });
-  });
-}
-
-bool is_amd() {
-#if defined(__x86_64__)
-  return __builtin_cpu_is("amd");
-#else
-  return false;
-#endif
+  };
+  out.dtype == DType::kFloat16 ? multiply_as(Float16{}) : multiply_as(BFloat16{});
 }
 
 }  // namespace
 
 TORCH_TILED_KERNEL(multiply_scratch_bytes_each);
 TORCH_TILED_KERNEL(multiply);
-TORCH_TILED_KERNEL(is_amd);
 
 }  // namespace torch_tiled::cpu::TORCH_TILED_LEVEL

@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 
 import torch_tiled
+from tests.support.neighbours import TABLES, table
 from torch_tiled import quant
 from torch_tiled.backends.cpu import distances as cpu_distances
 from torch_tiled.backends.cpu import products as cpu_products
@@ -51,7 +52,7 @@ def _with_gradients(draw, result, *inputs):
 
 def products(draw):
     rows, inner, columns = draw.size(100), draw.size(600, large=260), draw.size(600, large=70)
-    dtype = draw.choice(FLOATS)
+    dtype = draw.choice(FLOATS[1:])
     a, b = draw.tensor(2, rows, inner, dtype=dtype), draw.tensor(2, inner, columns, dtype=dtype)
     addend = draw.tensor(draw.choice([1, rows]), columns, dtype=dtype)
     with mock.patch.object(cpu_products, "_is_faster_than_blas", lambda product: True):
@@ -80,6 +81,9 @@ def neighbours(draw):
         distances, indices = torch_tiled.knn(queries, points, k, metric=metric)
         r = distances[0, -1].item()
         results += [distances, indices, *torch_tiled.radius(queries, points, r, metric=metric)]
+    # A table on which filters give way, in few dimensions or many.
+    queries, points = table(draw.choice(list(TABLES)), 70, 500, draw.choice([3, 20]))
+    results += torch_tiled.knn(queries, points, 2, metric=draw.choice(METRICS))
     return results
 
 

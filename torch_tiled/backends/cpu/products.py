@@ -1,4 +1,4 @@
-"""Matrix products on our own kernel, for the cases in which torch's BLAS leaves speed unused."""
+"""Products of half types on our own kernel, which spares the casts that a BLAS would need."""
 
 import sys
 
@@ -11,6 +11,8 @@ from torch_tiled.tiling import Input, Job, Output, Tile
 
 # Below these, packing the operands costs more than the kernel gains.
 _LEAST_SIDE, _LEAST_WORK = 48, 2**21
+# Once every side is this long, the kernel gains less than a tenth over the casts and the BLAS.
+_SIDE_THAT_HIDES_CASTS = 1024
 
 
 def multiply(product: Contraction) -> Job | None:
@@ -44,15 +46,13 @@ def multiply(product: Contraction) -> Job | None:
 def _is_faster_than_blas(product: Contraction) -> bool:
     dtype = product.out.dtype
     tensors = [each for each in (product.a, product.b, product.addend) if each is not None]
-    if not product.is_plain_bmm or any(tensor.dtype != dtype for tensor in tensors):
+    if dtype not in HALF_TYPES or any(tensor.dtype != dtype for tensor in tensors):
         return False
-    _, rows, columns = product.out.shape
+    if not product.is_plain_bmm or has_fast_gemm(product.device, dtype):
+        return False
+    (_, rows, columns), inner = product.out.shape, product.a.shape[-1]
     if min(rows, columns) < _LEAST_SIDE or product.a.numel() * columns < _LEAST_WORK:
         return False
     # Apple's matrix units are reachable only through Accelerate.
-    if sys.platform == "darwin" or native.simd_level() == "baseline":
-        return False
-    if dtype in HALF_TYPES:
-        return not has_fast_gemm(product.device, dtype)
-    # On AMD's processors MKL runs kernels that are not tuned for them, and leaves AVX-512 unused.
-    return dtype == torch.float32 and torch.backends.mkl.is_available() and native.run("is_amd")
+    has_kernel = sys.platform != "darwin" and native.simd_level() != "baseline"
+    return has_kernel and min(rows, inner, columns) < _SIDE_THAT_HIDES_CASTS
