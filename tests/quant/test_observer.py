@@ -96,6 +96,25 @@ def test_minmax_and_constants_give_torchs_parameters(values, options):
         torch.testing.assert_close(ours.calculate_qparams(), theirs.calculate_qparams())
 
 
+@pytest.mark.filterwarnings("ignore:.*reduce_range")
+@pytest.mark.parametrize("qscheme", [torch.per_tensor_affine, torch.per_tensor_symmetric])
+@pytest.mark.parametrize("name", ["quint8", "qint8", "quint4x2", "uint8", "int16", "uint16"])
+def test_levels_follow_torchs_conventions(name, qscheme):
+    x = torch.tensor([-1.3, 0.2, 7.1])
+    for levels in ({}, {"quant_min": 0, "quant_max": 100}, {"quant_min": -7, "quant_max": 7}):
+        for reduce_range in (False, True):
+            options = {"dtype": getattr(torch, name), "qscheme": qscheme, **levels}
+            if reduce_range and (name, qscheme) == ("quint8", torch.per_tensor_symmetric):
+                continue  # Torch's observer refuses it.
+            theirs = ao.MinMaxObserver(reduce_range=reduce_range, **options)
+            theirs(x)
+            ours = observing(x, method="minmax", reduce_range=reduce_range, **options)
+            assert (ours.quant_min, ours.quant_max) == (theirs.quant_min, theirs.quant_max)
+            torch.testing.assert_close(
+                ours.calculate_qparams(), theirs.calculate_qparams(), rtol=0, atol=0
+            )
+
+
 @pytest.mark.parametrize("percentile", [90, 99.9, 100])
 def test_percentile_is_right_to_a_bin(percentile):
     x, share = laplace(50_000) + 1, percentile / 100
@@ -137,13 +156,35 @@ def test_entropy_clips_nothing_that_quantization_tells_apart(values, options):
     assert observer.choose_range() == observer.choose_range("minmax")
 
 
-@pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
-def test_nan_and_infinity_are_reported_and_change_nothing(bad, device):
+def test_nan_is_reported_and_changes_nothing(device):
     observer = observing(torch.randn(99))
     before = state_of(observer)
-    with pytest.raises(RuntimeError, match="got NaN" if math.isnan(bad) else "got infinity"):
-        observer(torch.tensor([500.0, bad]).to(device))
+    with pytest.raises(RuntimeError, match="got NaN"):
+        observer(torch.tensor([500.0, -math.inf, math.nan]).to(device))
     assert state_of(observer) == before
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_mask_values_are_left_out_with_one_warning(dtype, device):
+    wide, largest = torch.tensor([-1e5, 1e5]), torch.finfo(dtype).max
+    masks = [-math.inf, math.inf, -largest, largest]
+    batches = [torch.tensor([-1, 2, mask], dtype=dtype).to(device) for mask in masks]
+    with pytest.warns(UserWarning, match="mask values") as caught:
+        assert {observing(batch).choose_range("minmax") for batch in batches} == {(-1, 2)}
+        observer = observing(wide, batches[2], batches[0][2], batches[3][2:])
+    assert len(caught) == 1
+    assert state_of(observer) == state_of(observing(wide, torch.tensor([-1.0, 2.0])))
+
+
+@pytest.mark.filterwarnings("ignore:.*mask values")
+def test_masked_scores_are_tiled(device):
+    scores, is_masked = torch.randn(30, 40), torch.ones(30, 40).triu(1).bool()
+    masked = scores.masked_fill(is_masked, -math.inf).T.to(device)
+    with tiny(device, 100), expect_tiling("HistogramObserver"):
+        observer = observing(masked, bins=32)
+    assert state_of(observer) == state_of(observing(scores[~is_masked], bins=32))
+    beyond_float32 = torch.tensor([-1e300, 3], dtype=torch.float64)
+    assert observing(beyond_float32).choose_range() == (3, 3)
 
 
 def test_an_observer_without_values_has_no_range():
@@ -161,6 +202,9 @@ def test_an_observer_without_values_has_no_range():
         (lambda: HistogramObserver(method="kl"), ValueError, "'kl'.*entropy"),
         (lambda: HistogramObserver(percentile=0.999), ValueError, "from 50 to 100"),
         (lambda: HistogramObserver(qscheme=torch.per_channel_affine), NotImplementedError, "per-t"),
+        (lambda: HistogramObserver(dtype=torch.float32), ValueError, "dtype must be"),
+        (lambda: HistogramObserver(quant_min=1, quant_max=9), ValueError, "0 among the levels"),
+        (lambda: HistogramObserver(8, torch.int8, quant_min=0, quant_max=256), ValueError, "hold"),
         (lambda: observing([1.0]), TypeError, "must be a Tensor"),
         (lambda: observing(torch.ones(1).cfloat()), TypeError, "real numbers"),
         (lambda: observing().merge(observing(bins=8)), ValueError, "8 bins into 2048"),
@@ -236,6 +280,7 @@ def test_torch_ao_quantizes_a_model_with_it():
     quantized = ao.convert(torch_tiled.quant.calibrate(ao.prepare(model), x.split(64)))
     assert 0 < (quantized(x) - model(x)).abs().mean() < 0.01
 
+    assert isinstance(HistogramObserver(), ao.UniformQuantizationObserverBase)
     fake = ao.FakeQuantize(HistogramObserver, quant_min=0, quant_max=255, method="minmax")
     assert 0 < (fake(x) - x).abs().max() <= fake.scale * 0.501
 

@@ -279,8 +279,9 @@ def test_a_refusal_names_the_layer():
     model = nn.Sequential(quant.NF4Linear(4, 4), nn.Linear(4, 4))
     with pytest.raises(ValueError, match="'0' has a frozen NF4 weight"):
         quant.prepare_qat(model)
-    model[1].weight.data[0, 0] = torch.nan
-    with pytest.raises(RuntimeError, match=r"layer '1'.*NaN"):
-        quant.prepare_qat(model, skip=quant.NF4Linear)
+    for bad in (torch.nan, -torch.inf):
+        model[1].weight.data[0, 0] = bad
+        with pytest.raises(RuntimeError, match=r"layer '1'.*NaN or infinity"):
+            quant.prepare_qat(model, skip=quant.NF4Linear)
     with pytest.raises(ValueError, match="'out_proj' has quantizers already"):
         quant.prepare_qat(quant.prepare_qat(nn.MultiheadAttention(4, 2)))

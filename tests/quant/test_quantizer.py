@@ -1,8 +1,10 @@
+import contextlib
 import io
 
 import pytest
 import torch
 
+from tests.support.tiling import tiny
 from torch_tiled.quant import FakeQuantize, calibrate
 
 KINDS = [{}, {"symmetric": True}, {"axis": 1}, {"axis": -1, "symmetric": True}, {"bits": 16}]
@@ -124,13 +126,55 @@ def test_quantizing_before_calibration(axis):
 
 
 @pytest.mark.parametrize("axis", [None, 1])
-@pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_a_batch_that_is_not_finite_changes_nothing(value, axis):
+def test_a_batch_of_nan_or_of_masks_changes_nothing(axis):
     quantizer = calibrated(axis=axis)
     before = quantizer.scale.detach().clone()
     with pytest.raises(RuntimeError, match="earlier state is kept"):
-        calibrate(quantizer, [torch.full((2, 4), value)])
+        calibrate(quantizer, [torch.full((2, 4), torch.nan)])
+    with pytest.warns(UserWarning, match="mask values"):
+        calibrate(quantizer, [torch.full((2, 4), -torch.inf)])
     assert torch.equal(quantizer.scale, before)
+
+
+@pytest.mark.parametrize("mask", [-torch.inf, torch.finfo().min])
+@pytest.mark.parametrize("axis", [None, 0, 1])
+def test_mask_values_do_not_widen_the_grid(axis, mask, device):
+    x = torch.randn(20, 30).tril()
+    masked = x.masked_fill(x == 0, mask).to(device)
+    with tiny(device, 2100 if axis is None else 100), pytest.warns(UserWarning, match="mask"):
+        found = calibrated(masked, axis=axis, method="minmax")
+    expected = calibrated(x, axis=axis, method="minmax")
+    torch.testing.assert_close(found.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("options", [{}, {"axis": 1}, {"symmetric": True, "learnable": False}])
+@pytest.mark.parametrize("key", ["scale", "zero_point", "_extra_state"])
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_half_loaded_state_is_not_calibrated(options, key, strict):
+    state = calibrated(**options).state_dict()
+    quantizers = [FakeQuantize(**options), *[calibrated(**options)] * (key != "_extra_state")]
+    del state[key]
+    for quantizer in quantizers:
+        with pytest.raises(RuntimeError, match=key) if strict else contextlib.nullcontext():
+            quantizer.load_state_dict(state, strict=strict)
+        with pytest.raises(RuntimeError, match="it is not calibrated"):
+            quantizer(torch.ones(2, 4))
+
+
+@pytest.mark.parametrize("axis", [None, 1])
+@pytest.mark.parametrize("key", ["scale", "zero_point"])
+@pytest.mark.parametrize("value", [torch.ones(3), torch.ones(2, 2), 0.5])
+def test_a_state_that_does_not_fit_is_not_calibrated(axis, key, value):
+    quantizer = FakeQuantize(axis=axis)
+    with pytest.raises(RuntimeError, match="loading state_dict"):
+        quantizer.load_state_dict(calibrated(axis=axis).state_dict() | {key: value}, strict=False)
+    assert not quantizer.is_calibrated
+
+
+def test_loading_only_the_parameters_keeps_the_calibration():
+    quantizer, other = calibrated(symmetric=True), calibrated(symmetric=True)
+    quantizer.load_state_dict(dict(other.named_parameters()), strict=False)
+    assert torch.equal(quantizer(torch.ones(4)), other(torch.ones(4)))
 
 
 def test_a_wrong_channel_count():

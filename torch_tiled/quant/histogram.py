@@ -58,13 +58,13 @@ class Histogram:
         return None
 
     def with_values(self, op: str, values: Tensor, least: float, most: float) -> "Histogram":
-        """This histogram with `values` added, given their finite extremes."""
+        """This histogram with those of `values` added that lie from `least` to `most`."""
         grown = self._covering(least, most)
         bins = FloatBins(
             count=len(self.counts),
             dtype=torch.float32,
-            low=grown.least,
-            high=grown.most,
+            low=least,
+            high=most,
             width=2.0**grown.exponent,
             first=grown.first,
         )

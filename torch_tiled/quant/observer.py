@@ -1,15 +1,15 @@
-"""An observer for torch.ao that keeps an exact histogram in constant memory."""
+"""An observer that keeps an exact histogram in constant memory."""
 
 import math
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.ao.quantization.observer import UniformQuantizationObserverBase
+from torch import Tensor, nn
 
 from torch_tiled.backends.shared.binning import rounded_to
 from torch_tiled.ops import checks
 from torch_tiled.ops.histograms import INPUT_DTYPES, extremes
+from torch_tiled.quant import levels, masks, torch_ao
 from torch_tiled.quant import observer_state as state
 from torch_tiled.quant.casting import KeepsDtypes
 from torch_tiled.quant.histogram import LEAST_BINS, Histogram
@@ -19,7 +19,7 @@ from torch_tiled.quant.ranges import METHODS, Quantizer, choose_range
 _OP = "HistogramObserver"
 
 
-class HistogramObserver(KeepsDtypes, UniformQuantizationObserverBase):
+class HistogramObserver(KeepsDtypes, torch_ao.ObserverBase):
     """Records the values that pass through it, and chooses a scale and zero point for them.
 
     Args:
@@ -31,6 +31,7 @@ class HistogramObserver(KeepsDtypes, UniformQuantizationObserverBase):
         percentile: For that method, the percentage of values that each end of the range keeps.
     """
 
+    eps: Tensor
     histogram: Tensor
     bin_exponent: Tensor
     first_bin: Tensor
@@ -60,7 +61,14 @@ class HistogramObserver(KeepsDtypes, UniformQuantizationObserverBase):
             )
         if not isinstance(bins, int) or bins < LEAST_BINS:
             raise ValueError(f"{_OP}: bins must be an int of {LEAST_BINS} or more, got {bins!r}.")
-        super().__init__(dtype, qscheme, reduce_range, quant_min, quant_max, factory_kwargs, eps)
+        nn.Module.__init__(self)  # Not that of torch.ao's base, which may be missing.
+        self.dtype, self.qscheme, self.is_dynamic = dtype, qscheme, False
+        self.reduce_range = reduce_range
+        self.has_customized_qrange = quant_min is not None and quant_max is not None
+        self.quant_min, self.quant_max = levels.level_range(
+            _OP, dtype, quant_min, quant_max, reduce_range
+        )
+        self.register_buffer("eps", torch.tensor([eps], **nn.factory_kwargs(factory_kwargs)))
         self.method, self.percentile = method, percentile
         self._check_method(method)
         for name, value in state.as_tensors(Histogram.empty(bins)).items():
@@ -111,10 +119,18 @@ class HistogramObserver(KeepsDtypes, UniformQuantizationObserverBase):
             )
         return choose_range(histogram, method, self._quantizer(), self.percentile)
 
-    def calculate_qparams(self) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    def calculate_qparams(self) -> tuple[Tensor, Tensor]:
         """The scale and the zero point, each of shape (1,), for the chosen range."""
-        low, high = torch.tensor(self.choose_range(), dtype=torch.float32, device=self.eps.device)
-        return self._calculate_qparams(low, high)
+        low, high = torch.tensor(self.choose_range(), dtype=torch.float32, device="cpu").split(1)
+        below, above, grid = -low.clamp(max=0), high.clamp(min=0), self._quantizer()
+        if grid.symmetric:
+            scale = (torch.maximum(below, above) / (grid.steps / 2)).clamp_(min=self.eps.cpu())
+            zero_point = torch.tensor([self.quant_min + grid.steps_below_zero], device="cpu")
+        else:
+            scale = ((below + above) / float(grid.steps)).clamp_(min=self.eps.cpu())
+            steps_below_zero = (below / scale).round_().long().clamp_(max=grid.steps)
+            zero_point = (self.quant_min + steps_below_zero).int()
+        return scale.to(self.eps.device), zero_point.to(self.eps.device)
 
     def plot(self, *methods: str, ax: Any = None) -> Any:
         """Draws the histogram with the range of each method, or of its own. Returns the axes."""
@@ -132,13 +148,15 @@ class HistogramObserver(KeepsDtypes, UniformQuantizationObserverBase):
         if span is None:
             return
         least, most = rounded_to(torch.float32, *span)
-        if not (math.isfinite(least) and math.isfinite(most)):
-            found = "NaN" if math.isnan(least) else "infinity, or a value beyond float32,"
+        if math.isnan(least):
             raise RuntimeError(
-                f"{_OP}: got {found} in a tensor of shape {list(x.shape)}. It was left out, and "
-                "the earlier state is kept. Fix the batch or the layer before it, or skip it."
+                f"{_OP}: got NaN in a tensor of shape {list(x.shape)}. It was left out, and the "
+                "earlier state is kept. Fix the batch or the layer before it, or skip it."
             )
-        self._write(self._read().with_values(_OP, x.detach(), least, most))
+        if max(-least, most) >= masks.least_mask(x.dtype):
+            least, most = map(float, masks.extremes_without_masks(_OP, x.detach(), None))
+        if least <= most:
+            self._write(self._read().with_values(_OP, x.detach(), least, most))
 
     def _check_method(self, method: str) -> None:
         if method not in METHODS:
@@ -150,9 +168,13 @@ class HistogramObserver(KeepsDtypes, UniformQuantizationObserverBase):
 
     def _quantizer(self) -> Quantizer:
         symmetric = self.qscheme == torch.per_tensor_symmetric
-        one = torch.ones((), device=self.eps.device)
-        zero_point = int(self._calculate_qparams(-one, one)[1]) if symmetric else 0
+        given_range = (self.quant_min, self.quant_max) if self.has_customized_qrange else None
+        zero_point = levels.symmetric_zero_point(self.dtype, given_range) if symmetric else 0
         return Quantizer(self.quant_max - self.quant_min, symmetric, zero_point - self.quant_min)
+
+    @property
+    def _has_values(self) -> bool:
+        return not self._read().is_empty
 
     def _read(self) -> Histogram:
         return state.as_histogram({key: getattr(self, key) for key in state.KEYS})
@@ -162,9 +184,7 @@ class HistogramObserver(KeepsDtypes, UniformQuantizationObserverBase):
             for name, value in state.as_tensors(histogram).items():
                 getattr(self, name).copy_(value)
 
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, local_metadata: Any, *others: Any
-    ) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
         stored = {key: state_dict[prefix + key] for key in state.KEYS if prefix + key in state_dict}
         if stored:
             if obstacle := state.obstacle_to_loading(stored):
@@ -173,6 +193,5 @@ class HistogramObserver(KeepsDtypes, UniformQuantizationObserverBase):
                 return
             if stored["histogram"].shape != self.histogram.shape:
                 self.histogram = self.histogram.new_zeros(stored["histogram"].shape)
-        # Without a version, as after safetensors, torch.ao would replace the stored eps.
-        local_metadata = {**local_metadata, "version": self._version}
-        super()._load_from_state_dict(state_dict, prefix, local_metadata, *others)
+        # Without a version, as after safetensors, torch.ao's base would replace the stored eps.
+        nn.Module._load_from_state_dict(self, state_dict, prefix, *others)

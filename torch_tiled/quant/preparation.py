@@ -1,30 +1,25 @@
 """Puts quantizers on a model's convolutions and linear layers. The model is never traced."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
-from torch.ao.nn import qat
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils import parametrize
 
+from torch_tiled.ops.histograms import extremes
 from torch_tiled.quant.nf4 import NF4Tensor
 from torch_tiled.quant.quantizer import FakeQuantize
 from torch_tiled.quant.skipping import Skip, unskipped
+from torch_tiled.quant.torch_ao import QAT_TYPES
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _OP = "prepare_qat"
-# Torch's subclasses that pass their weight through `self.weight_fake_quant`.
-_QAT_TYPES: dict[type, type] = {
-    nn.Linear: qat.Linear,
-    nn.Conv1d: qat.Conv1d,
-    nn.Conv2d: qat.Conv2d,
-    nn.Conv3d: qat.Conv3d,
-}
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_LAYER_TYPES: Any = (*_QAT_TYPES, *_TRANSPOSED)
+_LAYER_TYPES: Any = (*QAT_TYPES, *_TRANSPOSED)
 
 
 def prepare_qat(
@@ -86,19 +81,22 @@ def _quantize_input(layer: Any, positional: Any, named: Any) -> tuple[Any, Any]:
 
 
 def _attach_to_weight(layer: nn.Module, quantizer: FakeQuantize) -> None:
-    if type(layer) in _QAT_TYPES:
-        layer.__class__ = _QAT_TYPES[type(layer)]
+    if type(layer) in QAT_TYPES:
+        layer.__class__ = QAT_TYPES[type(layer)]
         layer.weight_fake_quant = quantizer
     else:  # Its forward may do anything with the weight.
         parametrize.register_parametrization(layer, "weight", quantizer, unsafe=True)
 
 
 def _calibrate_on(quantizer: FakeQuantize, weight: Tensor, name: str) -> None:
+    # The observer would take infinity for a mask, which a weight never is.
+    if not all(map(math.isfinite, extremes(_OP, weight.detach()) or ())):
+        raise RuntimeError(
+            f"{_OP}: in the weight of layer {name!r}, there is NaN or infinity. Repair the "
+            "checkpoint, or skip the layer."
+        )
     quantizer.start_calibration()
-    try:
-        quantizer(weight.detach())
-    except RuntimeError as error:
-        raise type(error)(f"{_OP}: in the weight of layer {name!r}, {error}") from None
+    quantizer(weight.detach())
     quantizer.finish_calibration()
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch_tiled.ops import checks
 from torch_tiled.ops.fake_quant import extremes
 from torch_tiled.ops.quant_grid import check_input, make_grid
+from torch_tiled.quant import masks
 from torch_tiled.quant.casting import KeepsDtypes
 from torch_tiled.quant.fake_quant import round_to_grid
 from torch_tiled.quant.observer import HistogramObserver
@@ -82,13 +83,11 @@ class FakeQuantize(KeepsDtypes):
             observer = _ChannelObserver(axis, symmetric, self.quant_max)
         # Not a submodule: it stays on the host, and out of checkpoints.
         self.__dict__["observer"] = observer
-        self._has_observed = False
 
     def forward(self, x: Tensor) -> Tensor:
         if self._is_calibrating:
             check_input(_OP, x)
             self.observer(x)
-            self._has_observed |= x.numel() > 0
             return x
         if not self.enabled:
             return x
@@ -102,12 +101,12 @@ class FakeQuantize(KeepsDtypes):
     def start_calibration(self) -> None:
         """Until `finish_calibration`, it returns its input, and records it from scratch."""
         self.observer.reset_min_max_vals()
-        self._is_calibrating, self._has_observed = True, False
+        self._is_calibrating = True
 
     def finish_calibration(self) -> None:
         """Fits the grid to what was recorded. If that is nothing, the grid stays as it was."""
         self._is_calibrating = False
-        if self._has_observed:
+        if self.observer._has_values:
             self._set_grid(*self.observer.calculate_qparams())
             self.is_calibrated = True
 
@@ -151,13 +150,22 @@ class FakeQuantize(KeepsDtypes):
                 own.copy_(new)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
-        header, scale = (state_dict.get(prefix + key) for key in ("_extra_state", "scale"))
+        keys = "_extra_state", "scale", "zero_point"
+        header, *grid = (state_dict.get(prefix + key) for key in keys)
+        error_messages = others[-1]
         if header is not None and (problem := self._mismatch(header)):
-            others[-1].append(f"{prefix}{_OP} was stored {problem}")
+            error_messages.append(f"{prefix}{_OP} was stored {problem}")
             return
-        if scale is not None and self.axis is not None and not self.is_calibrated:
-            self._set_grid(scale, torch.zeros_like(scale))  # Only now are the channels known.
+        vectors = [each for each in grid if isinstance(each, Tensor) and each.dim() == 1]
+        if vectors and self.axis is not None and not self.is_calibrated:
+            channels = len(vectors[0])  # Only now are they known.
+            self._set_grid(self.scale.new_ones(channels), self.scale.new_zeros(channels))
+        earlier_errors = len(error_messages)
         super()._load_from_state_dict(state_dict, prefix, *others)
+        # The header vouches for the grid that was stored with it, and so only for all of that.
+        is_partial = header is not None and any(each is None for each in grid)
+        if is_partial or len(error_messages) > earlier_errors:
+            self.is_calibrated = False
 
     def _mismatch(self, header: object) -> str | None:
         fields = header.flatten().long().tolist() if isinstance(header, Tensor) else []
@@ -184,6 +192,10 @@ class _ChannelObserver:
         self._axis, self._symmetric, self._quant_max = axis, symmetric, quant_max
         self._ends: Tensor | None = None  # How far each channel reaches below and above zero.
 
+    @property
+    def _has_values(self) -> bool:
+        return self._ends is not None
+
     def reset_min_max_vals(self) -> None:
         self._ends = None
 
@@ -197,13 +209,17 @@ class _ChannelObserver:
                 f"{_OP}: x of shape {list(x.shape)} has {x.shape[axis]} channels along axis "
                 f"{axis}, but earlier batches had {self._ends.shape[1]}. Check the axis."
             )
-        lowest, highest = extremes(_OP, x.detach(), axis)
-        ends = torch.stack([-lowest.cpu(), highest.cpu()]).float().clamp_(min=0)
-        if not ends.isfinite().all():
+        lowest, highest = (each.cpu().float() for each in extremes(_OP, x.detach(), axis))
+        if lowest.isnan().any():
             raise RuntimeError(
-                f"{_OP}: got NaN or infinity in a tensor of shape {list(x.shape)}. It was left "
-                "out, and the earlier state is kept. Fix the batch or the layer before it."
+                f"{_OP}: got NaN in a tensor of shape {list(x.shape)}. It was left out, and the "
+                "earlier state is kept. Fix the batch or the layer before it."
             )
+        if torch.maximum(-lowest, highest).max() >= masks.least_mask(x.dtype):
+            lowest, highest = masks.extremes_without_masks(_OP, x.detach(), axis)
+            if (lowest > highest).all():
+                return
+        ends = torch.stack([-lowest, highest]).clamp_(min=0)
         self._ends = ends if self._ends is None else torch.maximum(self._ends, ends)
 
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
