@@ -1,4 +1,4 @@
-// The NF4 layout, as the kernels of nf4.cpp and nf4_linear.cpp see it. See docs/nf4-format.md.
+// The NF4 layout, as the kernels of nf4*.cpp see it. See docs/nf4-format.md.
 #pragma once
 
 #include "cpu/kernel.h"

@@ -294,4 +294,23 @@ class BlockDecoder {
 
 #endif
 
+// Writes the values of elements [at, end).
+template <typename T>
+void decode_range(const Window weight, const BlockDecoder<T> decoder, int64_t at, int64_t end,
+                  T* out) {
+  const auto decode_one = [&] {
+    const int code = *weight.codes_at(at) >> (at % 2 ? 0 : 4) & 15;
+    *out++ = narrow<T>(weight.levels[code] * weight.scale_of(at >> weight.shift));
+    ++at;
+  };
+  while (at < end && at % kSmallestBlock) decode_one();
+  const uint8_t* codes = weight.codes_at(at);
+  for (const int64_t stop = end - end % kSmallestBlock; at < stop;) {
+    const int64_t block = at >> weight.shift, count = min((block + 1) << weight.shift, stop) - at;
+    decoder.decode(codes, weight.scale_of(block), count, out);
+    at += count, out += count, codes += count >> 1;
+  }
+  while (at < end) decode_one();
+}
+
 }  // namespace torch_tiled::cpu::TORCH_TILED_LEVEL::nf4

@@ -1,7 +1,8 @@
-"""NF4 on the kernels of csrc/cpu/nf4.cpp and nf4_linear.cpp."""
+"""NF4 on the kernels of csrc/cpu/nf4*.cpp."""
 
 import functools
 import math
+import sys
 from collections.abc import Callable
 
 import torch
@@ -10,12 +11,26 @@ from torch import Tensor
 from torch_tiled import native
 from torch_tiled.backends.shared.nf4 import Codec, Product, fused_job, survey_job
 from torch_tiled.backends.shared.nf4_layout import Packed, levels_on
-from torch_tiled.tiling import Job, fits, needs_no_plan, statistics
+from torch_tiled.tiling import (
+    Axis,
+    Bound,
+    Input,
+    Job,
+    Output,
+    Tile,
+    fits,
+    limits_for,
+    needs_no_plan,
+    statistics,
+)
 
 _CPU = torch.device("cpu")
 # Beyond these, dequantizing once for a GEMM is faster. Beside AVX2 there is no matrix unit.
 _MOST_FUSED_ROWS, _MOST_FUSED_ROWS_ON_AVX2 = 16, 48
 _FUSED, _FUSED_COST = "cpu, fused", 4
+# nf4_product reads all of x for each few columns. Once x leaves the cache, a BLAS is as fast.
+_MOST_INPUT_ELEMENTS = 2**21
+_WIDEST_PANEL = 64
 
 
 def _survey_tile(values: Tensor, block_size: int, sums: Tensor) -> None:
@@ -80,7 +95,52 @@ def multiply(product: Product) -> Job:
         )
         if fits(job):
             return job
-    return CODEC.multiply(product)
+    return _in_registers(product) or CODEC.multiply(product)
+
+
+def _in_registers(product: Product) -> Job | None:
+    """The product of many rows in float32, with no dense weight between the codes and the sums."""
+    x, weight, bias, out, is_reversed = product
+    depth, width, level = x.shape[-1], out.shape[-1], native.simd_level()
+    # Only a BLAS reaches matrix units: Apple's, and those that newer x86 has for bfloat16.
+    if sys.platform == "darwin" or level == "baseline" or x.dtype == torch.bfloat16:
+        return None
+    workers, bytes_each = torch.get_num_threads(), _panel_bytes(depth, level)
+    limits = limits_for(_CPU)
+    if x.dim() != 2 or x.numel() > _MOST_INPUT_ELEMENTS or 2 * workers * bytes_each > limits.budget:
+        return None
+    rows, columns = Axis("rows", len(x)), Axis("columns", width, granule=_WIDEST_PANEL)
+    source = Input(x, [rows, None], torch.float32, contiguous=True)
+    result = Output(out, [rows, columns], torch.float32)
+    added = None if bias is None else Input(bias, [columns], torch.float32)
+
+    def kernel(tile: Tile) -> None:
+        scratch = torch.empty(workers, bytes_each, dtype=torch.uint8, device=_CPU)
+        tensors = (
+            tile.read(source),
+            tile.read(added) if added else None,
+            tile.write(result),
+            scratch,
+        )
+        place = is_reversed, width, tile.start(columns)
+        native.run("nf4_product", *weight, levels_on(_CPU), *place, *tensors)
+
+    return Job(
+        route=CODEC.route,
+        device=_CPU,
+        axes=[columns, rows],
+        operands=[source, result, *([added] if added else [])],
+        bounds=[Bound("a part of the weight", [columns], max(limits.max_elements // depth, 1))],
+        kernel=kernel,
+        native=True,
+        cost=depth,
+        fixed_scratch_bytes=workers * bytes_each,
+    )
+
+
+@functools.lru_cache(256)
+def _panel_bytes(depth: int, level: str) -> int:
+    return native.run("nf4_product_scratch_bytes_each", depth)
 
 
 def multiply_at_once(

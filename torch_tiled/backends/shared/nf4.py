@@ -30,6 +30,7 @@ EXPONENTS = 256  # Of float32.
 # Elements of the weight that are dense at once: enough for the GEMM's speed, and no more.
 _CPU_PANEL, _GPU_PANEL, _SMALL_PANEL = 2**22, 2**24, 2**18
 _LEAST_PANELS = 4
+_CACHED_WEIGHT = 2**20  # On the CPU, the steps for panels of a smaller one cost more than it does.
 _EFFICIENT_SIDE = 256
 
 
@@ -209,6 +210,8 @@ class Codec:
 
 
 def _panel_elements(device: torch.device, count: int) -> int:
+    if device.type == "cpu" and count <= _CACHED_WEIGHT:
+        return count
     most = _CPU_PANEL if device.type == "cpu" else _GPU_PANEL
     return max(min(count // _LEAST_PANELS, most), _SMALL_PANEL)
 
