@@ -116,7 +116,9 @@ def step_peaks(model: nn.Module, images: Tensor, measure: Measure) -> dict[str, 
     return peaks
 
 
-def growth(model: nn.Module, images: Tensor, measure: Measure) -> dict[str, tuple[int, int]]:
+def growth(
+    model: nn.Module, images: Tensor, measure: Measure, batch_counts: Sequence[int] = (100,)
+) -> dict[str, tuple[int, int]]:
     """For each loop, the peak of two turns and the peak of all."""
     model = prepared(model, images)
 
@@ -136,10 +138,10 @@ def growth(model: nn.Module, images: Tensor, measure: Measure) -> dict[str, tupl
             loop(count)
         return int(peak.bytes)
 
-    loops = {steps: 20, forward_passes: 20, calibration_batches: 100}
+    loops = [(steps, 20), (forward_passes, 20), *((calibration_batches, n) for n in batch_counts)]
     return {
         f"{count} {loop.__name__.replace('_', ' ')}": (peak_of(loop, 2), peak_of(loop, count))
-        for loop, count in loops.items()
+        for loop, count in loops
     }
 
 
@@ -157,7 +159,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     images = torch.randn(options.batch, 3, options.size, options.size, device=options.device)
     print(f"ResNet-{options.depth} on {list(images.shape)}: peak memory above the model at rest")
     if options.growth:
-        loops = growth(model, images, lambda: peak_memory(options.device))
+        # The heap takes some tens of batches to settle, so only two long runs can show growth.
+        loops = growth(model, images, lambda: peak_memory(options.device), (100, 1000))
         for name, (short, long) in loops.items():
             print(f"{name:25} {format_bytes(long):>10}  {long / short:.2f}x the peak of 2")
         return

@@ -17,8 +17,9 @@ def test_a_packed_step_takes_little_more_than_a_float_one(depth, width, size):
     assert min(peaks["learnt, unpacked"], peaks["torch.ao learnable"]) > most
 
 
-def test_memory_stays_flat():
-    loops = growth(resnet(14, 2), torch.randn(2, 3, 32, 32), peak_cpu_bytes)
+@pytest.mark.parametrize("batches", [20, pytest.param(1000, marks=pytest.mark.slow)])
+def test_memory_stays_flat(batches):
+    loops = growth(resnet(14, 2), torch.randn(2, 3, 32, 32), peak_cpu_bytes, [batches])
     assert len(loops) == 3
     for name, (short, long) in loops.items():
         assert 0 < long <= 1.01 * short, name
