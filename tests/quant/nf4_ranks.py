@@ -1,6 +1,8 @@
 """What each of two gloo ranks runs for test_nf4_sharding.py."""
 
+import copy
 import datetime
+import warnings
 
 import pytest
 import torch
@@ -14,9 +16,10 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from tests.support.nf4 import assert_same_bits
-from torch_tiled.quant import NF4Linear, NF4Tensor, to_nf4
+from torch_tiled.quant import NF4Linear, NF4Tensor, linears_to_dense, packed_state_dict, to_nf4
 
 # Shards of whole groups of scales; shards that end inside a group; uneven shards; an empty shard.
 WIDTHS = (128, 256, 192, 65, 1)
@@ -132,6 +135,58 @@ def check_any_module_gathers_what_each_rank_wrote(mesh, double_quant):
 def check_shards_inside_a_block_are_refused(mesh, double_quant):
     with pytest.raises(ValueError, match=r"inside a block of 64.*ignored_params"):
         fully_shard(NF4Linear(50, 6, double_quant=double_quant), mesh=mesh)
+
+
+def check_the_largest_weights_stay_finite_in_shards(mesh, double_quant):
+    dense = torch.zeros(3, 64).half()
+    dense[0, 0] = dense[2, 5] = -65504
+    layer = NF4Linear(64, 3, False, dtype=torch.float16, double_quant=double_quant)
+    fully_shard(layer, mesh=mesh).load_state_dict({"weight": dense})
+    found = layer.weight.full_tensor().dequantize()
+    assert found.isfinite().all()
+    assert torch.equal(found, to_nf4(dense, double_quant=double_quant).dequantize())
+
+
+def check_what_needs_whole_weights_refuses_shards(mesh, double_quant):
+    layer = fully_shard(NF4Linear(64, 8, double_quant=double_quant), mesh=mesh)
+    for function in (linears_to_dense, packed_state_dict):
+        with pytest.raises((TypeError, ValueError), match="is sharded"):
+            function(layer)
+
+
+def check_data_parallel_training_matches_one_process(mesh, double_quant):
+    def quantized(*sizes):
+        layer = NF4Linear(*sizes, double_quant=double_quant)
+        layer.load_state_dict(nn.Linear(*sizes).state_dict())
+        return layer
+
+    for alone in (build(quantized), LoRA(quantized(WIDTHS[0], 1))):
+        x, y, model = torch.randn(8, WIDTHS[0]), torch.randn(8, 1), copy.deepcopy(alone)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            wrapped = DistributedDataParallel(model)
+        for mine, theirs in zip(model.parameters(), alone.parameters(), strict=True):
+            if isinstance(mine, NF4Tensor):
+                assert_same_bits(mine, theirs)
+        losses = train(wrapped, x.chunk(2)[dist.get_rank()], y.chunk(2)[dist.get_rank()])
+        dist.all_reduce(losses)
+        assert losses[-1] < losses[0]
+        torch.testing.assert_close(losses / 2, train(alone, x, y), rtol=1e-5, atol=0)
+
+
+def check_a_rank_with_other_weights_takes_those_of_the_first(mesh, double_quant):
+    dense = torch.randn(2, 8, 64)
+    layer, first = LoRA(NF4Linear(64, 8, double_quant=double_quant)), to_nf4(dense[0])
+    layer.base.weight.copy_(dense[dist.get_rank()])
+    DistributedDataParallel(layer)
+    assert torch.equal(layer.base.weight.codes, first.codes)
+    torch.testing.assert_close(layer.base.weight, first, rtol=0.01 * double_quant, atol=0)
+
+    weight = to_nf4(dense[dist.get_rank()], double_quant=double_quant)
+    dist.broadcast(weight, 1)
+    assert_same_bits(weight, to_nf4(dense[1], double_quant=double_quant))
+    with pytest.raises(NotImplementedError, match="allreduce_"):
+        dist.all_reduce(weight)
 
 
 def main(rank, store):

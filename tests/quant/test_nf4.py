@@ -83,6 +83,29 @@ def test_a_block_of_zeros_stays_zero(double_quant, device, backend):
     assert values[500].item() == pytest.approx(0.5)
 
 
+def largest_weights(dtype):
+    weight = torch.zeros(3, 64, dtype=dtype)
+    weight[0, 0] = weight[2, 5] = torch.finfo(dtype).min
+    return weight
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_largest_weights_stay_finite(dtype, device, backend):
+    """The nearest level for an 8-bit scale may lie past the largest value of the dtype."""
+    spread = (1 - torch.rand(600, 32) ** 4 * torch.rand(600, 1)) * torch.finfo(dtype).max
+    spread[::7] /= 3
+    for dense in (largest_weights(dtype), spread.to(dtype)):
+        made = to_nf4(dense, block_size=32, double_quant=True, device=device)
+        with tiny(device, 9000):
+            assert_same_bits(torch.empty_like(made).copy_(dense), made)
+        values = made.dequantize().cpu().double()
+        assert values.isfinite().all()
+        torch.testing.assert_close(
+            values.abs().amax(1), dense.double().abs().amax(1), rtol=0.03, atol=0
+        )
+    assert to_nf4(largest_weights(dtype), double_quant=True).dequantize().isfinite().all()
+
+
 def test_double_quantization_is_smaller_and_nearly_as_close():
     weight = torch.randn(256, 256)
     plain, nested = to_nf4(weight), to_nf4(weight, double_quant=True)
@@ -141,8 +164,8 @@ def test_a_slice_can_be_written_unless_it_shares_scales():
     for part in (plain[:1], to_nf4(source, double_quant=True)[2:]):
         with pytest.raises(RuntimeError, match="shares scales"):
             part.copy_(torch.ones(part.shape))
-    with pytest.raises(ValueError, match=r"inside a block of 64.*multiples of 2 rows"):
-        plain[1:]
+    with pytest.raises(NotImplementedError, match="writing through a strided view"):
+        plain[1:].copy_(source[1:])  # It starts inside a block.
 
 
 def test_copy_quantizes_on_the_destination_a_tile_at_a_time(mps):

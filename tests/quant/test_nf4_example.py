@@ -1,36 +1,50 @@
+"""SmolLM2-135M, which the tests download."""
+
 import re
 
 import pytest
 import torch
 
+from tests.support.nf4 import UPDATE_WARNING
 from tests.support.processes import run_python
+from torch_tiled import quant
 
 pytestmark = pytest.mark.slow
 
 
-def test_a_real_model_loads_in_less_memory_and_stays_close():
-    pytest.importorskip("transformers")
-    code = "from examples.nf4_language_model import main; main()"
-    output = run_python(code, timeout=900).stdout
+def test_the_merged_model_is_the_trained_one():
+    from examples.nf4_language_model import TEXT
+
+    output = run_python("from examples.nf4_language_model import main; main()", timeout=1800).stdout
     print(output)
-    (dense_peak, *peaks), (dense_perplexity, *perplexities) = (
-        map(float, re.findall(rf"{column} +([\d.]+)", output)) for column in ("MiB", "perplexity")
-    )
-    assert len(peaks) == len(perplexities) == 2
-    assert max(peaks) < 0.6 * dense_peak
-    assert all(dense_perplexity < each < 2 * dense_perplexity for each in perplexities)
+    loaded, trained, reloaded, merged = map(float, re.findall(r"loss (\S+)", output))
+    assert trained < loaded / 2
+    assert reloaded == trained == pytest.approx(merged, abs=2e-4)
+    assert TEXT[:60] in output
 
 
-def test_a_real_model_computes_what_its_dequantized_weights_do():
-    pytest.importorskip("transformers")
-    from examples import nf4_language_model as example
+def test_every_way_of_loading_gives_one_loss():
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
 
-    config = example.AutoConfig.from_pretrained(example.MODEL)
-    checkpoint = example.hf_hub_download(example.MODEL, "model.safetensors")
-    model, dense = (
-        example.load(config, checkpoint, options, "cpu", torch.float32)
-        for options in ({"double_quant": True}, None)
-    )
-    dense.load_state_dict(model.state_dict())
-    for tokens in (torch.arange(100, 103)[None], torch.arange(100, 160)[None]):
-        torch.testing.assert_close(model(tokens).logits, dense(tokens).logits, rtol=0, atol=1e-3)
+    from examples.nf4_language_model import MODEL, TEXT, AutoModelForCausalLM, AutoTokenizer
+
+    tokens = AutoTokenizer.from_pretrained(MODEL)(TEXT, return_tensors="pt").input_ids
+
+    @torch.no_grad()
+    def loss(model):
+        return model.eval()(tokens, labels=tokens).loss.item()
+
+    options = {"dtype": torch.float32, "quantization_config": quant.NF4Config()}
+    model = AutoModelForCausalLM.from_pretrained(MODEL, **options)
+    dense = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    with torch.device("meta"):
+        on_meta = quant.linears_to_nf4(AutoModelForCausalLM.from_config(dense.config))
+    state = load_file(hf_hub_download(MODEL, "model.safetensors"))
+    on_meta.to_empty(device="cpu").load_state_dict(state)
+    assert loss(dense) < loss(on_meta) == loss(model) < 1.15 * loss(dense)
+    assert loss(model) == pytest.approx(loss(model.dequantize()), abs=1e-4)
+
+    weight = on_meta.model.layers[0].mlp.up_proj.weight
+    with pytest.warns(UserWarning, match=UPDATE_WARNING):
+        weight.copy_(weight.dequantize() + 1e-3 * torch.randn(weight.shape))

@@ -3,7 +3,7 @@ import torch
 
 from tests.support.nf4 import assert_same_bits
 from torch_tiled.backends.shared.nf4_layout import BLOCK_SIZES, DTYPES
-from torch_tiled.quant import NF4Linear, NF4Tensor, to_nf4
+from torch_tiled.quant import NF4Linear, NF4Tensor, linears_to_nf4, packed_state_dict, to_nf4
 
 bnb = pytest.importorskip("bitsandbytes")
 quantize_4bit, dequantize_4bit = bnb.functional.quantize_4bit, bnb.functional.dequantize_4bit
@@ -49,6 +49,32 @@ def test_loads_a_layer_of_bitsandbytes(storage):
     assert_same_bits(ours.weight, NF4Tensor.from_bitsandbytes(theirs.weight))
     expected = dequantize_4bit(theirs.weight.data, theirs.weight.quant_state)
     torch.testing.assert_close(ours.weight.dequantize(), expected, rtol=5e-7, atol=0)
+
+
+@pytest.mark.parametrize("double_quant", [False, True])
+def test_converts_a_layer_of_bitsandbytes_and_stores_it_alike(double_quant):
+    theirs, x = bnb.nn.LinearNF4(128, 64, compress_statistics=double_quant), torch.randn(3, 128)
+    unquantized = bnb.nn.LinearNF4(128, 64)
+    dense = unquantized.weight.detach().as_subclass(torch.Tensor)
+    assert_same_bits(linears_to_nf4(unquantized).weight, to_nf4(dense))
+
+    stored = theirs.to("cpu").state_dict()
+    weight, expected = NF4Tensor.from_bitsandbytes(theirs.weight), theirs(x)
+    model = linears_to_nf4(torch.nn.Sequential(theirs))
+    assert type(model[0]) is NF4Linear
+    assert_same_bits(model[0].weight, weight)
+    torch.testing.assert_close(model(x), expected)
+    torch.testing.assert_close(packed_state_dict(model[0]), dict(stored), rtol=1e-6, atol=0)
+
+
+def test_fp4_and_8_bit_layers_are_refused_by_name():
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), bnb.nn.LinearFP4(64, 8).to("cpu"))
+    with pytest.raises(ValueError, match=r"layer '1'.*FP4"):
+        linears_to_nf4(model)
+    assert type(model[0]) is torch.nn.Linear
+    eight_bit = bnb.nn.Linear8bitLt(64, 8, has_fp16_weights=False).to("cpu")
+    with pytest.raises(ValueError, match=r"weight: .*8-bit"):
+        NF4Linear(64, 8).load_state_dict(eight_bit.state_dict(), strict=False)
 
 
 @pytest.mark.parametrize(

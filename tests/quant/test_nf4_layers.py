@@ -1,17 +1,14 @@
-import copy
-
 import pytest
 import torch
-from torch import nn
 from torch.nn.functional import linear
 
 import torch_tiled
 from tests.support import simulated_mps
 from tests.support.memory import peak_cpu_bytes
-from tests.support.nf4 import assert_near, assert_same_bits
+from tests.support.nf4 import assert_near
 from tests.support.tiling import expect_tiling, tiny
 from torch_tiled.backends.shared.nf4_layout import DTYPES
-from torch_tiled.quant import NF4Linear, linears_to_nf4, nf4_linear, to_nf4
+from torch_tiled.quant import NF4Linear, nf4_linear, to_nf4
 
 
 def exact(x, weight, bias=None):
@@ -35,6 +32,18 @@ def test_the_fused_kernel(dtype, double_quant, simd_level):
         x, bias = torch.randn(inner, rows).to(dtype).T, torch.randn(features).to(dtype)
         assert_near(linear(x, weight, bias), exact(x, weight, bias))
         assert torch_tiled.stats()["nf4_linear"].route == "cpu, fused"
+
+
+@pytest.mark.parametrize("double_quant", [False, True])
+def test_many_float32_rows_in_both_directions(double_quant, simd_level):
+    for rows, features, inner in [(49, 67, 416), (55, 1, 33), (60, 130, 129), (97, 64, 64)]:
+        whole = to_nf4(torch.randn(features + 32, inner), block_size=32, double_quant=double_quant)
+        weight, bias = whole[32:], torch.randn(features, 2)[:, 1]
+        x, grad = torch.randn(inner, rows).T.requires_grad_(), torch.randn(rows, features)
+        result = linear(x, weight, bias)
+        assert_near(result.detach(), exact(x, weight, bias))
+        assert_near(torch.autograd.grad(result, x, grad)[0], grad.double() @ weight.double())
+        assert torch_tiled.stats()["nf4_linear_backward"].route == "cpu"
 
 
 def test_a_small_call_skips_the_planner_unless_it_is_watched_or_limited(monkeypatch):
@@ -189,53 +198,3 @@ def test_backward_refuses_a_weight_that_changed():
 def test_bad_arguments(x, bias, message):
     with pytest.raises(RuntimeError, match=f"nf4_linear: .*{message}"):
         linear(x, to_nf4(torch.ones(8, 64)), bias)
-
-
-def small_model():
-    model = nn.ModuleDict(
-        {
-            "embedding": nn.Embedding(9, 64),
-            "body": nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64), nn.Linear(64, 64)),
-            "gate": nn.Sequential(nn.Linear(64, 2)),
-            "attention": nn.MultiheadAttention(64, 2),
-            "head": nn.Linear(64, 9),
-        }
-    )
-    model.head.weight, model.body[2].weight = model.embedding.weight, model.body[1].weight
-    return model
-
-
-def test_converts_a_models_layers_and_keeps_ties_and_hooks():
-    model, calls = small_model(), []
-    dense = copy.deepcopy(model)
-    model.body[0].register_forward_hook(lambda *arguments: calls.append(1))
-    assert linears_to_nf4(model, block_size=32, skip=["gate"]) is model
-    converted = [name for name, each in model.named_modules() if isinstance(each, NF4Linear)]
-    assert converted == ["body.0", "body.1", "body.2"]
-    assert model.body[2].weight is model.body[1].weight
-    assert_same_bits(model.body[0].weight, to_nf4(dense.body[0].weight, block_size=32))
-    assert model.half().body(torch.ones(64).half()).dtype == torch.float16
-    assert calls == [1]
-    dense.load_state_dict(model.state_dict())
-    assert torch.equal(dense.body[1].weight, model.body[1].weight.dequantize().float())
-
-
-def test_a_refused_conversion_changes_no_layer():
-    model = small_model()
-    with pytest.raises(ValueError, match="'gates', which matches nothing"):
-        linears_to_nf4(model, skip=["gates"])
-    model.gate[0].weight.data[1, 5] = torch.nan
-    with pytest.raises(ValueError, match=r"layer 'gate\.0'.*NaN"):
-        linears_to_nf4(model)
-    assert not any(isinstance(each, NF4Linear) for each in model.modules())
-
-
-def test_skip_takes_modules_types_and_any_name_of_a_shared_layer():
-    shared = nn.Linear(8, 8)
-    model = nn.Sequential(shared, nn.Linear(8, 8), shared, nn.Linear(8, 8))
-    with pytest.warns(UserWarning, match="nothing was converted"):
-        linears_to_nf4(model, skip=nn.Linear)
-    linears_to_nf4(model, skip=["2", model[1]])
-    assert [isinstance(each, NF4Linear) for each in model] == [False, False, False, True]
-    with pytest.raises(TypeError, match=r"must be an nn\.Module"):
-        linears_to_nf4(model.state_dict())

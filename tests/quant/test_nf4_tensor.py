@@ -92,28 +92,6 @@ def test_a_dense_tensor_takes_the_values(weight):
     assert torch.equal(torch.dequantize(weight), weight.dequantize())
 
 
-@pytest.mark.parametrize(
-    "op",
-    [
-        lambda w: w + 1,
-        lambda w: w.T,
-        lambda w: w.sum(),
-        lambda w: w.mul_(2),
-        lambda w: w[:, :5],
-        lambda w: w[::2],
-        lambda w: w.double(),
-        lambda w: w.tolist(),
-        lambda w: w.numpy(),
-        lambda w: w.storage(),
-        lambda w: setattr(w, "data", torch.ones(w.shape)),
-        lambda w: torch.ones(70).bfloat16() @ w,
-    ],
-)
-def test_an_unsupported_op_names_dequantize(weight, op):
-    with pytest.raises((NotImplementedError, TypeError), match=r"dequantize\(\)"):
-        op(weight)
-
-
 @pytest.mark.parametrize("how", ["to_empty", "assign", "mapped", "safetensors"])
 def test_a_model_built_on_meta_loads_a_dense_checkpoint(how, tmp_path):
     dense, path = nn.Linear(96, 70), tmp_path / "dense"

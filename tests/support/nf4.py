@@ -1,8 +1,20 @@
 """Comparisons of NF4 weights."""
 
+import contextlib
+import warnings
+
 import torch
 
 from torch_tiled.quant.nf4 import NF4Tensor, packed_of
+
+UPDATE_WARNING = "rounds away most of a small change"
+
+
+@contextlib.contextmanager
+def no_warnings():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        yield
 
 
 def assert_same_bits(found, expected):

@@ -1,4 +1,4 @@
-"""Quantizes to NF4 and back, on the packed tensors. quant/nf4.py puts them behind a Tensor."""
+"""Quantizes to NF4 and back, on the packed tensors. quant/nf4 puts them behind a Tensor."""
 
 import math
 from collections.abc import Callable
@@ -38,7 +38,7 @@ _DECODE = Routes(portable=portable.CODEC.decode, cpu=cpu.CODEC.decode, gpu=gpu.d
 
 # The most scratch that the job on a gathered piece takes for each element, staging included.
 _PIECE_SCRATCH_BYTES = 40
-_SMALLEST_FLOAT = Fraction(1, 2**149)
+_SMALLEST_FLOAT, _EXPONENT_BIAS = Fraction(1, 2**149), 127  # Of float32.
 
 
 class Quantized(NamedTuple):
@@ -50,6 +50,13 @@ class Quantized(NamedTuple):
 
 
 Source = Tensor | Quantized
+
+
+class Survey(NamedTuple):
+    """What a first pass over a source finds."""
+
+    sum_of_scales: Fraction
+    is_near_overflow: bool  # A scale is over half the largest value of the dtype.
 
 
 def length_of(source: Source) -> int:
@@ -71,6 +78,13 @@ def _copy_range(buffer: Tensor, source: Tensor, start: int) -> None:
         buffer, start = buffer[count:], start + count
 
 
+def _gather(op: str, source: Source, start: int, out: Tensor) -> None:
+    if isinstance(source, Quantized):
+        decode_into(op, source.packed.window(start, len(out)), out)
+    else:
+        _copy_range(out, source.view(-1) if source.is_contiguous() else source, start)
+
+
 def _in_pieces(
     op: str, source: Source, unit: int, visit: Callable[[int, Tensor], None], *, is_survey: bool
 ) -> None:
@@ -89,10 +103,7 @@ def _in_pieces(
     def kernel(tile: Tile) -> None:
         start = tile.start(axis) * unit
         values = tile.temporary(piece).view(-1)[: count - start]
-        if isinstance(source, Quantized):
-            decode_into(op, source.packed.window(start, len(values)), values)
-        else:
-            _copy_range(values, source, start)
+        _gather(op, source, start, values)
         visit(start, values)
 
     job = Job(
@@ -108,8 +119,29 @@ def _in_pieces(
     run(op, job)
 
 
-def sum_of_scales(op: str, source: Source, dtype: torch.dtype, block_size: int) -> Fraction:
-    """The exact sum of the blocks' scales. Raises ValueError unless all is finite in `dtype`."""
+def first_values(op: str, source: Source, count: int, dtype: torch.dtype) -> Tensor:
+    """On the host."""
+    device = source.packed.codes.device if isinstance(source, Quantized) else source.device
+    values = torch.empty(count, dtype=dtype, device=device)
+    _gather(op, source, 0, values)
+    return values.cpu()
+
+
+def are_equal(op: str, weight: Quantized, dense: Tensor) -> bool:
+    """Whether the weight's values are those of `dense`, cast to its dtype."""
+    verdicts = []
+
+    def compare(start: int, values: Tensor) -> None:
+        others = torch.empty_like(values)
+        _gather(op, dense, start, others)
+        verdicts.append(torch.equal(values, others))
+
+    _in_pieces(op, weight, weight.packed.block_size, compare, is_survey=True)
+    return all(verdicts)
+
+
+def survey(op: str, source: Source, dtype: torch.dtype, block_size: int) -> Survey:
+    """Raises ValueError unless every value is finite in `dtype`."""
     sums = torch.zeros(EXPONENTS, dtype=torch.int64, device="cpu")
 
     def add(start: int, values: Tensor) -> None:
@@ -125,11 +157,17 @@ def sum_of_scales(op: str, source: Source, dtype: torch.dtype, block_size: int) 
             "cannot store. Nothing was written. Find them with ~torch.isfinite(source)."
         )
     shifted = (total << max(exponent - 1, 0) for exponent, total in enumerate(finite) if total)
-    return sum(shifted) * _SMALLEST_FLOAT
+    top_exponent = math.floor(math.log2(torch.finfo(dtype).max)) + _EXPONENT_BIAS
+    return Survey(sum(shifted) * _SMALLEST_FLOAT, finite[top_exponent] > 0)
 
 
 def encode_into(
-    op: str, source: Source, dtype: torch.dtype, packed: Packed, mean_scale: Fraction
+    op: str,
+    source: Source,
+    dtype: torch.dtype,
+    packed: Packed,
+    mean_scale: Fraction,
+    is_near_overflow: bool,
 ) -> None:
     """Quantizes finite values on the device of `packed`."""
     if packed.offset is not None:
@@ -141,12 +179,14 @@ def encode_into(
 
     unit = packed.group_elements if packed.is_nested else packed.block_size
     _in_pieces(op, source, unit, encode, is_survey=False)
+    if packed.is_nested and is_near_overflow:
+        run(op, portable.keep_scales_finite(packed, dtype))
 
 
 def quantize_into(op: str, source: Source, dtype: torch.dtype, packed: Packed) -> None:
     """Writes nothing unless every value is finite."""
-    total = sum_of_scales(op, source, dtype, packed.block_size)
-    encode_into(op, source, dtype, packed, total / max(len(packed.scales), 1))
+    total, is_near_overflow = survey(op, source, dtype, packed.block_size)
+    encode_into(op, source, dtype, packed, total / max(len(packed.scales), 1), is_near_overflow)
 
 
 def decode_into(op: str, packed: Packed, out: Tensor) -> None:

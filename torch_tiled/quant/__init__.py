@@ -10,8 +10,17 @@ if TYPE_CHECKING:
     from torch_tiled.quant.calibration import calibrate
     from torch_tiled.quant.conversion import convert
     from torch_tiled.quant.fake_quant import fake_quantize
-    from torch_tiled.quant.nf4 import NF4Tensor, dequantize, nf4_linear, to_nf4
-    from torch_tiled.quant.nf4_layers import NF4Linear, linears_to_nf4
+    from torch_tiled.quant.nf4 import (
+        NF4Config,
+        NF4Linear,
+        NF4Tensor,
+        dequantize,
+        linears_to_dense,
+        linears_to_nf4,
+        nf4_linear,
+        packed_state_dict,
+        to_nf4,
+    )
     from torch_tiled.quant.observer import HistogramObserver
     from torch_tiled.quant.packing import packed_activations
     from torch_tiled.quant.preparation import prepare_qat
@@ -20,15 +29,18 @@ if TYPE_CHECKING:
 _MODULES = {
     "FakeQuantize": "quantizer",
     "HistogramObserver": "observer",
-    "NF4Linear": "nf4_layers",
+    "NF4Config": "nf4",
+    "NF4Linear": "nf4",
     "NF4Tensor": "nf4",
     "calibrate": "calibration",
     "convert": "conversion",
     "dequantize": "nf4",
     "fake_quantize": "fake_quant",
-    "linears_to_nf4": "nf4_layers",
+    "linears_to_dense": "nf4",
+    "linears_to_nf4": "nf4",
     "nf4_linear": "nf4",
     "packed_activations": "packing",
+    "packed_state_dict": "nf4",
     "prepare_qat": "preparation",
     "to_nf4": "nf4",
 }
@@ -36,15 +48,18 @@ _MODULES = {
 __all__ = [
     "FakeQuantize",
     "HistogramObserver",
+    "NF4Config",
     "NF4Linear",
     "NF4Tensor",
     "calibrate",
     "convert",
     "dequantize",
     "fake_quantize",
+    "linears_to_dense",
     "linears_to_nf4",
     "nf4_linear",
     "packed_activations",
+    "packed_state_dict",
     "prepare_qat",
     "to_nf4",
 ]
@@ -56,9 +71,7 @@ if not TYPE_CHECKING:
 
 def _load_nf4(stored: dict[str, Any]) -> torch.Tensor:
     """Saved files name this function, so it can never move."""
-    from torch_tiled.quant import nf4
-
-    return nf4.load(stored)
+    return _lazy.load(f"{__name__}.nf4.tensor").load(stored)
 
 
 torch.serialization.add_safe_globals([_load_nf4])

@@ -1,6 +1,7 @@
 """To and from NF4 in plain torch ops: the definition that the other backends match."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -63,11 +64,23 @@ def decoded_scales(codes: Tensor, group_scales: Tensor, offset: Tensor, skip: in
     return levels.mul_(factors).add_(offset)
 
 
+def finite_scale_codes(
+    codes: Tensor, group_scales: Tensor, offset: Tensor, skip: int, dtype: torch.dtype
+) -> Tensor:
+    """The codes, each a level lower where the nearest level is too large for `dtype`."""
+    overflows = decoded_scales(codes, group_scales, offset, skip).to(dtype).isinf()
+    return codes - overflows.to(torch.uint8)
+
+
+def _blocks_into_group(packed: Packed) -> int:
+    return packed.first // packed.block_size % GROUP_SIZE
+
+
 def _block_scales(packed: Packed) -> Tensor:
     """The float32 scale of each block."""
     if packed.group_scales is None or packed.offset is None:
         return packed.scales
-    skip = packed.first // packed.block_size % GROUP_SIZE
+    skip = _blocks_into_group(packed)
     return decoded_scales(packed.scales, packed.group_scales, packed.offset, skip)
 
 
@@ -99,6 +112,21 @@ survey = functools.partial(survey_job, CODEC, _survey_tile)
 
 def decode_scales(packed: Packed, out: Tensor) -> Job:
     """Fills `out` with the float32 scale of each block."""
+    return _over_scales(packed, out, _block_scales)
+
+
+def keep_scales_finite(packed: Packed, dtype: torch.dtype) -> Job:
+    """Lowers each quantized scale that was rounded up past the largest value of `dtype`."""
+
+    def lowered(part: Packed) -> Tensor:
+        assert part.group_scales is not None and part.offset is not None
+        skip = _blocks_into_group(part)
+        return finite_scale_codes(part.scales, part.group_scales, part.offset, skip, dtype)
+
+    return _over_scales(packed, packed.scales, lowered)
+
+
+def _over_scales(packed: Packed, out: Tensor, compute: Callable[[Packed], Tensor]) -> Job:
     axis = Axis("blocks", len(out))
     weight, result = PackedInput(packed, axis, packed.block_size), Output(out, [axis])
     return Job(
@@ -107,6 +135,6 @@ def decode_scales(packed: Packed, out: Tensor) -> Job:
         axes=[axis],
         operands=[*weight.operands, result],
         temporaries=[Temporary([axis], torch.float32, 3)],
-        kernel=lambda tile: tile.write(result).copy_(_block_scales(weight.read(tile))),
+        kernel=lambda tile: tile.write(result).copy_(compute(weight.read(tile))),
         cost=CODEC.cost,
     )

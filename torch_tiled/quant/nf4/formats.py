@@ -16,7 +16,7 @@ VERSION = 1
 
 _DTYPES_BY_NAME = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}
 _TENSOR_FIELDS = Packed._fields[:4]
-_DAMAGED = "The data is truncated or inconsistent: restore it, or quantize the dense weight again."
+DAMAGED = "The data is truncated or inconsistent: restore it, or quantize the dense weight again."
 
 
 def check_block_size(op: str, block_size: int) -> None:
@@ -36,28 +36,30 @@ def check_dtype(op: str, dtype: torch.dtype) -> None:
 
 def dtype_named(op: str, name: object) -> torch.dtype:
     if not isinstance(name, str) or name not in _DTYPES_BY_NAME:
-        raise ValueError(f"{op}: the stored dtype {name!r} is not one that NF4 has. {_DAMAGED}")
+        raise ValueError(f"{op}: the stored dtype {name!r} is not one that NF4 has. {DAMAGED}")
     return _DTYPES_BY_NAME[name]
 
 
-def check_packed(op: str, packed: Packed, shape: Sequence[int]) -> None:
+def check_packed(
+    op: str, packed: Packed, shape: Sequence[int], names: Sequence[str] = _TENSOR_FIELDS
+) -> None:
     """Raises ValueError unless the tensors are exactly those of a weight of this shape."""
     check_block_size(op, packed.block_size)
     if not isinstance(shape, (list, tuple)) or not all(type(n) is int and n >= 0 for n in shape):
-        raise ValueError(f"{op}: {shape!r} is not a shape. {_DAMAGED}")
+        raise ValueError(f"{op}: {shape!r} is not a shape. {DAMAGED}")
     expected = lay_out(math.prod(shape), packed.block_size, packed.is_nested, _placeholder)
-    for name, found, wanted in zip(_TENSOR_FIELDS, packed, expected, strict=False):
+    for name, found, wanted in zip(names, packed, expected, strict=False):
         if _summary(found) != _summary(wanted):
             raise ValueError(
                 f"{op}: a weight of shape {list(shape)} in blocks of {packed.block_size} needs "
-                f"{_summary(wanted)} as {name}, but has {_summary(found)}. {_DAMAGED}"
+                f"{_summary(wanted)} as {name}, but has {_summary(found)}. {DAMAGED}"
             )
         if not isinstance(found, Tensor):
             continue
         if found.device != packed.codes.device or not found.is_contiguous():
             raise ValueError(f"{op}: {name} must be contiguous, on {packed.codes.device}.")
         if found.is_floating_point() and _has_values(found) and not _is_finite(found):
-            raise ValueError(f"{op}: there is NaN or infinity in {name}. {_DAMAGED}")
+            raise ValueError(f"{op}: there is NaN or infinity in {name}. {DAMAGED}")
 
 
 def _placeholder(length: int, dtype: torch.dtype) -> Tensor:
@@ -92,7 +94,7 @@ def describe(packed: Packed, shape: Sequence[int], dtype: torch.dtype) -> dict[s
 def parse(op: str, stored: Mapping[str, Any]) -> tuple[Packed, Sequence[int], torch.dtype]:
     version = stored.get("version")
     if type(version) is not int or version < 1:
-        raise ValueError(f"{op}: {version!r} is not a version of the NF4 format. {_DAMAGED}")
+        raise ValueError(f"{op}: {version!r} is not a version of the NF4 format. {DAMAGED}")
     if version > VERSION:
         raise ValueError(
             f"{op}: the weight has version {version} of the NF4 format, but this release reads "
@@ -100,7 +102,7 @@ def parse(op: str, stored: Mapping[str, Any]) -> tuple[Packed, Sequence[int], to
         )
     fields = (*_TENSOR_FIELDS, "block_size")
     if missing := [name for name in (*fields, "shape", "dtype") if name not in stored]:
-        raise ValueError(f"{op}: the stored weight lacks {', '.join(missing)}. {_DAMAGED}")
+        raise ValueError(f"{op}: the stored weight lacks {', '.join(missing)}. {DAMAGED}")
     packed = Packed(*(stored[name] for name in fields))
     check_packed(op, packed, stored["shape"])
     return packed, stored["shape"], dtype_named(op, stored["dtype"])

@@ -1,6 +1,6 @@
 """NF4Tensor: a weight of 4-bit codes that stands for a float tensor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -11,17 +11,35 @@ from torch_tiled.ops import checks
 from torch_tiled.ops import nf4 as ops
 from torch_tiled.ops.nf4_linear import multiply
 from torch_tiled.ops.sums import autocast
-from torch_tiled.quant import _load_nf4, nf4_exchange, nf4_format, nf4_sharding
-from torch_tiled.quant.nf4_sharding import Shard
+from torch_tiled.quant import _load_nf4
+from torch_tiled.quant.nf4 import exchange, formats, sharding, updates
+from torch_tiled.quant.nf4.sharding import Shard
+from torch_tiled.quant.nf4.stand_in import StandIn, run_on_values
 from torch_tiled.tiling import device_of
 
+# It takes an op's arguments. If it returns NotImplemented, the op acts on the values.
+Handler = Callable[..., Any]
 
-class NF4Tensor(Tensor):
+_HANDLERS: dict[str, Handler] = {}
+
+
+def handles(*overloads: Any) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        _HANDLERS.update(dict.fromkeys(map(str, overloads), handler))
+        return handler
+
+    return register
+
+
+class NF4Tensor(StandIn):
     """A tensor held as NF4 codes and scales, in bitsandbytes' layout. Make one with `to_nf4`.
 
-    Its `shape` and `dtype` are those of the values that it stands for. It can be moved, cloned,
-    saved, sharded, overwritten with `copy_` and used as the weight of a linear layer.
+    Its `shape` and `dtype` are those of the values that it stands for. It stays packed when it is
+    moved, cloned, saved, sharded or used as the weight of a linear layer. Any other op that reads
+    it gives a dense result, and one that writes to it quantizes again.
     """
+
+    __module__ = "torch_tiled.quant.nf4"  # Its name in what users have pickled.
 
     codes: Tensor
     scales: Tensor
@@ -77,16 +95,22 @@ class NF4Tensor(Tensor):
 
         The state may also be the dictionary that a bitsandbytes checkpoint holds.
         """
-        return wrap(*nf4_exchange.from_bitsandbytes(data, quant_state))
+        return wrap(*exchange.from_bitsandbytes("from_bitsandbytes", data, quant_state))
 
     def to_bitsandbytes(self) -> tuple[Tensor, Any]:
         """`(data, QuantState)` over the same memory, as bitsandbytes' `quantize_4bit` returns."""
-        return nf4_exchange.to_bitsandbytes(standalone(self), self.shape, self.dtype)
+        return exchange.to_bitsandbytes(standalone(self), self.shape, self.dtype)
 
     @staticmethod
     def from_torchao(tensor: Tensor) -> "NF4Tensor":
         """Shares the codes of torchao's `NF4Tensor`, and holds its scales as float32."""
-        return wrap(*nf4_exchange.from_torchao(tensor))
+        return wrap(*exchange.from_torchao(tensor))
+
+    def _packed(self) -> Packed:
+        return packed_of(self)
+
+    def _dense(self) -> Tensor:
+        return dequantize(self)
 
     # These of torch's methods reach for the storage, which is empty, and never get dispatched.
 
@@ -97,7 +121,7 @@ class NF4Tensor(Tensor):
     @data.setter
     def data(self, other: Tensor) -> None:
         if not isinstance(other, NF4Tensor):
-            raise unsupported("assigning a dense tensor to data")
+            other = _quantized_like(self, other)
         Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
         for name in NF4Tensor.__annotations__:
             setattr(self, name, getattr(other, name))
@@ -110,13 +134,18 @@ class NF4Tensor(Tensor):
         return self.codes.is_shared()
 
     def storage(self) -> NoReturn:
-        raise unsupported("storage(), which safetensors needs; to_bitsandbytes() has its tensors")
+        # Not NotImplementedError, which safetensors takes to mean an empty tensor.
+        raise TypeError(
+            "NF4Tensor has no storage of its values. For safetensors, save "
+            "quant.packed_state_dict(model). For save_pretrained, pass the whole model to "
+            "linears_to_nf4. For a dense tensor, call dequantize()."
+        )
 
-    def tolist(self) -> NoReturn:
-        raise unsupported("tolist()")
+    def tolist(self) -> Any:
+        return self.dequantize().tolist()
 
-    def numpy(self, *, force: bool = False) -> NoReturn:
-        raise unsupported("numpy()")
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.dequantize().numpy(force=force)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return (
@@ -125,7 +154,7 @@ class NF4Tensor(Tensor):
         )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        stored = nf4_format.describe(standalone(self), self.shape, self.dtype)
+        stored = formats.describe(standalone(self), self.shape, self.dtype)
         stored["is_parameter"] = isinstance(self, torch.nn.Parameter)
         stored["requires_grad"] = self.requires_grad
         return _load_nf4, (stored,)
@@ -156,7 +185,7 @@ class NF4Tensor(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.nn.functional.linear:
+        if func is torch.nn.functional.linear and _has_packed_weight(*args, **(kwargs or {})):
             return nf4_linear(*args, **(kwargs or {}))
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
@@ -165,27 +194,21 @@ class NF4Tensor(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        from torch_tiled.quant.nf4_dispatch import HANDLERS  # It needs this class.
-
-        if handler := HANDLERS.get(str(func)):
-            return handler(*args, **(kwargs or {}))
-        # Inference mode hands over composite ops, such as `to`, that autograd takes apart.
-        result = func.decompose(*args, **(kwargs or {}))
-        if result is NotImplemented:
-            raise unsupported(str(func))
-        return result
+        handler = _HANDLERS.get(str(func))
+        result = handler(*args, **(kwargs or {})) if handler else NotImplemented
+        return run_on_values(func, args, kwargs or {}) if result is NotImplemented else result
 
     def fsdp_pre_all_gather(self, mesh: Any) -> tuple[list[Tensor], Any]:
         shape = (
             self._shard.whole_shape if self._shard else (len(self) * mesh.size(), *self.shape[1:])
         )
-        return nf4_sharding.padded(packed_of(self), shape, mesh.size()), (shape, mesh.size())
+        return sharding.padded(packed_of(self), shape, mesh.size()), (shape, mesh.size())
 
     def fsdp_post_all_gather(
         self, gathered: Sequence[Tensor], context: Any, dtype: torch.dtype, *, out: Any = None
     ) -> Any:
         shape, ranks = context
-        scales = nf4_sharding.joined_scales(gathered, ranks)
+        scales = sharding.joined_scales(gathered, ranks)
         if out is None:
             whole = Packed(gathered[0], scales, None, None, self.block_size)
             return wrap(whole.window(0, torch.Size(shape).numel()), shape, dtype), [scales]
@@ -213,6 +236,7 @@ def packed_of(weight: NF4Tensor) -> Packed:
 def standalone(weight: NF4Tensor) -> Packed:
     """The same values from element 0. A view that starts inside a group gets float32 scales."""
     packed = packed_of(weight)
+    updates.note_read(packed)
     if packed.first == 0:
         return packed
     scales = torch.empty_like(packed.scales, dtype=torch.float32)
@@ -220,15 +244,19 @@ def standalone(weight: NF4Tensor) -> Packed:
     return Packed(packed.codes, scales, None, None, packed.block_size)
 
 
-def unsupported(what: str) -> NotImplementedError:
-    return NotImplementedError(
-        f"NF4Tensor does not support {what}. Call dequantize() for a dense tensor that does, and "
-        "copy_() to store new values."
-    )
+def _quantized_like(weight: NF4Tensor, values: Tensor) -> NF4Tensor:
+    """New storage for `values`, in the layout of `weight`."""
+    checks.dense_tensors("data", values=values)
+    formats.check_dtype("data", values.dtype)
+    if values.shape != weight.shape or values.is_meta or weight.is_meta:
+        return to_nf4(values, block_size=weight.block_size, double_quant=weight.double_quant)
+    twin: Any = weight.detach().to(values.device, values.dtype, copy=True)
+    updates.note_read(packed_of(twin))  # The values may be an update of the weight's.
+    return twin.copy_(values.detach())
 
 
 def load(stored: dict[str, Any]) -> Tensor:
-    weight = wrap(*nf4_format.parse("torch.load", stored))
+    weight = wrap(*formats.parse("torch.load", stored))
     requires_grad = bool(stored.get("requires_grad"))
     if stored.get("is_parameter"):
         return torch.nn.Parameter(weight, requires_grad)
@@ -250,11 +278,11 @@ def to_nf4(
         device: Where to quantize and keep the result. The weight goes there a tile at a time.
     """
     checks.dense_tensors("to_nf4", weight=weight)
-    nf4_format.check_dtype("to_nf4", weight.dtype)
-    nf4_format.check_block_size("to_nf4", block_size)
+    formats.check_dtype("to_nf4", weight.dtype)
+    formats.check_block_size("to_nf4", block_size)
     target = device_of(weight) if device is None else torch.device(device)
     double_quant = bool(double_quant)
-    if isinstance(weight, NF4Tensor) or target.type == "meta":
+    if isinstance(weight, StandIn) or target.type == "meta":
         packed = ops.zeros(weight.numel(), block_size, double_quant, target)
         return wrap(packed, weight.shape, weight.dtype).copy_(weight.detach())  # type: ignore[return-value]
     if weight.is_meta and device is not None:
@@ -272,8 +300,14 @@ def dequantize(weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     if not isinstance(weight, NF4Tensor):
         raise TypeError(f"dequantize: expected an NF4Tensor, but got {type(weight).__name__}.")
     dtype = dtype or weight.dtype
-    nf4_format.check_dtype("dequantize", dtype)
+    formats.check_dtype("dequantize", dtype)
+    updates.note_read(packed_of(weight))
     return ops.dequantize("dequantize", *packed_of(weight), weight.shape, dtype)
+
+
+def _has_packed_weight(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    with torch._C.DisableTorchFunctionSubclass():
+        return isinstance(weight, NF4Tensor) and weight.dim() == 2
 
 
 def nf4_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -283,8 +317,8 @@ def nf4_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
     checks.dense_tensors(op, **tensors)
     if not isinstance(weight, NF4Tensor):
         raise TypeError(f"{op}: weight must be an NF4Tensor, but got {type(weight).__name__}.")
-    if isinstance(input, NF4Tensor) or isinstance(bias, NF4Tensor):
-        raise unsupported("being the input or the bias of a linear layer")
+    input = input._dense() if isinstance(input, StandIn) else input
+    bias = bias._dense() if isinstance(bias, StandIn) else bias
     with torch._C.DisableTorchFunctionSubclass():
         shape, dtype = weight.shape, weight.dtype
     if len(shape) != 2 or input.shape[-1:] != shape[1:]:

@@ -5,6 +5,7 @@ agree on makes its values those of one process too.
 """
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -36,13 +37,18 @@ class Shard:
         return self.mesh is not None
 
 
+def is_dtensor(value: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # Slow to import, and needless until then.
+    return module is not None and isinstance(value, module.DTensor)
+
+
 def misaligned(element: int, shape: Sequence[int], block_size: int) -> ValueError:
     rows = block_size // math.gcd(math.prod(shape[1:]), block_size)
     return ValueError(
-        f"NF4Tensor: a shard or slice of a weight of shape {list(shape)} would start at element "
+        f"NF4Tensor: a shard of a weight of shape {list(shape)} would start at element "
         f"{element}, inside a block of {block_size}. Cut it at multiples of {rows} rows, use a "
-        "block_size that divides the rows' length, pass the weight to fully_shard in "
-        "ignored_params, or dequantize() it."
+        "block_size that divides the rows' length, or pass the weight to fully_shard in "
+        "ignored_params."
     )
 
 
@@ -57,22 +63,24 @@ def agreeing(shard: Shard | None) -> Iterator[None]:
 
 
 def encode_into(
-    source: ops.Source, dtype: torch.dtype, packed: Packed, total: Fraction, shard: Shard | None
+    source: ops.Source, dtype: torch.dtype, packed: Packed, own: ops.Survey, shard: Shard | None
 ) -> None:
-    """Quantizes a weight or a shard of one, given the sum of its own scales."""
-    sums = [(total, len(packed.scales))]
+    """Quantizes a weight or a shard of one, given the survey of its own values."""
+    sums = [(own.sum_of_scales, len(packed.scales))]
     group = None
     if shard is not None and shard.is_spread and shard.double_quant:
         group = shard.mesh.get_group(shard.mesh_dim)
         sums = ranks.gather_objects(sums[0], group)
     totals, counts = zip(*sums, strict=True)
     mean = Fraction(sum(totals), max(sum(counts), 1))
-    ops.encode_into("copy_", source, dtype, packed, mean)
+    ops.encode_into("copy_", source, dtype, packed, mean, own.is_near_overflow)
     if group is not None and not packed.is_nested:
-        _round_as_nested(packed.scales, sum(counts[: group.rank()]), mean, group)
+        _round_as_nested(packed.scales, dtype, sum(counts[: group.rank()]), mean, group)
 
 
-def _round_as_nested(scales: Tensor, first_block: int, mean: Fraction, group: Any) -> None:
+def _round_as_nested(
+    scales: Tensor, dtype: torch.dtype, first_block: int, mean: Fraction, group: Any
+) -> None:
     """Gives float32 scales the values that double quantization of the whole weight would."""
     head, tail = scales[:GROUP_SIZE].tolist(), scales[-GROUP_SIZE:].tolist()
     edges, rank = ranks.gather_objects((head, tail), group), group.rank()
@@ -89,6 +97,7 @@ def _round_as_nested(scales: Tensor, first_block: int, mean: Fraction, group: An
         codes = torch.empty_like(exact, dtype=torch.uint8)
         group_scales = exact.new_empty(divide_up(len(exact), GROUP_SIZE))
         portable.encode_scales(exact, offset, codes, group_scales)
+        codes = portable.finite_scale_codes(codes, group_scales, offset, 0, dtype)
         rounded = portable.decoded_scales(codes, group_scales, offset)
         own.copy_(rounded[len(before) : len(before) + len(own)])
 

@@ -1,0 +1,148 @@
+"""Runs any op on the values that a packed tensor stands for.
+
+A read gives a dense result, and a write quantizes again. A view is the trap between the two: as a
+dense copy it would swallow a write, so it stays a `ValuesView`, which refuses one.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from torch_tiled.backends.shared.nf4_layout import Packed
+from torch_tiled.ops import nf4 as ops
+from torch_tiled.quant.nf4 import updates
+
+_IGNORING_OLD_VALUES = ("aten::fill_", "aten::zero_")  # Beside the random ones.
+
+
+class StandIn(Tensor):
+    """A tensor with no storage of its own, whose values are decoded when an op needs them."""
+
+    def _packed(self) -> Packed:
+        """The data that its strides and offset count from."""
+        raise NotImplementedError
+
+    def _dense(self) -> Tensor:
+        """A copy of the values. Only those from the first to the last in use are decoded."""
+        reach = sum((n - 1) * stride for n, stride in zip(self.shape, self.stride(), strict=True))
+        count = reach + 1 if self.numel() else 0
+        window = self._packed().window(int(self.storage_offset()), count)
+        updates.note_read(window)
+        flat = ops.dequantize("dequantize", *window, [count], self.dtype)
+        return flat.as_strided(self.shape, self.stride())
+
+
+class ValuesView(StandIn):
+    """A read-only view of an NF4 weight's values, with any strides, such as `weight.T`."""
+
+    _source: Packed
+
+    @staticmethod
+    def __new__(cls: type, base: StandIn, like: Tensor) -> Any:
+        geometry = like.shape, like.stride(), like.storage_offset()
+        with torch.inference_mode(base.is_inference()):  # A view is of the same kind as its base.
+            view: Any = Tensor._make_wrapper_subclass(
+                cls, *geometry, dtype=base.dtype, device=base.device
+            )
+        view._source = base._packed()
+        return view
+
+    def _packed(self) -> Packed:
+        return self._source
+
+    # These of torch's methods reach for the storage, and never get dispatched.
+
+    def tolist(self) -> Any:
+        return self._dense().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._dense().numpy(force=force)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(self._dense())
+
+    def __format__(self, specification: str) -> str:
+        return format(self._dense(), specification)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.detach().clone()
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return run_on_values(func, args, kwargs or {})
+
+
+def refusal(what: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"NF4Tensor does not support {what}. Nothing was written. Call dequantize() for a dense "
+        "tensor, or quant.linears_to_dense(model) for dense layers."
+    )
+
+
+def run_on_values(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    # Inference mode hands over composite ops, such as `to`, that autograd takes apart.
+    result = func.decompose(*args, **kwargs)
+    if result is not NotImplemented:
+        return result
+    if func.is_view and _can_view(args[0]):
+        return _view(func, args, kwargs)
+
+    targets = list(_written(func, args, kwargs))
+    if any(isinstance(each, ValuesView) for each in targets):
+        raise refusal(f"writing through a strided view, as {func} would")
+    if targets and torch.Tag.inplace_view in func.tags:
+        raise refusal(f"{func}, which changes its shape or its storage")
+    # Such are torch.distributed's ops, whose schemas do not say what they write.
+    if func._schema.name.endswith("_") and not func._schema.is_mutable:
+        raise refusal(str(func))
+
+    inputs = {id(each): each for each in tree_leaves((args, kwargs)) if isinstance(each, StandIn)}
+    values = {key: each._dense() for key, each in inputs.items()}
+    args, kwargs = tree_map_only(StandIn, lambda each: values[id(each)], (args, kwargs))
+    result = func(*args, **kwargs)
+    if targets and _changes_old_values(func):
+        updates.warn()
+    for target in targets:
+        target.copy_(values[id(target)])
+    originals = {id(values[id(target)]): target for target in targets}
+    return tree_map_only(Tensor, lambda each: originals.get(id(each), each), result)
+
+
+def _written(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[StandIn]:
+    for position, parameter in enumerate(func._schema.arguments):
+        if parameter.is_write:
+            given = args[position] if position < len(args) else kwargs.get(parameter.name)
+            yield from (each for each in tree_leaves(given) if isinstance(each, StandIn))
+
+
+def _changes_old_values(func: Any) -> bool:
+    name, is_random = func._schema.name, torch.Tag.nondeterministic_seeded in func.tags
+    return name.endswith("_") and not is_random and name not in _IGNORING_OLD_VALUES
+
+
+def _can_view(base: object) -> bool:
+    """A tracer needs none: it has turned each write through a view into one to the base."""
+    return isinstance(base, StandIn) and type(base._packed().codes) is Tensor
+
+
+def _view(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    base, *others = args
+    storage = torch.empty(2 * len(base._packed().codes), dtype=base.dtype, device="meta")
+    empty = storage.as_strided(base.shape, base.stride(), base.storage_offset())
+
+    def view(like: Tensor) -> Tensor:
+        if like.dtype != base.dtype:
+            raise refusal("a view of another dtype, as its bits are not those of its values")
+        return ValuesView(base, like)
+
+    return tree_map_only(Tensor, view, func(empty, *others, **kwargs))
