@@ -14,7 +14,7 @@ from .case import Case, Check, Options, Peer
 SIDE = 4096
 
 
-def _near(share: float) -> Check:
+def near(share: float) -> Check:
     """The difference is at most this share of the result's norm."""
 
     def values(result: Any) -> Tensor:
@@ -37,7 +37,7 @@ def cases(options: Options) -> Iterator[Case]:
     shape, count = f"bfloat16 {features}x{SIDE}", features * SIDE
     bitsandbytes = partial(Peer, "bitsandbytes", requires="bitsandbytes")
     # torchao divides and compares in bfloat16, so some of its codes are not the nearest.
-    torchao = partial(Peer, "torchao", requires="torchao", floor=60, check=_near(0.03))
+    torchao = partial(Peer, "torchao", requires="torchao", floor=60, check=near(0.03))
 
     def weight() -> Tensor:
         return torch.randn(features, SIDE, dtype=torch.bfloat16, device=options.device)
@@ -49,7 +49,7 @@ def cases(options: Options) -> Iterator[Case]:
             partial(quant.to_nf4, double_quant=double_quant),
             [bitsandbytes(partial(_quantize_4bit, nested=double_quant), floor=30)]
             + [torchao(_torchao_nf4)] * double_quant,
-            check=_near(0.01 * double_quant),
+            check=near(0.01 * double_quant),
             bytes=2.5 * count,
         )
 
@@ -61,7 +61,7 @@ def cases(options: Options) -> Iterator[Case]:
             bitsandbytes(lambda _, source: _quantize_4bit(source, nested=True), floor=30),
             torchao(Tensor.copy_, prepare=lambda _, source: (_torchao_nf4(source), source)),
         ],
-        check=_near(0.01),
+        check=near(0.01),
         bytes=2.5 * count,
     )
 
@@ -70,7 +70,7 @@ def cases(options: Options) -> Iterator[Case]:
         lambda: [quant.to_nf4(weight())],
         quant.dequantize,
         [bitsandbytes(_dequantize_4bit, floor=0.95, prepare=quant.NF4Tensor.to_bitsandbytes)],
-        check=_near(0.004),
+        check=near(0.004),
         bytes=2.5 * count,
     )
 
@@ -89,7 +89,7 @@ def cases(options: Options) -> Iterator[Case]:
                 partial(layer_and_input, dtype, rows),
                 _call,
                 [dense, *theirs * (rows == 1 or options.full)],
-                check=_near(0.01),
+                check=near(0.01),
                 flops=2 * rows * count,
             )
     yield Case(
@@ -97,7 +97,7 @@ def cases(options: Options) -> Iterator[Case]:
         partial(layer_and_input, torch.float32, 512),
         _input_gradient,
         [Peer("dense", _input_gradient, prepare=_as_dense)],
-        check=_near(1e-5),
+        check=near(1e-5),
         flops=4 * 512 * count,
     )
 
