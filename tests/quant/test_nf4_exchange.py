@@ -67,6 +67,18 @@ def test_converts_a_layer_of_bitsandbytes_and_stores_it_alike(double_quant):
     torch.testing.assert_close(packed_state_dict(model[0]), dict(stored), rtol=1e-6, atol=0)
 
 
+@pytest.mark.parametrize("double_quant", [False, True])
+def test_a_layer_that_was_repacked_for_its_cpu_kernel(double_quant):
+    theirs = bnb.nn.LinearNF4(128, 64, compress_statistics=double_quant).to("cpu")
+    before = NF4Tensor.from_bitsandbytes(theirs.weight).clone()
+    repack = bnb.functional._convert_weight_packed_for_cpu
+    theirs.weight.data, state = repack(theirs.weight.data, theirs.weight.quant_state)
+    ours = linears_to_nf4(theirs).weight
+    assert state.packing_format_for_cpu and state.absmax.dtype == torch.bfloat16
+    assert torch.equal(ours.codes, before.codes)
+    torch.testing.assert_close(ours.dequantize(), before.dequantize(), rtol=2**-8, atol=0)
+
+
 def test_fp4_and_8_bit_layers_are_refused_by_name():
     model = torch.nn.Sequential(torch.nn.Linear(64, 64), bnb.nn.LinearFP4(64, 8).to("cpu"))
     with pytest.raises(ValueError, match=r"layer '1'.*FP4"):

@@ -1,5 +1,6 @@
 """Packed weights to and from other libraries, with every code unchanged."""
 
+import copy
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -27,14 +28,18 @@ def not_nf4(op: str, kind: str) -> ValueError:
     )
 
 
-def _fields_of(op: str, data: Tensor, quant_state: Any) -> dict[str, Any]:
-    """What `QuantState.as_dict()` gives, from that object, its dictionary, or a parameter."""
-    state = getattr(data, "quant_state", None) if quant_state is None else quant_state
-    if getattr(state, "packing_format_for_cpu", False):
-        raise ValueError(
-            f"{op}: bitsandbytes has repacked this weight for its CPU kernel. Pass its layer to "
-            "linears_to_nf4 instead."
-        )
+def _in_stored_order(data: Tensor, state: Any) -> tuple[Tensor, Any]:
+    """On some CPUs, inference reorders a layer's codes and rounds its scales to bfloat16."""
+    from bitsandbytes.functional import _convert_weight_packed_for_cpu_inverse
+
+    # That function changes the state, and would quantize the scales again or leave them transposed.
+    state = copy.copy(state)
+    state.absmax, state.original_nested = state.absmax.T.flatten().float(), False
+    return _convert_weight_packed_for_cpu_inverse(data.detach().as_subclass(Tensor), state)
+
+
+def _fields_of(op: str, state: Any) -> dict[str, Any]:
+    """What `QuantState.as_dict()` gives, from that object or its dictionary."""
     if state is not None and hasattr(state, "as_dict"):
         state = state.as_dict()
     if not isinstance(state, Mapping):
@@ -67,7 +72,10 @@ def _check_table(op: str, name: str, table: Tensor, levels: Sequence[float]) -> 
 
 
 def from_bitsandbytes(op: str, data: Tensor, quant_state: Any) -> Parts:
-    fields = _fields_of(op, data, quant_state)
+    state = getattr(data, "quant_state", None) if quant_state is None else quant_state
+    if getattr(state, "packing_format_for_cpu", False):
+        data, state = _in_stored_order(data, state)
+    fields = _fields_of(op, state)
     names = ["absmax", "blocksize", "quant_map", "dtype", "shape"]
     nested_names = ["nested_absmax", "nested_blocksize", "nested_quant_map", "nested_offset"]
     is_nested = any(name in fields for name in nested_names)

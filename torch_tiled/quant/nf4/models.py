@@ -107,8 +107,7 @@ def _quantized(
 ) -> Tensor:
     weight = layer.weight
     if getattr(weight, "quant_state", None) is not None:
-        state = layer.state_dict()  # It undoes any repacking for bitsandbytes' CPU kernel.
-        packed = NF4Tensor.from_bitsandbytes(state.pop("weight"), state)
+        packed = NF4Tensor.from_bitsandbytes(weight)
         # A Linear4bit takes input of any dtype, so only the model tells which it gets.
         dense = (each for each in model.parameters() if type(each) is nn.Parameter)
         return packed.to(device, next(dense, packed).dtype)
