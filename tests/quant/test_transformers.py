@@ -253,13 +253,18 @@ def test_generate(checkpoint):
 
 # ---- bitsandbytes
 
+# With AVX-512, it decodes rows wrongly that end inside a block.
+WHOLE_BLOCKS = {"llama": {"intermediate_size": 128}, "gpt2": {}}
+
 
 @pytest.fixture
-def with_bitsandbytes(checkpoint, tmp_path):
-    pytest.importorskip("bitsandbytes")
+def with_bitsandbytes(checkpoint, tmp_path, monkeypatch):
+    layers = pytest.importorskip("bitsandbytes").nn.modules
+    monkeypatch.setattr(layers, "has_avx512bf16", lambda: False)  # That kernel is not float32.
 
     def saved(kind="llama", **options):
-        model = load(checkpoint(kind), BitsAndBytesConfig(**options), device_map="cpu")
+        dense = checkpoint(kind, **WHOLE_BLOCKS[kind])
+        model = load(dense, BitsAndBytesConfig(**options), device_map="cpu")
         model.save_pretrained(tmp_path / "theirs")
         return model, tmp_path / "theirs"
 
@@ -300,8 +305,9 @@ def dense_layers(model):
     return [name for name, each in model.named_modules() if type(each) is nn.Linear]
 
 
-def test_bitsandbytes_reads_our_tensors(with_bitsandbytes, packed):
-    ours = reopen(packed)
+def test_bitsandbytes_reads_our_tensors(with_bitsandbytes, checkpoint, tmp_path):
+    ours, packed = load(checkpoint(**WHOLE_BLOCKS["llama"])), tmp_path / "ours"
+    ours.save_pretrained(packed)
     _, path = with_bitsandbytes(**NF4, bnb_4bit_use_double_quant=True)
     (packed / "config.json").write_text((path / "config.json").read_text())
     theirs = reopen(packed, device_map="cpu")

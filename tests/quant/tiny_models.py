@@ -9,13 +9,13 @@ from torch_tiled import quant
 
 TOKENS = torch.arange(48).view(4, 12) * 7 % 50
 _SHARED = {"vocab_size": 50, "bos_token_id": 1, "eos_token_id": None, "pad_token_id": 0}
+_LLAMA = {"intermediate_size": 96, "tie_word_embeddings": True, "initializer_range": 0.1}
 CONFIGS = {
     "llama": lambda **changes: transformers.LlamaConfig(
         hidden_size=64,
-        intermediate_size=96,
         num_hidden_layers=2,
         num_attention_heads=2,
-        **_SHARED | {"tie_word_embeddings": True, "initializer_range": 0.1} | changes,
+        **_SHARED | _LLAMA | changes,
     ),
     "gpt2": lambda: transformers.GPT2Config(
         n_embd=64, n_layer=1, n_head=2, n_positions=32, initializer_range=0.1, **_SHARED
