@@ -55,10 +55,10 @@ bool fits_one_array(const Matrices& view, int64_t count, int64_t element_bytes) 
 
 Array array_of(const Matrices& view, int64_t first, int64_t count, int64_t element_bytes) {
   const bool transposed = !is_row_major(view);
-  return {uint64_t((view.offset + first * view.strides[0]) * element_bytes),
-          {uint64_t(count), uint64_t(view.sizes[transposed ? 2 : 1]),
-           uint64_t(view.sizes[transposed ? 1 : 2])},
-          transposed};
+  std::vector shape{uint64_t(view.sizes[transposed ? 2 : 1]),
+                    uint64_t(view.sizes[transposed ? 1 : 2])};
+  if (count > 1) shape.insert(shape.begin(), uint64_t(count));
+  return {uint64_t((view.offset + first * view.strides[0]) * element_bytes), shape, transposed};
 }
 
 }  // namespace

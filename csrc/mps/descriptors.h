@@ -17,10 +17,11 @@ struct Matrices {
   std::array<int64_t, 3> strides;
 };
 
-// One MPSNDArray: packed in `shape`, slowest axis first, then perhaps read as its transpose.
+// One MPSNDArray: packed in `shape`, slowest axis first, then perhaps read as its transpose. A
+// single matrix has two axes, since M5 gets half types wrong with more (pytorch/pytorch#180776).
 struct Array {
   uint64_t byte_offset;
-  std::array<uint64_t, 3> shape;
+  std::vector<uint64_t> shape;
   bool transposed;
 };
 

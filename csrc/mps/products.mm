@@ -24,7 +24,9 @@ MPSDataType data_type(Element element) {
 
 API_AVAILABLE(macos(15.0))
 MPSNDArray* wrap(void* buffer, Element element, const Array& array) {
-  MPSShape* shape = @[ @(array.shape[0]), @(array.shape[1]), @(array.shape[2]) ];
+  const std::vector<uint64_t>& axes = array.shape;
+  MPSShape* shape =
+      axes.size() == 2 ? @[ @(axes[0]), @(axes[1]) ] : @[ @(axes[0]), @(axes[1]), @(axes[2]) ];
   MPSNDArrayDescriptor* descriptor = [MPSNDArrayDescriptor descriptorWithDataType:data_type(element)
                                                                             shape:shape];
   descriptor.preferPackedRows = YES;

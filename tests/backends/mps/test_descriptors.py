@@ -24,8 +24,9 @@ def describe(left, right, result, itemsize=4):
 def address_in(array, index, itemsize):
     """Where Apple's kernel finds an element, in Python's unbounded integers."""
     batch, row, column = (index[0], index[2], index[1]) if array.transposed else index
-    assert all(i < n for i, n in zip((batch, row, column), array.shape, strict=True))
-    return array.byte_offset + ((batch * array.shape[1] + row) * array.shape[2] + column) * itemsize
+    shape = [1, *array.shape][-3:]
+    assert all(i < n for i, n in zip((batch, row, column), shape, strict=True))
+    return array.byte_offset + ((batch * shape[1] + row) * shape[2] + column) * itemsize
 
 
 @given(st.data(), st.sampled_from([2, 4]))
@@ -44,7 +45,7 @@ def test_arrays_name_the_elements_of_the_views(data, itemsize):
     steps = describe(*views, itemsize)
     each = batch // len(steps)
     for name, (_, offset, sizes, strides) in zip(("left", "right", "result"), views, strict=True):
-        assert sum(getattr(step, name).shape[0] for step in steps) == batch
+        assert all(getattr(step, name).shape[:-2] == [each] * (each > 1) for step in steps)
         for index in ([n - 1 for n in sizes], [data.draw(st.integers(0, n - 1)) for n in sizes]):
             array = getattr(steps[index[0] // each], name)
             wanted = (offset + sum(map(math.prod, zip(index, strides, strict=True)))) * itemsize
@@ -56,8 +57,8 @@ def test_the_last_tile_of_a_48_gib_result():
     result = packed(1, 96, 20064, offset=first_row * 20064, buffer_bytes=4 * 32 * 20064**2)
     keys = packed(1, 128, 20064, offset=31 * 20064 * 128, transposed=True)
     (step,) = describe(packed(1, 96, 128, offset=first_row * 128), keys, result)
-    assert (step.result.byte_offset, step.result.shape) == (51_520_499_712, [1, 96, 20064])
-    assert (step.right.shape, step.right.transposed) == ([1, 20064, 128], True)
+    assert (step.result.byte_offset, step.result.shape) == (51_520_499_712, [96, 20064])
+    assert (step.right.shape, step.right.transposed) == ([20064, 128], True)
 
 
 @pytest.mark.parametrize(("itemsize", "most"), [(4, 2**30 - 1), (2, 2**31 - 1)])

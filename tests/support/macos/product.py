@@ -13,13 +13,15 @@ def multiply(left, right, result, element, multiplications):
         a, b = _array(left, step.left, dtype), _array(right, step.right, dtype)
         destination = _array(result, step.result, dtype)
         assert not step.result.transposed
-        assert destination.shape == (*a.shape[:2], b.shape[2])
-        destination.copy_(torch.bmm(a.float(), b.float()))
+        assert destination.shape == (*a.shape[:-1], b.shape[-1]) and a.shape[:-2] == b.shape[
+            :-2
+        ] != (1,)
+        destination.copy_(a.float() @ b.float())
 
 
 def _array(buffer, array, dtype):
     size = math.prod(array.shape) * dtype.itemsize
-    assert size < 2**32 and math.prod(array.shape) < 2**31
+    assert size <= 2**30
     memory = (ctypes.c_char * size).from_address(buffer + array.byte_offset)
     packed = torch.frombuffer(memory, dtype=dtype).view(array.shape)
     return packed.mT if array.transposed else packed
