@@ -31,7 +31,7 @@ lint: $(VENV)/with-lint
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
-	$(BIN)/clang-format --dry-run --Werror $(FORMATTED) $(wildcard csrc/metal/*.metal)
+	$(BIN)/clang-format --dry-run --Werror $(FORMATTED) $(wildcard csrc/gpu/*.metal)
 
 lint-workflows:
 	tools/actionlint .github/workflows/*.yml

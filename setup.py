@@ -29,17 +29,17 @@ class CMakeBuild(build_ext):
         subprocess.run(["cmake", "--build", self.build_temp], check=True)
 
 
-class BuildWithMetal(build_py):
-    """Ships csrc/metal as torch_tiled/metal. An in-place build reads it where it is."""
+class BuildWithKernels(build_py):
+    """Ships csrc/gpu as torch_tiled/gpu_sources. An in-place build reads it where it is."""
 
     def run(self) -> None:
         super().run()
-        destination = Path(self.build_lib, "torch_tiled", "metal")
+        destination = Path(self.build_lib, "torch_tiled", "gpu_sources")
         shutil.rmtree(destination, ignore_errors=True)
-        shutil.copytree(ROOT / "csrc" / "metal", destination)
+        shutil.copytree(ROOT / "csrc" / "gpu", destination)
 
 
 setup(
     ext_modules=[Extension("torch_tiled._C", sources=[])],
-    cmdclass={"build_ext": CMakeBuild, "build_py": BuildWithMetal},
+    cmdclass={"build_ext": CMakeBuild, "build_py": BuildWithKernels},
 )

@@ -9,6 +9,7 @@ import torch_tiled
 from tests.support.processes import run_python
 from torch_tiled import native
 from torch_tiled.backends.gpu import route, verdicts
+from torch_tiled.backends.gpu.launching import RouteError
 from torch_tiled.cli import trials
 from torch_tiled.cli.trials import SMALL_TRIAL, TRIALS
 
@@ -46,8 +47,8 @@ def test_a_healthy_machine():
 def test_a_new_route_is_listed_and_its_failure_sets_the_exit_code(
     command, without_children, monkeypatch
 ):
-    def obstacle():
-        raise route.RouteError("planted fault")
+    def obstacle(device):
+        raise RouteError("planted fault")
 
     assert command("doctor").code == 0
     monkeypatch.setattr(route, "_declared", route.all_routes())

@@ -10,7 +10,7 @@ from tests.support import simulated_mps
 from tests.support.macos import product
 from tests.support.metal import compile_shader
 from torch_tiled import _C
-from torch_tiled.backends.gpu import metal, verdicts
+from torch_tiled.backends.gpu import kernels, verdicts
 from torch_tiled.backends.gpu.route import RouteWarning, all_routes
 
 
@@ -28,7 +28,7 @@ def stand_ins():
     with contextlib.ExitStack() as restore:
         for target, name, value in replacements:
             restore.enter_context(patch.object(target, name, value, create=True))
-        restore.callback(metal.forget_kernels)
+        restore.callback(kernels.forget_kernels)
         yield
 
 

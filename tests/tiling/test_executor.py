@@ -1,12 +1,34 @@
+from unittest.mock import Mock
+
 import pytest
 import torch
 
 import torch_tiled
 from tests.support import simulated_mps
 from tests.support.tiling import expect_tiling, tiny
-from torch_tiled.tiling import Accumulator, Axis, Input, Job, Output, Pace, progress, run, stream
+from torch_tiled import quant
+from torch_tiled.tiling import (
+    Accumulator,
+    Axis,
+    Input,
+    Job,
+    Output,
+    Pace,
+    Temporary,
+    limits_for,
+    pacing,
+    progress,
+    run,
+    stream,
+)
+from torch_tiled.tiling.planner import tile_work
 
 CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def _empty_queues(monkeypatch):
+    monkeypatch.setattr(pacing, "_queued", {})
 
 
 def doubling(values, result, before_write=lambda tile: None):
@@ -47,6 +69,22 @@ def test_gives_up_with_the_original_error(error, tries):
     assert len(seen) == tries
 
 
+def test_gives_up_though_an_untimed_axis_could_grow_again():
+    values, bins = Axis("values", 8), Axis("bins", 8, efficient=8)
+    kernel = Mock(side_effect=[*[MemoryError] * 20, AssertionError("it never gives up")])
+    job = Job(
+        route="test",
+        device=CPU,
+        axes=[values, bins],
+        untimed=[bins],
+        operands=[],
+        temporaries=[Temporary([bins], torch.int64)],
+        kernel=kernel,
+    )
+    with pytest.raises(MemoryError):
+        run("count", job)
+
+
 def test_accumulators_start_again_after_a_failure():
     axis, total = Axis("items", 64, most=16), torch.full((1,), torch.nan)
     values, sums = Input(torch.ones(64), [axis]), Accumulator(total, [axis])
@@ -76,13 +114,57 @@ def test_one_tile_is_neither_staged_nor_awaited(mps):
     assert (seen.ops, seen.allocations, seen.synchronizations) == (["bmm"], 1, 0)
 
 
-def test_many_tiles_share_buffers_and_pace_the_device(mps):
+def test_many_small_tiles_share_buffers_and_never_wait(mps):
     a, b = torch.randn(20, 8, 8).to(mps), torch.randn(20, 8, 8).to(mps)
     with tiny(mps, 64), simulated_mps.watch() as seen:
         torch_tiled.bmm(a, b)
     assert seen.ops.count("bmm") == 20
     assert seen.allocations == 4  # The result, and a buffer for each of the three operands.
-    assert seen.synchronizations >= 10
+    assert seen.synchronizations == 0
+
+
+def waits(device, *, calls, tiles, work=1, scratch=1):
+    """Of so many calls, each of so many tiles with this work and scratch."""
+    axis = Axis("tiles", tiles, most=1)
+    room = [Temporary([scratch], torch.uint8)]
+    job = Job(
+        route="test",
+        device=device,
+        axes=[axis],
+        operands=[],
+        temporaries=room,
+        kernel=id,
+        cost=work,
+    )
+    with torch_tiled.config(memory_budget=2**20), simulated_mps.watch() as seen:
+        for _ in range(calls):
+            run("idle", job)
+    return seen.synchronizations
+
+
+@pytest.mark.parametrize(("calls", "tiles"), [(1, 32), (32, 1), (16, 2)])
+def test_waits_follow_the_work_and_the_scratch_that_are_queued_across_calls(mps, calls, tiles):
+    assert waits(mps, calls=calls, tiles=tiles, work=tile_work(mps) // 8) == 4
+    assert waits(mps, calls=calls, tiles=tiles, scratch=2**18) == 8
+    assert waits(mps, calls=calls, tiles=tiles) == 0
+
+
+def test_cuda_waits_for_work_alone(monkeypatch):
+    cuda, synchronize = torch.device("cuda", 0), Mock()
+    monkeypatch.setattr(pacing.devices, "synchronize", synchronize)
+    limits = limits_for(cuda)
+    for _ in range(8):
+        pacing.add_to_queue(cuda, limits, tile_work(cuda) // 4, limits.budget)
+    assert synchronize.call_count == 2
+
+
+def test_a_step_of_an_nf4_layer_does_not_wait(mps):
+    layer = quant.NF4Linear(2048, 2048, device=mps)
+    x = torch.randn(16, 2048, device=mps, requires_grad=True)
+    pacing.wait(mps)
+    with simulated_mps.watch() as seen, expect_tiling("nf4_linear", "nf4_linear_backward"):
+        layer(x).backward(x.detach())
+    assert seen.synchronizations == seen.host_reads == 0
 
 
 def test_cpu_tiles_are_written_in_place():

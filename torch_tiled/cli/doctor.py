@@ -113,6 +113,8 @@ def _facts(device: torch.device) -> dict[str, Facts]:
             "macos": macos,
             "apple_gpu_family": facts.apple_gpu_family,
         }
+    elif device.type == "cuda":
+        sections["device"]["name"] = facts.name
     variables = {k: v for k, v in sorted(os.environ.items()) if k.startswith(_VARIABLE_PREFIXES)}
     return sections | {"environment": variables}
 
@@ -126,10 +128,10 @@ def _routes(device: torch.device) -> Iterator[Facts]:
     for name, where, backend in (("portable", device, "portable"), ("cpu", cpu, "auto")):
         found = trials.attempt(trials.SMALL_TRIAL, where, backend)
         yield {"name": name, "status": found.status, "reason": found.reason}
+    gpu = torch.device("mps") if device.type == "cpu" else device
     for name, route in all_routes().items():
-        for kind in route.devices:
-            verdict = verdicts.examine(route, torch.device(kind))
-            yield {"name": f"{kind} {name}", **dataclasses.asdict(verdict)}
+        if gpu.type in route.devices:
+            yield {"name": f"{gpu.type} {name}", **dataclasses.asdict(verdicts.examine(route, gpu))}
 
 
 def _cases(device: torch.device) -> Iterator[Facts]:

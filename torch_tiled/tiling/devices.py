@@ -19,7 +19,7 @@ class DeviceFacts:
     max_buffer_bytes: int
     macos: tuple[int, ...] | None = None  # None if unknown: every known fault is then assumed.
     apple_gpu_family: int | None = None  # 7 is M1, 8 is M2, 9 is M3 and M4.
-    name: str | None = None  # Of an Apple GPU.
+    name: str | None = None  # Of a GPU.
 
 
 def is_present(kind: str) -> bool:
@@ -40,9 +40,9 @@ def facts_for(device: torch.device) -> DeviceFacts:
     if device.type == "mps":
         return _mps_facts()
     if device.type == "cuda" and torch.cuda.is_available():
-        capacity = torch.cuda.get_device_properties(device).total_memory
-    else:
-        capacity = host.capacity_bytes()
+        gpu = torch.cuda.get_device_properties(device)
+        return DeviceFacts(gpu.total_memory, gpu.total_memory, name=gpu.name)
+    capacity = host.capacity_bytes()
     return DeviceFacts(capacity, max_buffer_bytes=capacity)
 
 
@@ -74,10 +74,15 @@ def free_bytes(device: torch.device) -> int:
     return host.free_bytes()
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether work is being recorded in a CUDA graph, where nothing may wait or be read."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def synchronize(device: torch.device) -> None:
     if device.type == "mps":
         torch.mps.synchronize()
-    elif device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+    elif device.type == "cuda" and not is_capturing(device):
         torch.cuda.current_stream(device).synchronize()
 
 

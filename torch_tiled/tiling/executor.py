@@ -7,17 +7,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch_tiled.errors import is_too_big
-from torch_tiled.tiling import devices, statistics
+from torch_tiled.tiling import devices, pacing, statistics
 from torch_tiled.tiling.context import inside_op, state
 from torch_tiled.tiling.job import Accumulator, Job, Output, axes_of
 from torch_tiled.tiling.ledger import Ledger
 from torch_tiled.tiling.limits import limits_for
-from torch_tiled.tiling.planner import Plan, plan_job, require_tiling, shrink_tiling
+from torch_tiled.tiling.planner import Plan, plan_job, require_tiling, shrink_tiling, timed_points
 from torch_tiled.tiling.progress import Progress
 from torch_tiled.tiling.tile import Box, Tile, Workspace, split, volume
 
-# MPS frees a graph's scratch only at a wait, and a long queue would outlive Ctrl-C.
-_MOST_QUEUED_TILES = 2
 _MOST_HALVINGS_FOR_A_BATCH = 3
 
 
@@ -139,8 +137,9 @@ class _Execution:
 
     def _after_step(self, box: Box) -> None:
         self.tiles_run += 1
-        if self.tiles_run % _MOST_QUEUED_TILES == 0 and self._was_cut():
-            devices.synchronize(self._job.device)
+        job = self._job
+        work = job.cost * timed_points(job, [box[axis][1] - box[axis][0] for axis in job.axes])
+        pacing.add_to_queue(job.device, self._limits, work, self._tiling.scratch_bytes)
         self._progress.step(volume(box))
 
     def _was_cut(self) -> bool:

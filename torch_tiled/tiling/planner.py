@@ -93,19 +93,22 @@ def _footprints(job: Job, limits: Limits, *, whole: bool) -> list[_Footprint]:
     return footprints
 
 
-def _points(job: Job, lengths: Sequence[int]) -> int:
+def timed_points(job: Job, lengths: Sequence[int]) -> int:
     """The volume of a tile, along the axes that take time."""
     pairs = zip(job.axes, lengths, strict=True)
     return math.prod([length for axis, length in pairs if axis not in job.untimed])
 
 
+def tile_work(device: torch.device) -> int:
+    """The multiply-adds that take the device a fraction of a second."""
+    work = _TILE_WORK.get(device.type, _TILE_WORK["mps"])
+    return work * torch.get_num_threads() if device.type == "cpu" else work
+
+
 def _most_points(job: Job) -> int:
-    """The volume of a tile that runs for a fraction of a second."""
-    work = _TILE_WORK.get(job.device.type, _TILE_WORK["mps"])
-    if job.device.type == "cpu":
-        work *= torch.get_num_threads()
-    smallest_tile = _points(job, [min(axis.least, axis.extent) for axis in job.axes])
-    return min(max(work // job.cost, smallest_tile, 1), UNLIMITED)
+    """The volume of a tile that runs for so long."""
+    smallest_tile = timed_points(job, [min(axis.least, axis.extent) for axis in job.axes])
+    return min(max(tile_work(job.device) // job.cost, smallest_tile, 1), UNLIMITED)
 
 
 def _preferred_scratch(job: Job) -> int:
@@ -129,7 +132,7 @@ def _obstacle_to_one_tile(job: Job, limits: Limits, footprints: list[_Footprint]
         return (
             f"{format_bytes(scratch)} of scratch is over the {format_bytes(limits.budget)} budget"
         )
-    if _points(job, extents) > _most_points(job):
+    if timed_points(job, extents) > _most_points(job):
         return "one tile would run too long to be interrupted"
     if any(axis.extent > max(axis.most, axis.least) for axis in job.axes):
         return "the kernel takes smaller tiles"
@@ -179,10 +182,15 @@ def require_tiling(op: str, job: Job, limits: Limits) -> Tiling:
 
 def shrink_tiling(job: Job, limits: Limits, tiling: Tiling) -> Tiling | None:
     """A tiling with about half the scratch and volume, or None if there is no smaller one."""
-    points = max(_points(job, tiling.lengths) // 2, 1)
+    points = max(timed_points(job, tiling.lengths) // 2, 1)
     budget = (tiling.scratch_bytes + job.fixed_scratch_bytes) // 2
     smaller = _cut(job, limits, budget, points) or _cut(job, limits, limits.budget, points)
-    return smaller if smaller and smaller.lengths != tiling.lengths else None
+
+    def size(each: Tiling) -> tuple[int, int]:
+        return timed_points(job, each.lengths), each.scratch_bytes
+
+    # Not merely another: along untimed axes the two cuts could take turns for ever.
+    return smaller if smaller and size(smaller) < size(tiling) else None
 
 
 def fits(job: Job) -> bool:

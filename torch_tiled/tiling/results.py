@@ -40,6 +40,8 @@ def allocate(op: str, shape: Sequence[int], dtype: torch.dtype, device: torch.de
 
 
 def require_room(op: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+    if state.rehearsal_device is not None:  # This machine need not have the device.
+        return
     needed = math.prod(shape) * dtype.itemsize
     facts = devices.facts_for(device)
     if needed < min(_WORTH_ASKING_BYTES, facts.max_buffer_bytes):

@@ -10,7 +10,7 @@ import torch_tiled
 from tests.support import simulated_mps
 from tests.support.tiling import expect_tiling, tiny
 from torch_tiled import _C
-from torch_tiled.backends.gpu.metal import FLOAT_DTYPES
+from torch_tiled.backends.gpu.kernels import FLOAT_DTYPES
 
 LAYOUTS = {
     "packed": lambda base, rows, columns: base[: 3 * rows * columns].view(3, rows, columns),
@@ -112,7 +112,7 @@ def test_a_command_buffer_that_runs_out_of_memory_is_retried_smaller(objective_c
     real, rows = _C.mps.multiply, []
 
     def multiply(*arguments):
-        rows.append(arguments[-1][0].result.shape[1])
+        rows.append(arguments[-1][0].result.shape[-2])
         if len(rows) == 1:
             raise MemoryError("std::bad_alloc")
         real(*arguments)
@@ -123,6 +123,15 @@ def test_a_command_buffer_that_runs_out_of_memory_is_retried_smaller(objective_c
         result = torch_tiled.bmm(a.to(objective_cxx), a.to(objective_cxx).mT)
     assert torch.equal(result.cpu(), a @ a.mT)
     assert route_of("bmm") == "objective-c++" and max(rows[1:]) < rows[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_tile_holds_about_a_gibibyte(objective_cxx, dtype):
+    q = torch.empty(32, 20064, 16, dtype=dtype, device="meta")
+    plan = torch_tiled.explain("bmm", q, q.mT, device="mps")
+    tile = dict(zip(plan.axes, plan.tile_shape, strict=True))
+    assert plan.route == "objective-c++"
+    assert 2**29 < math.prod(tile.values()) // tile["inner"] * dtype.itemsize <= 2**30
 
 
 def test_a_call_of_one_tile_is_left_to_torch(objective_cxx, monkeypatch):

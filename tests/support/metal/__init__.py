@@ -6,7 +6,7 @@ argument has memory of its own and each thread is a fiber. It is not Apple's com
 """
 
 from .checks import MetalSourceError
-from .library import compile_shader
+from .library import compile_shader, launches
 from .worker import KernelFault
 
-__all__ = ["KernelFault", "MetalSourceError", "compile_shader"]
+__all__ = ["KernelFault", "MetalSourceError", "compile_shader", "launches"]

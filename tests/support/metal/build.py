@@ -13,8 +13,9 @@ _SANITIZERS = "-fsanitize=address,undefined,float-cast-overflow"
 _KERNEL_FLAGS = [
     *("-std=c++17", "-O1", "-gline-tables-only", "-fPIC", "-shared", "-fno-exceptions"),
     *("-Wno-unknown-attributes", "-Wno-unused-value", "-fno-sanitize-recover=all", _SANITIZERS),
-    # As in Metal, 1.0 is a float and a * b + c may be fused.
-    *("-Xclang", "-cl-single-precision-constant", "-ffp-contract=on", "-mfma", "-mf16c"),
+    # As in Metal, 1.0 is a float, and a product and a sum are fused unless a pragma forbids it.
+    *("-Xclang", "-cl-single-precision-constant", "-Xclang", "-ffp-contract=fast-honor-pragmas"),
+    *("-mfma", "-mf16c", "-Wno-pass-failed"),
     *("-fno-strict-aliasing", "-fno-math-errno"),
 ]
 _THREADGROUP_DECLARATION = re.compile(
@@ -45,6 +46,7 @@ def build_library(source):
         (folder / "source.metal").write_text(text)
         entries = [_entry(name, parameters) for name, parameters in kernels_in(text).items()]
         program = "\n".join([_THREADGROUP_DECLARATION.sub(_shared_by_fibers, text), *entries])
+        program = program.replace("#pragma METAL fp", "#pragma clang fp")
         headers = ["-include", INCLUDE / "metal_stdlib", "-include", INCLUDE / "entry.h"]
         output = ["-o", folder / "kernels.so"]
         run(clang(), *_KERNEL_FLAGS, *headers, *output, "-x", "c++", "-", stdin=program)
@@ -62,23 +64,22 @@ def _shared_by_fibers(declaration):
 
 
 def _entry(name, parameters):
-    arguments = ", ".join(_argument(parameter) for parameter in parameters)
-    elements = "".join(
-        f"stand_in::element_name<{buffer.type[:-1]}>(), " for buffer in buffers_of(parameters)
-    )
+    buffers = buffers_of(parameters)
+    arguments = ", ".join(_argument(parameter, buffers) for parameter in parameters)
+    elements = "".join(f"stand_in::element<{buffer.type[:-1]}>(), " for buffer in buffers)
     return f"""
 extern "C" void run_{name}(void* const* buffers_, const stand_in::Position& position_) {{
   ::{name}({arguments});
 }}
-extern "C" const char* element_of_{name}(int index) {{
-  const char* names[] = {{{elements}nullptr}};
-  return names[index];
+extern "C" stand_in::Element element_of_{name}(int index) {{
+  const stand_in::Element elements[] = {{{elements}{{}}}};
+  return elements[index];
 }}"""
 
 
-def _argument(parameter):
+def _argument(parameter, buffers):
     if not parameter.is_buffer:
         type_ = parameter.type.removeprefix("const ")
         return f"stand_in::attribute<{type_}>(position_.{parameter.attribute})"
-    pointer = f"static_cast<{parameter.type[:-1]}*>(buffers_[{parameter.buffer_index}])"
+    pointer = f"static_cast<{parameter.type[:-1]}*>(buffers_[{buffers.index(parameter)}])"
     return pointer if parameter.type.endswith("*") else f"*{pointer}"

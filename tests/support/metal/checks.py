@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from ..toolchain import clang, run
-from .signatures import kernels_in, without_directives
+from .signatures import buffers_of, kernels_in, without_directives
 
 INCLUDE = Path(__file__).parent / "include"
 
@@ -29,7 +29,7 @@ _TYPE = r"(?:u?(?:char|short|int|long)|float|half)[234]?|bfloat|bool|void|\w+_t|
 _LIBRARY_NAMES = (
     "all any array cross distance distance_squared extract_bits fract insert_bits length "
     "length_squared matrix median3 mix normalize reflect reverse_bits rotate sampler saturate "
-    "smoothstep step transpose vec"
+    "smoothstep step transpose vec access address bias coord filter level"
 )
 _TAKEN = "|".join(_LIBRARY_NAMES.split())
 _FORBIDDEN = {
@@ -82,9 +82,9 @@ def check_address_spaces(text):
 
 
 def _check_signature(name, parameters):
-    indices = [p.buffer_index for p in parameters if p.is_buffer]
-    if set(indices) != set(range(len(indices))) or len(indices) > _MAX_BUFFERS:
-        raise MetalSourceError(f"{name}: number the buffers [[buffer(0)]] to at most 30: {indices}")
+    buffers = buffers_of(parameters)
+    if len(buffers) > _MAX_BUFFERS or any(p.attribute for p in buffers):
+        raise MetalSourceError(f"{name}: take at most {_MAX_BUFFERS} buffers, and number none")
     for p in parameters:
         if p.is_buffer and not {"device", "constant"} & set(p.type.split()):
             raise MetalSourceError(f"{name}: {p.name} must be in device or constant memory")

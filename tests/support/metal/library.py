@@ -1,6 +1,8 @@
 """Plays `torch.mps.compile_shader`, binding and dispatching as torch/csrc/mps/Module.cpp does."""
 
+import contextlib
 import math
+from dataclasses import dataclass
 
 import torch
 
@@ -18,6 +20,26 @@ _CASTS = {
 }
 _MAX_SET_BYTES = 4096
 _worker = Worker()
+_observers = []
+
+
+@dataclass
+class Launch:
+    name: str
+    groups: int
+    arguments: tuple
+    atomics: int = 0
+
+
+@contextlib.contextmanager
+def launches(drop=lambda launch: 0):
+    """Lists the block's launches. `drop(launch)` is how many of its groups the watchdog stops."""
+    observer = [], drop
+    _observers.append(observer)
+    try:
+        yield observer[0]
+    finally:
+        _observers.pop()
 
 
 def compile_shader(source, *, device="mps"):
@@ -45,7 +67,7 @@ class Kernel:
 
     def __init__(self, path, name, buffers, device):
         self._path, self._name, self._buffers, self._device = path, name, buffers, device
-        self._elements = _worker.element_names(path, name)
+        self._elements = _worker.elements(path, name)
 
     def __call__(self, *args, threads=None, group_size=None, arg_casts=None):
         if len(args) != len(self._buffers):
@@ -55,7 +77,12 @@ class Kernel:
         if threads is None:
             threads = next(arg.numel() for arg in args if isinstance(arg, torch.Tensor))
         grid = self._grid(threads, group_size)
-        _worker.launch(self._path, self._name, *grid, [Memory(tensor) for tensor in tensors])
+        launch = Launch(self._name, math.prod(-(-n // m) for n, m in zip(*grid, strict=True)), args)
+        dropped = sum(drop(launch) for _, drop in _observers)
+        memories = [Memory(tensor) for tensor in tensors]
+        launch.atomics = _worker.launch(self._path, self._name, *grid, memories, dropped)
+        for seen, _ in _observers:
+            seen.append(launch)
 
     def _grid(self, threads, group_size):
         most = self.max_threads_per_threadgroup
@@ -75,7 +102,7 @@ class Kernel:
 
     def _bind(self, index, arg, cast):
         """Metal binds bytes without a look at their type. Here a mismatch is a fault."""
-        parameter, expected = self._buffers[index], self._elements[index]
+        parameter, (expected, size) = self._buffers[index], self._elements[index]
         where = f"{self._name}: {parameter.type} {parameter.name}"
         if isinstance(arg, torch.Tensor) and (arg.device.type == self._device):
             if parameter.is_constant:  # pytorch/pytorch#182839
@@ -87,6 +114,8 @@ class Kernel:
             if not parameter.is_constant or tensor.nbytes > _MAX_SET_BYTES:
                 raise KernelFault(f"{where}: host values must be `constant`, and 4 KiB at most")
             must_match = expected != ""
+            if not must_match and tensor.nbytes != size:
+                raise KernelFault(f"{where} has {size} bytes, but was bound to {tensor.nbytes}")
         given = str(tensor.dtype).removeprefix("torch.").removeprefix("u")
         if must_match and given != expected:
             raise KernelFault(f"{where} holds {expected}, but was bound to {given}")

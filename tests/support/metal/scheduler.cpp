@@ -1,8 +1,6 @@
 // Runs a threadgroup as one fiber a thread, in a shuffled order that exposes a missing barrier.
 #include "include/scheduler.h"
 
-#include <xmmintrin.h>
-
 #include <algorithm>
 #include <cstdarg>
 #include <cstdio>
@@ -31,7 +29,6 @@ namespace {
 constexpr unsigned kMaxThreads = 1024;
 constexpr size_t kMaxThreadgroupBytes = 32 * 1024;
 constexpr size_t kStackWords = 8 * 1024;
-constexpr unsigned kFlushDenormals = 0x8040;  // Apple's GPUs have no float32 denormals.
 
 enum class State { kReady, kAtSimdCall, kAtBarrier, kFinished };
 
@@ -52,6 +49,7 @@ void* const* running_buffers;
 Lanes exchanged;
 std::vector<void*> declared;
 size_t declared_bytes;
+unsigned long atomics;
 std::minstd_rand shuffler;
 
 void pause(State state, int line) {
@@ -83,7 +81,11 @@ std::vector<unsigned> shuffled(unsigned count) {
 // Runs these lanes until each has finished or reached a threadgroup barrier.
 void run_simdgroup(Fiber* lanes, unsigned count) {
   do {
-    for (unsigned lane : shuffled(count)) {
+    // Any odd step visits every lane, and costs less than a shuffle at each SIMD call.
+    const unsigned first = shuffler(), step = shuffler() / 8 | 1;
+    for (unsigned turn = 0; turn < kSimdWidth; ++turn) {
+      const unsigned lane = (first + turn * step) % kSimdWidth;
+      if (lane >= count) continue;
       current = lanes + lane;
       if (current->state == State::kReady) switch_stack(&scheduler_stack, current->stack);
     }
@@ -98,6 +100,10 @@ void run_simdgroup(Fiber* lanes, unsigned count) {
       fiber.state = State::kReady;
       exchanged.values[lane] = fiber.offered;
       exchanged.active |= 1u << lane;
+    }
+    // Metal would go on without the others, but CUDA would not.
+    if (line && unsigned(__builtin_popcount(exchanged.active)) != count) {
+      fail("divergent SIMD call: not every lane reaches line %d", line);
     }
   } while (exchanged.active);
 }
@@ -166,8 +172,13 @@ void declare_threadgroup(void* variable, unsigned long bytes) {
   std::memset(variable, 0xff, bytes);
 }
 
-void dispatch(Entry entry, void* const* buffers, const unsigned* threads, const unsigned* group) {
-  _mm_setcsr(_mm_getcsr() | kFlushDenormals);
+void count_atomic() { ++atomics; }
+
+const Position& position() { return current->position; }
+
+unsigned long dispatch(Entry entry, void* const* buffers, const unsigned* threads,
+                       const unsigned* group, unsigned dropped) {
+  atomics = 0;
   shuffler.seed();
   running_entry = entry;
   running_buffers = buffers;
@@ -178,7 +189,9 @@ void dispatch(Entry entry, void* const* buffers, const unsigned* threads, const 
     groups *= position.threadgroups_per_grid[axis] =
         (threads[axis] + group[axis] - 1) / group[axis];
   }
-  for (unsigned rest : shuffled(groups)) {
+  std::vector<unsigned> order = shuffled(groups);
+  order.resize(groups - std::min(dropped, groups));
+  for (unsigned rest : order) {
     for (int axis = 0; axis < 3; ++axis) {
       position.threadgroup_position_in_grid[axis] = rest % position.threadgroups_per_grid[axis];
       rest /= position.threadgroups_per_grid[axis];
@@ -186,6 +199,7 @@ void dispatch(Entry entry, void* const* buffers, const unsigned* threads, const 
     create_fibers(position, group);
     run_threadgroup();
   }
+  return atomics;
 }
 
 void fail(const char* format, ...) {

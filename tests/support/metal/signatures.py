@@ -18,11 +18,6 @@ class Parameter:
         return self.type.endswith(("*", "&"))
 
     @property
-    def buffer_index(self):
-        match = re.fullmatch(r"buffer\s*\(\s*(\d+)\s*\)", self.attribute)
-        return int(match[1]) if match else None
-
-    @property
     def is_constant(self):
         return "constant" in self.type.split()
 
@@ -40,7 +35,8 @@ def kernels_in(text):
 
 
 def buffers_of(parameters):
-    return sorted((p for p in parameters if p.is_buffer), key=lambda p: p.buffer_index)
+    """Metal numbers them in the order in which they are declared."""
+    return [p for p in parameters if p.is_buffer]
 
 
 def _parameter(declaration):

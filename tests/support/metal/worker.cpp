@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
+#include <xmmintrin.h>
 
 #include <algorithm>
 #include <cstdint>
@@ -17,6 +18,8 @@
 namespace {
 
 using stand_in::fail;
+
+constexpr unsigned kFlushDenormals = 0x8040;  // Apple's GPUs have no float32 denormals.
 
 template <typename T>
 std::vector<T> receive() {
@@ -95,20 +98,25 @@ void* find(const std::string& path, const std::string& symbol) {
 }
 
 void describe(const std::string& path, const std::string& kernel) {
-  const char* (*element_of)(int) =
-      reinterpret_cast<decltype(element_of)>(find(path, "element_of_" + kernel));
+  const auto element_of =
+      reinterpret_cast<stand_in::Element (*)(int)>(find(path, "element_of_" + kernel));
   std::string names;
-  for (int index = 0; element_of(index); ++index) names += element_of(index) + std::string(",");
+  for (int index = 0; element_of(index).name; ++index) {
+    names += element_of(index).name + (":" + std::to_string(element_of(index).bytes)) + ",";
+  }
   send(names.data(), names.size());
 }
 
 void launch(const std::string& path, const std::string& kernel) {
-  const std::vector<unsigned> header = receive<unsigned>();  // Threads, group size, buffer count.
+  // Threads, group size, buffer count, groups to drop.
+  const std::vector<unsigned> header = receive<unsigned>();
   std::vector<Buffer> buffers(header[6]);
   std::vector<void*> pointers;
   for (const Buffer& buffer : buffers) pointers.push_back(buffer.pointer());
   const auto entry = reinterpret_cast<stand_in::Entry>(find(path, "run_" + kernel));
-  stand_in::dispatch(entry, pointers.data(), &header[0], &header[3]);
+  const uint64_t atomics =
+      stand_in::dispatch(entry, pointers.data(), &header[0], &header[3], header[7]);
+  send(&atomics, sizeof atomics);
   for (size_t index = 0; index < buffers.size(); ++index) buffers[index].reply(index);
 }
 
@@ -121,6 +129,7 @@ extern "C" const char* __asan_default_options() {
 }
 
 int main() {
+  _mm_setcsr(_mm_getcsr() | kFlushDenormals);
   for (;;) {
     const std::string request = receive_text();
     const std::string path = receive_text();

@@ -52,18 +52,23 @@ class Worker:
         self._lock = threading.Lock()
         atexit.register(self._stop)
 
-    def element_names(self, library, kernel):
+    def elements(self, library, kernel):
+        """The name and the size of what each buffer holds."""
         (names,) = self._ask([b"describe", bytes(library), kernel.encode()], replies=1)
-        return names.decode().split(",")[:-1]
+        pairs = [each.split(":") for each in names.decode().split(",")[:-1]]
+        return [(name, int(size)) for name, size in pairs]
 
-    def launch(self, library, kernel, threads, group_size, memories):
-        header = struct.pack("7I", *threads, *group_size, len(memories))
+    def launch(self, library, kernel, threads, group_size, memories, dropped):
+        """Returns how many atomic operations the kernel made."""
+        header = struct.pack("8I", *threads, *group_size, len(memories), dropped)
         messages = [b"launch", bytes(library), kernel.encode(), header]
         for memory in memories:
             messages += [memory.starts.tobytes(), memory.bytes.tobytes()]
-        for memory, changed in zip(memories, self._ask(messages, len(memories)), strict=True):
+        atomics, *changes = self._ask(messages, 1 + len(memories))
+        for memory, changed in zip(memories, changes, strict=True):
             if changed:
                 memory.bytes[...] = np.frombuffer(changed, np.uint8).reshape(memory.bytes.shape)
+        return struct.unpack("Q", atomics)[0]
 
     def _ask(self, messages, replies):
         with self._lock:

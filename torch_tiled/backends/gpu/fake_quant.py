@@ -1,29 +1,39 @@
-"""Fake quantization in one Metal pass each way (csrc/metal/fake_quant.metal)."""
+"""Fake quantization in one pass each way (csrc/gpu/fake_quant.metal)."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.gpu import metal
+from torch_tiled.backends.gpu.kernels import (
+    FLOAT_DTYPES,
+    Family,
+    groups_for,
+    groups_for_simd,
+    is_aligned,
+    route_name,
+)
+from torch_tiled.backends.gpu.launching import SIMD_WIDTH, Argument
 from torch_tiled.backends.gpu.route import Arguments, native_route
 from torch_tiled.backends.portable import fake_quant as portable
 from torch_tiled.backends.shared.fake_quant import Gradients, Grid, GridPass, Pass, Quantized
-from torch_tiled.tiling import Bound, Job, Temporary, Tile
+from torch_tiled.tiling import Bound, Input, Job, Temporary, Tile
 
-_GROUP_SIZE = 256
+_KERNELS = Family("fake_quant", SCALAR=FLOAT_DTYPES)
+_EACH = 8  # Values of one thread, as in the kernels.
 _MOST_ELEMENTS = 2**31 - 1  # The kernels divide indices, which is slow in 64 bits.
-_LEAST_SUMMED, _MOST_SUMMING_THREADS = 16, 2**18
+_LEAST_SUMMED, _MOST_SUMMING_THREADS, _MOST_SHARES = 32, 2**18, 2**13
 
 
 def _samples() -> Iterator[tuple[Tensor, Grid]]:
     """Near ties and clamped values: per tensor, and per channel in both orders of threads."""
-    for dtype in metal.FLOAT_DTYPES:
+    for dtype in FLOAT_DTYPES:
         x = ((torch.arange(-41, 200) + 0.5) * 0.3).to(dtype)[1:].view(2, 3, 40)
         yield x, Grid(torch.tensor([0.3]), torch.tensor([-3.2]), -50, 77, None)
-    for axis, channels in ((1, 3), (2, 40)):
+    for axis, channels in ((1, 3), (2, 43)):
         scale, zero_point = torch.rand(channels) / 9 + 0.05, torch.arange(channels) % 5
-        yield torch.rand(5, 3, 40) * 3, Grid(scale, zero_point, 0, 15, axis)
+        yield torch.rand(5, 3, 43) * 3, Grid(scale, zero_point, 0, 15, axis)
 
 
 def _zeros(x: Tensor, *dtypes: torch.dtype) -> list[Tensor]:
@@ -58,89 +68,121 @@ def _gradients_cases() -> Iterator[Arguments]:
         yield torch.rand_like(x), x, grid, 0.5, Gradients(*_zeros(x, x.dtype), *sums)
 
 
-def _launch(
-    name: str, dtype: torch.dtype, threads: int, first: Tensor, *others: metal.Argument
-) -> None:
-    kernel = metal.kernel("fake_quant", name, SCALAR=dtype)
-    groups = metal.groups_for(threads, _GROUP_SIZE)
-    kernel(first, list(first.shape), *others, groups=groups, group_size=_GROUP_SIZE)
+def _job(walk: Pass, kernel: Callable[[Tile], None], **details: Any) -> Job:
+    # A channel may have a SIMD group, and Metal numbers threads in 32 bits.
+    bounds = [Bound("a launch", walk.axes, _MOST_ELEMENTS), Bound("a grid", [walk.channel], 2**26)]
+    return walk.job(route_name(walk.device), kernel, bounds=bounds, **details)
 
 
-def _bounds(walk: Pass) -> list[Bound]:
-    return [Bound("a launch", walk.axes, _MOST_ELEMENTS)]
+def _grid_arguments(walk: GridPass, tile: Tile, *tensors: Tensor | None) -> list[Argument]:
+    """GRID_PARAMETERS of the kernels, for the pass over these tiles."""
+
+    def vector_and_number(operand: Input) -> tuple[Tensor | None, float]:
+        """One number on the host is an argument, since to upload it would wait for the GPU."""
+        given = operand.tensor
+        if given.is_cpu and (given.numel() == 1 or given.view(-1).stride(0) == 0):
+            return None, float(given.view(-1)[0])
+        return tile.read(operand).view(-1), 0.0
+
+    scales, scale = vector_and_number(walk.scale)
+    zero_points, zero_point = vector_and_number(walk.zero_point)
+    present, grid = [each for each in tensors if each is not None], walk.grid
+    flags = _are_aligned(*present), scales is not None, zero_points is not None
+    return [
+        scales,
+        zero_points,
+        (*walk.fold(present[0]).shape, *flags, grid.nan_code),
+        (float(grid.quant_min), float(grid.quant_max), scale, zero_point),
+    ]
+
+
+def _are_aligned(*tiles: Tensor) -> bool:
+    return is_aligned(*(tile.view(-1) for tile in tiles))
+
+
+def _launch_pass(name: str, values: Tensor, *arguments: Argument) -> None:
+    groups = groups_for(groups_for(values.numel(), _EACH))
+    _KERNELS.launch(name, (values.dtype,), *arguments, groups=groups)
 
 
 @native_route("fake_quant", reference=portable.quantize, cases=_quantize_cases, float64=False)
 def quantize(
     x: Tensor, grid: Grid, out: Quantized, enabled: Tensor | None, fractional: bool
 ) -> Job | None:
-    if x.dtype not in metal.FLOAT_DTYPES or fractional:
+    if x.dtype not in FLOAT_DTYPES or fractional:
         return None
     walk = GridPass(grid, x, *out, native=True)
     source, switch = walk.input(x), None if enabled is None else walk.channel_input(enabled)
     outputs = [None if each is None else walk.output(each) for each in out]
-    flags = [int(each is not None) for each in (out.mask, out.codes, enabled)]
+    options = tuple(int(each is not None) for each in (out.mask, out.codes, enabled))
 
     def kernel(tile: Tile) -> None:
-        x = walk.fold(tile.read(source))
-        # Metal wants every buffer bound, even one that goes unused.
-        spare = x.new_empty(1, dtype=torch.uint8)
-        buffers = [spare if each is None else tile.write(each) for each in outputs]
-        buffers.append(tile.read(switch or walk.scale))
-        arguments = *walk.grid_arguments(tile), grid.nan_code
-        _launch("quantize", x.dtype, x.numel(), x, *arguments, *buffers, flags)
+        x = tile.read(source)
+        tensors = x, *(None if each is None else tile.write(each) for each in outputs)
+        is_on = None if switch is None else tile.read(switch)
+        _launch_pass(
+            "quantize", x, *tensors, is_on, options, *_grid_arguments(walk, tile, *tensors)
+        )
 
-    return walk.job("metal", kernel, bounds=_bounds(walk))
+    return _job(walk, kernel)
 
 
 @native_route("fake_quant_decode", reference=portable.decode, cases=_decode_cases, float64=False)
 def decode(codes: Tensor, mask: Tensor, grid: Grid, out: Tensor) -> Job | None:
-    if out.dtype not in metal.FLOAT_DTYPES:
+    if out.dtype not in FLOAT_DTYPES:
         return None
     walk = GridPass(grid, out, codes, mask, native=True)
     source, inside, values = walk.input(codes), walk.input(mask), walk.output(out)
 
     def kernel(tile: Tile) -> None:
-        codes = walk.fold(tile.read(source))
-        arguments = *walk.grid_arguments(tile), grid.nan_code, tile.read(inside), tile.write(values)
-        _launch("decode", out.dtype, codes.numel(), codes, *arguments)
+        tensors = tile.read(source), tile.read(inside), tile.write(values)
+        _launch_pass("decode", tensors[-1], *tensors, *_grid_arguments(walk, tile, *tensors))
 
-    return walk.job("metal", kernel, bounds=_bounds(walk))
+    return _job(walk, kernel)
 
 
 @native_route("fake_quant_mask", reference=portable.apply_mask, cases=_apply_mask_cases)
 def apply_mask(grad: Tensor, mask: Tensor, out: Tensor) -> Job | None:
-    if grad.dtype not in metal.FLOAT_DTYPES:
+    if grad.dtype not in FLOAT_DTYPES:
         return None
     walk = Pass(None, mask, grad, out, native=True)
     source, inside, result = walk.input(grad), walk.input(mask), walk.output(out)
 
     def kernel(tile: Tile) -> None:
-        grad = walk.fold(tile.read(source))
-        _launch("apply_mask", grad.dtype, grad.numel(), grad, tile.read(inside), tile.write(result))
+        tensors = tile.read(source), tile.read(inside), tile.write(result)
+        _launch_pass("apply_mask", tensors[0], *tensors, tensors[0].numel(), _are_aligned(*tensors))
 
-    return walk.job("metal", kernel, bounds=_bounds(walk))
+    return _job(walk, kernel)
 
 
 @native_route(
     "fake_quant_backward", reference=portable.gradients, cases=_gradients_cases, float64=False
 )
 def gradients(grad: Tensor, x: Tensor, grid: Grid, factor: float, out: Gradients) -> Job | None:
-    if x.dtype not in metal.FLOAT_DTYPES:
+    if x.dtype not in FLOAT_DTYPES or x.numel() == 0:
         return None
     walk = GridPass(grid, x, grad, out.x, native=True)
     source, incoming, outgoing = walk.input(x), walk.input(grad, x.dtype), walk.output(out.x)
+    totals = walk.channel_output(out.scale), walk.channel_output(out.zero_point)
 
-    def add(step: Tile, *sums: Tensor) -> None:
-        x = walk.fold(step.read(source))
-        outer, channels, inner = x.shape
-        shares = max(min(outer * inner // _LEAST_SUMMED, _MOST_SUMMING_THREADS // channels), 1)
-        parts = [total.new_empty(channels, shares) for total in sums]
-        arguments = *walk.grid_arguments(step), step.read(incoming), step.write(outgoing)
-        _launch("gradients", x.dtype, channels * shares, x, *arguments, *parts, shares)
-        for total, part in zip(sums, parts, strict=True):
-            total.view(-1).add_(part.sum(1))
+    def add(step: Tile, sums: list[Tensor], is_first: bool) -> None:
+        tensors = step.read(source), step.read(incoming), step.write(outgoing)
+        outer, channels, inner = walk.fold(tensors[0]).shape
+        team = SIMD_WIDTH if inner >= SIMD_WIDTH else 1
+        useful = min(outer * inner // _LEAST_SUMMED, _MOST_SUMMING_THREADS // channels)
+        teams = max(min(useful // team, _MOST_SHARES), 1)
+        shares = tensors[0].new_empty(channels, teams, dtype=torch.int64)  # Two floats each.
+        arguments = *tensors, shares, (teams * team, team), *_grid_arguments(walk, step, *tensors)
+        variant = (x.dtype,)
+        _KERNELS.launch("gradients", variant, *arguments, groups=groups_for(shares.numel() * team))
+        sizes, groups = (channels, teams, is_first), groups_for_simd(channels)
+        _KERNELS.launch("add_shares", variant, shares, *sums, sizes, float(factor), groups=groups)
 
-    # The parts take under a byte an element, unless each channel has just one share.
-    temporaries = [Temporary(walk.axes, torch.uint8), Temporary([walk.channel], torch.float32, 3)]
-    return walk.summing_job("metal", out, factor, add, temporaries, bounds=_bounds(walk))
+    def kernel(tile: Tile) -> None:
+        sums = [tile.write(total) for total in totals]
+        for number, step in enumerate(tile.steps()):
+            add(step, sums, is_first=number == 0)
+
+    # The shares take under a byte an element, unless each channel has just one.
+    temporaries = [Temporary(walk.axes, torch.uint8), Temporary([walk.channel], torch.int64)]
+    return _job(walk, kernel, reduced=walk.other_axes, temporaries=temporaries)

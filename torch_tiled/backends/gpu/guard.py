@@ -2,9 +2,10 @@
 
 import torch
 
-from torch_tiled.backends.gpu import spot_check, verdicts
-from torch_tiled.backends.gpu.route import Arguments, NativeRoute, RouteError
-from torch_tiled.tiling import Job, Output, fits, plan_job, run
+from torch_tiled.backends.gpu import spot_check, verdicts, watchdog
+from torch_tiled.backends.gpu.launching import RouteError
+from torch_tiled.backends.gpu.route import Arguments, NativeRoute
+from torch_tiled.tiling import Job, Output, devices, fits, plan_job, run
 from torch_tiled.tiling.context import state
 from torch_tiled.tiling.sampling import can_sample_results
 
@@ -26,20 +27,23 @@ def admit(route: NativeRoute, device: torch.device, arguments: Arguments) -> Job
 
 def run_guarded(op: str, route: NativeRoute, job: Job, arguments: Arguments) -> None:
     """Runs an admitted job. After a fault, the portable route runs the call again."""
-    try:
+    if state.rehearsal_device is not None:
         run(op, job)
+        return
+    try:
+        watchdog.run_watched(op, job)
     except RouteError as error:
         verdicts.switch_off(route, job.device, str(error))
         run(op, route.reference(*arguments))
         return
-    if state.rehearsal_device is not None or not spot_check.is_oversize(job):
+    if not spot_check.is_oversize(job) or devices.is_capturing(job.device):
         return
     portable = route.reference(*arguments)
     if not can_sample_results(portable):
         if spot_check.misreads_its_inputs(op, job):
             verdicts.switch_off(route, job.device, f"a large {op} misread the end of its input")
             run(op, portable)
-    elif mismatch := spot_check.first_mismatch(op, portable):
+    elif mismatch := spot_check.first_mismatch(op, portable, skips_integers=route.breaks_ties):
         run(op, portable)
         # If the portable route strays too, the data is ill-conditioned and no route to blame.
         if spot_check.agrees(mismatch):

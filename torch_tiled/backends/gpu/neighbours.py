@@ -1,114 +1,169 @@
-"""The k nearest points in Metal, for small k, with no distance leaving its threadgroup."""
+"""The jobs of `knn` and `radius`. Each query's list is kept in the result's own indices."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.gpu import metal
+from torch_tiled.backends.gpu.kernels import FLOAT_DTYPES, route_name
 from torch_tiled.backends.gpu.route import Arguments, native_route
-from torch_tiled.backends.portable import metrics
+from torch_tiled.backends.gpu.searching import Goal, Searcher
 from torch_tiled.backends.portable import neighbours as portable
-from torch_tiled.backends.shared.neighbours import METRICS, Best, Nearest, Search, SearchTiles
-from torch_tiled.tiling import Axis, Bound, Job, Temporary, Tile
+from torch_tiled.backends.shared.neighbours import (
+    METRICS,
+    Ragged,
+    Search,
+    SearchTiles,
+    longest_list,
+)
+from torch_tiled.tiling import Bound, Job, Output, Temporary, Tile, inside_op, limits_for, run
 
-_SIDE, _TILE, _LISTS = 16, 64, 4  # As in neighbours.metal.
-_MOST_K = 32  # A list is kept by insertion.
-_FEWEST_QUERIES = 8  # Below this nearly every thread of a group would idle.
-_BUSY_GROUPS, _MOST_SLICES = 256, 64
-_LONGEST_LOOP = 2**22  # Of one group over points and dimensions, which the watchdog would end.
-_LONGEST_GRID = 2**30
+_BUSY_QUERIES = 1024  # Enough groups for any GPU, so the rest of a tile goes to the points.
+_FEWEST_QUERIES = 32  # Fewer take as long, since each has one group.
+_MOST_ROWS = 2**23  # In a tile, so that each can have a group.
+_MOST_POINTS = _MOST_ENTRIES = 2**31 - 1
+_MOST_WIDTH = 2**14  # Below the inner dimension that M1 and M2 get wrong.
+_PREFERRED_SCRATCH = 2**30
 
 
-def _cases() -> Iterator[Arguments]:
+def _searches() -> Iterator[Search]:
     """Whole numbers and wide angles, so that rounding reorders nothing and ties are exact."""
-
-    def case(search: Search, k: int) -> Arguments:
-        shape = *search.queries.shape[:2], k
-        return search, search.queries.new_zeros(shape), torch.zeros(shape, dtype=torch.int64)
 
     def whole(*shape: int) -> Tensor:
         return torch.randint(-3, 4, shape).float()
 
     for number, metric in enumerate(each for each in METRICS if each != "cosine"):
-        dtype = metal.FLOAT_DTYPES[number % len(metal.FLOAT_DTYPES)]
-        queries, points = whole(2, 68, 19).to(dtype)[:, 1:], whole(1, 19, 75).to(dtype).mT
+        dtype = FLOAT_DTYPES[number % len(FLOAT_DTYPES)]
+        queries, points = whole(1, 12, 19).to(dtype)[:, 1:], whole(1, 19, 275).to(dtype).mT
         points[0, 5, 2] = math.nan
-        yield case(Search(queries, points.expand(2, -1, -1), metric, number % 2 == 0, 3), 5)
-    for scale in (2.0**-100, 2.0**100):
-        yield case(Search(whole(1, 9, 1) * scale, whole(1, 200, 1) * scale, "euclidean"), _MOST_K)
-    angles = torch.arange(10.0)[None] * 0.3
-    queries, points = (torch.stack([x.cos(), x.sin()], -1) for x in (angles + 0.1, angles))
+        yield Search(queries, points, metric, number % 2 == 0)
+    yield Search(whole(1, 5, 300), whole(1, 130, 300), "sqeuclidean")
+    angles = torch.arange(80.0)[None, :, None] * 0.035
+    plane = torch.eye(2, 11)
+    queries, points = (x.cos() * plane[0] + x.sin() * plane[1] for x in (angles + 0.01, angles))
     points[0, 4] = 0
-    yield case(Search(queries * 5, points, "cosine"), 10)
+    yield Search(queries[:, :6] * 5, points, "cosine")
+    for scale in (2.0**-100, 2.0**100, 1.0):
+        yield Search(whole(1, 5, 1) * scale, whole(1, 200, 1) * scale, "euclidean")
 
 
-class _Nearest(Nearest):
-    def __init__(self, tiles: SearchTiles, distances: Tensor, indices: Tensor) -> None:
-        super().__init__(tiles, distances, indices)
-        groups = tiles.batch.extent * metal.groups_for(tiles.rows.extent, _TILE)
-        useful = metal.groups_for(tiles.columns.extent, 2 * _TILE)
-        self.slices = min(metal.groups_for(_BUSY_GROUPS, groups), useful, _MOST_SLICES)
-        shape: list[Axis | int] = [*tiles.of_queries, self.slices * _LISTS * self.k]
-        self._lists = [Temporary(shape, dtype) for dtype in (torch.int32, torch.int64)]
-        self.temporaries += self._lists
+def _nearest_cases() -> Iterator[Arguments]:
+    def case(search: Search, k: int) -> Arguments:
+        shape = *search.queries.shape[:2], k
+        return search, search.queries.new_zeros(shape), torch.zeros(shape, dtype=torch.int64)
 
-    def add(self, state: Best, step: Tile) -> Best:
-        tiles, metric = self.tiles, self.tiles.search.metric
-        queries = metrics.prepared(step.read(tiles.queries), metric)
-        points = metrics.prepared(step.read(tiles.points), metric)
-        batch, rows, dims = queries.shape
-        lists = [step.temporary(each) for each in self._lists]
-        numbering = tiles.first_index(step), tiles.self_shift(step)
-        metal.kernel("neighbours", "select_nearest", METRIC=METRICS.index(metric))(
-            queries,
-            queries.stride(),
-            points,
-            points.stride(),
-            state.ranks,
-            *lists,
-            (rows, points.shape[1], dims, self.k, *numbering),
-            groups=(self.slices, metal.groups_for(rows, _TILE), batch),
-            group_size=(_SIDE, _SIDE, 1),
+    yield from (case(search, 7) for search in _searches())
+    queries, points = (torch.randint(-3, 4, (2, count, 9)).float() for count in (2, 1300))
+    yield case(Search(queries, points[:1].expand(2, -1, -1), "sqeuclidean", True, 1), 1100)
+
+
+def _count_cases() -> Iterator[Arguments]:
+    """Each radius takes in some points, and is none of the distances."""
+    radii = {"euclidean": 10.1, "manhattan": 35.5, "chebyshev": 4.5, "cosine": 0.3}
+    for search in _searches():
+        r = radii.get(
+            search.metric, 13.5 if search.metric == "inner_product" else 7.3 * search.dims
         )
-        metal.kernel("neighbours", "merge_lists", METRIC=METRICS.index(metric))(
-            *lists,
-            *state,
-            (batch * rows, self.slices * _LISTS, self.k),
-            groups=metal.groups_for(batch * rows, _TILE),
-            group_size=_TILE,
+        yield search, r, torch.zeros(search.queries.shape[:2], dtype=torch.int64)
+
+
+def _list_cases() -> Iterator[Arguments]:
+    for search, r, counts in _count_cases():
+        with inside_op():
+            run("self-check", portable.count_within(search, r, counts))
+        offsets = torch.cat([counts.new_zeros(1), counts[0].cumsum(0)])
+        indices = offsets.new_zeros(int(offsets[-1]))
+        yield search, r, Ragged(offsets, indices, indices.to(search.queries.dtype))
+
+
+class _Tiles(SearchTiles):
+    def __init__(self, search: Search) -> None:
+        is_mixed = search.queries.dtype != search.points.dtype
+        dtype = torch.float32 if is_mixed else search.queries.dtype
+        super().__init__(search, dtype, efficient_queries=_BUSY_QUERIES)
+        self.rows.granule = self.columns.granule = 64
+        self.searcher = Searcher(self)
+
+    def is_expressible(self) -> bool:
+        search, searcher = self.search, self.searcher
+        longest = limits_for(search.device).max_inner if searcher.uses_products else _MOST_WIDTH
+        return (
+            search.queries.dtype in FLOAT_DTYPES
+            and search.points.dtype in FLOAT_DTYPES
+            and searcher.width <= min(longest, _MOST_WIDTH)
+            and self.columns.extent <= _MOST_POINTS
         )
-        return state
+
+    def gpu_job(self, kernel: Callable[[Tile], None], outputs: Sequence[Output], k: int) -> Job:
+        queries = self.batch.extent * self.rows.extent
+        return self.job(
+            route_name(self.search.device) + ", products" * self.searcher.uses_products,
+            kernel,
+            outputs,
+            # The last is for the offsets of ragged lists.
+            temporaries=[*self.searcher.temporaries(), Temporary([self.rows], torch.int64, 2)],
+            bounds=[
+                Bound("a grid", self.of_queries, max(min(_MOST_ROWS, _MOST_ENTRIES // k), 1)),
+                Bound("a grid", self.of_points, _MOST_ROWS),
+            ],
+            cost=self.searcher.cost(k) * -(-_FEWEST_QUERIES // queries),
+            native=True,
+            preferred_scratch_bytes=_PREFERRED_SCRATCH,
+        )
 
 
-@native_route("knn", reference=portable.nearest, cases=_cases)
+@native_route("knn", reference=portable.nearest, cases=_nearest_cases, breaks_ties=True)
 def nearest(search: Search, distances: Tensor, indices: Tensor) -> Job | None:
-    count, dims = search.queries.shape[1:]
-    if indices.shape[-1] > _MOST_K or count < _FEWEST_QUERIES or _TILE * dims > _LONGEST_LOOP:
+    tiles = _Tiles(search)
+    if not tiles.is_expressible():
         return None
-    tiles = SearchTiles(search, torch.float32, efficient_queries=_BUSY_GROUPS * _TILE)
-    kernel = _Nearest(tiles, distances, indices)
-    tiles.rows.granule = tiles.columns.granule = _TILE
-    tiles.columns.most = kernel.slices * (_LONGEST_LOOP // (dims + _SIDE))
-    is_cosine = search.metric == "cosine"
-    sides = (tiles.of_queries, tiles.of_points) if is_cosine else ()
-    unit_rows = [Temporary([*axes, dims + 1], torch.float32, copies=3) for axes in sides]
-    return tiles.job(
-        "metal",
-        kernel,
-        kernel.outputs,
-        temporaries=[*kernel.temporaries, *unit_rows],
-        bounds=[Bound("a grid", tiles.of_queries, _LONGEST_GRID)],
-        # A group takes as long for a few queries as for a full tile.
-        cost=16 * (dims + _SIDE) * _TILE // min(count, _TILE),
-        native=not is_cosine,
-    )
+    outputs = [
+        Output(each, [*tiles.of_queries, None], contiguous=True) for each in (indices, distances)
+    ]
+
+    def kernel(tile: Tile) -> None:
+        entries, found = map(tile.write, outputs)
+        for number, step in enumerate(tile.steps()):
+            tiles.searcher.search(step, Goal.LIST, entries, is_first=number == 0)
+        tiles.searcher.finish(entries, found)
+
+    return tiles.gpu_job(kernel, outputs, indices.shape[-1])
 
 
-def count_within(search: Search, r: float, counts: Tensor) -> None:
-    """Left to the portable route."""
+@native_route("radius_count", reference=portable.count_within, cases=_count_cases)
+def count_within(search: Search, r: float, counts: Tensor) -> Job | None:
+    tiles = _Tiles(search)
+    if not tiles.is_expressible():
+        return None
+    result = Output(counts, tiles.of_queries, contiguous=True)
+
+    def kernel(tile: Tile) -> None:
+        total = tile.write(result)
+        for number, step in enumerate(tile.steps()):
+            tiles.searcher.search(step, Goal.COUNT, total, is_first=number == 0, radius=r)
+
+    return tiles.gpu_job(kernel, [result], 1)
 
 
-def list_within(search: Search, r: float, result: object) -> None:
-    """Left to the portable route."""
+@native_route("radius_list", reference=portable.list_within, cases=_list_cases)
+def list_within(search: Search, r: float, result: Ragged) -> Job | None:
+    """Each list is the query's nearest so many points, whichever route counted them."""
+    tiles = _Tiles(search)
+    if not tiles.is_expressible():
+        return None
+    all_offsets = result.offsets.cpu()
+
+    def kernel(tile: Tile) -> None:
+        offsets = all_offsets[tile.start(tiles.rows) :][: tile.length(tiles.rows) + 1]
+        span = slice(int(offsets[0]), int(offsets[-1]))
+        if span.start == span.stop:
+            return
+        entries, offsets = result.indices[span], offsets.to(search.device)
+        for number, step in enumerate(tile.steps()):
+            tiles.searcher.search(
+                step, Goal.RAGGED_LIST, entries, is_first=number == 0, offsets=offsets
+            )
+        tiles.searcher.finish(entries, result.distances[span])
+
+    return tiles.gpu_job(kernel, [], max(longest_list(all_offsets), 1))

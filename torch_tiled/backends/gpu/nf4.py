@@ -1,72 +1,106 @@
-"""NF4 on the kernels of csrc/metal/nf4.metal."""
+"""NF4 on the kernels of csrc/gpu/nf4.metal."""
 
+import functools
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.gpu import metal
+from torch_tiled.backends.gpu import watchdog
+from torch_tiled.backends.gpu.kernels import (
+    FLOAT_DTYPES,
+    Family,
+    byte_position,
+    groups_for,
+    groups_for_simd,
+    is_aligned,
+    route_name,
+)
+from torch_tiled.backends.gpu.launching import SIMD_WIDTH, Argument
 from torch_tiled.backends.gpu.route import Arguments, native_route
 from torch_tiled.backends.portable import nf4 as portable
-from torch_tiled.backends.shared.nf4 import Codec, Product, fused_job
+from torch_tiled.backends.shared.nf4 import EXPONENTS, Codec, Product, fused_job
 from torch_tiled.backends.shared.nf4_layout import DTYPES, Packed, lay_out, levels_on
-from torch_tiled.tiling import Job, run
+from torch_tiled.tiling import Axis, Input, Job, Pace, Tile, device_of, run
 
-_GROUP_THREADS = 128
-_CODES_PER_THREAD, _ROWS_PER_THREAD = 8, 4  # As in the kernel `multiply`.
-_MOST_FUSED_ROWS = 8
-_FUSED_COST = 16
+_KERNELS = Family("nf4", SCALAR=FLOAT_DTYPES)
+_EACH, _SURVEYED_SPANS = 8, 4  # As in the kernels.
+_MOST_FUSED_ROWS, _MOST_FUSED_INNER = 8, 2**30
+# In multiply-adds of a product. They also keep a tile's threads under 2**32.
+_CODING_COST, _FUSED_COST = 256, 16
 
 
-def _launch(name: str, dtype: torch.dtype, *arguments: metal.Argument, threads: int) -> None:
-    groups = metal.groups_for(threads, _GROUP_THREADS)
-    metal.kernel("nf4", name, SCALAR=dtype)(*arguments, groups=groups, group_size=_GROUP_THREADS)
+def _blocks(values: Tensor, block_size: int, *others: Tensor) -> tuple[tuple[int, ...], int]:
+    """`Blocks` of the kernels, and how many spans they make."""
+    sizes = len(values), block_size.bit_length() - 1, is_aligned(values, *others)
+    return sizes, groups_for(len(values), max(block_size, _EACH * SIMD_WIDTH))
 
 
 def _encode_tile(values: Tensor, block_size: int, codes: Tensor, scales: Tensor) -> None:
-    arguments = values, levels_on(values.device), codes, scales, len(values), block_size
-    _launch("encode", values.dtype, *arguments, threads=len(scales) * metal.SIMD_WIDTH)
+    sizes, spans = _blocks(values, block_size, codes)
+    arguments = values, levels_on(values.device), codes, scales, sizes
+    _KERNELS.launch("encode", (values.dtype,), *arguments, groups=groups_for_simd(spans))
 
 
 def _encode_scales_tile(scales: Tensor, offset: Tensor, codes: Tensor, groups: Tensor) -> None:
     arguments = scales, offset, levels_on(scales.device), codes, groups, len(scales)
-    _launch("encode_scales", torch.float32, *arguments, threads=len(groups) * metal.SIMD_WIDTH)
+    count = groups_for_simd(len(groups))
+    _KERNELS.launch("encode_scales", (torch.float32,), *arguments, groups=count)
 
 
-def _weight_arguments(packed: Packed) -> tuple[metal.Argument, ...]:
-    levels = levels_on(packed.codes.device)
-    if packed.group_scales is None or packed.offset is None:
-        scales = packed.scales, packed.codes, levels  # Metal wants every buffer bound, read or not.
-    else:
-        scales = packed.group_scales, packed.scales, packed.offset
+def _starts_on_a_run(packed: Packed, codes: int) -> bool:
+    """Whether the codes can be read so many at a time, all from one block."""
+    return packed.first % codes == 0 and byte_position(packed.codes) % (codes // 2) == 0
+
+
+def _weight_arguments(packed: Packed) -> tuple[Argument, ...]:
+    """WEIGHT_PARAMETERS of the kernels."""
+    scales = (packed.group_scales, packed.scales) if packed.is_nested else (packed.scales, None)
     block_shift = packed.block_size.bit_length() - 1
-    return packed.codes, *scales, levels, packed.first, block_shift, packed.is_nested
+    layout = packed.first, block_shift, packed.is_nested, _starts_on_a_run(packed, _EACH)
+    return packed.codes, *scales, packed.offset, levels_on(packed.codes.device), layout
 
 
 def _decode_tile(packed: Packed, out: Tensor) -> None:
-    arguments = *_weight_arguments(packed), out, len(out)
-    _launch("decode", out.dtype, *arguments, threads=len(packed.codes))
+    arguments = *_weight_arguments(packed), out, len(out), is_aligned(out)
+    groups = groups_for(groups_for(len(out), _EACH))
+    _KERNELS.launch("decode", (out.dtype,), *arguments, groups=groups)
 
 
 def _multiply_tile(weight: Packed, x: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    added = x if bias is None else bias
-    sizes, strides = (*out.shape, x.shape[1]), (*x.stride(), added.stride(0), *out.stride())
-    arguments = *_weight_arguments(weight), x, added, out, bias is not None, sizes, strides
-    across = metal.groups_for(out.shape[1] * metal.SIMD_WIDTH, _GROUP_THREADS)
-    groups = across, metal.groups_for(len(x), _ROWS_PER_THREAD)
-    kernel = metal.kernel("nf4", "multiply", SCALAR=x.dtype)
-    kernel(*arguments, groups=groups, group_size=(_GROUP_THREADS, 1))
+    (rows, features), inner = out.shape, x.shape[1]
+    if rows == 1 and inner % (2 * _EACH) == 0 and _starts_on_a_run(weight, 2 * _EACH):
+        name, simd_groups = "multiply_one_row", groups_for(features, 4)
+    else:
+        name, simd_groups = "multiply_rows", groups_for(rows, 4) * groups_for(features, 2)
+    strides = *x.stride(), 0 if bias is None else bias.stride(0), *out.stride()
+    sizes = rows, features, inner, bias is not None, is_aligned(x), *strides
+    arguments = *_weight_arguments(weight), x, bias, out, sizes
+    _KERNELS.launch(name, (x.dtype,), *arguments, groups=groups_for_simd(simd_groups))
 
 
-# The cost keeps a tile, and so its grid, under 2**32 elements.
-_CODEC = Codec(
-    route="metal",
-    native=True,
-    encode_tile=_encode_tile,
-    encode_scales_tile=_encode_scales_tile,
-    decode_tile=_decode_tile,
-    cost=256,
-)
+def _codec(packed: Packed) -> Codec:
+    return _codec_named(route_name(device_of(packed.codes)))
+
+
+@functools.cache
+def _codec_named(route: str) -> Codec:
+    return Codec(
+        route=route,
+        native=True,
+        encode_tile=_encode_tile,
+        encode_scales_tile=_encode_scales_tile,
+        decode_tile=_decode_tile,
+        cost=_CODING_COST,
+    )
+
+
+def _survey_cases() -> Iterator[Arguments]:
+    for values, dtype, packed in _encode_cases():
+        yield values, dtype, packed.block_size, torch.zeros(EXPONENTS, dtype=torch.int64)
+    values = torch.full((600 * 32,), 1.9)  # Their sum needs over 32 bits.
+    values[7], values[99] = torch.nan, torch.inf
+    yield values, torch.float32, 32, torch.zeros(EXPONENTS, dtype=torch.int64)
 
 
 def _encode_cases() -> Iterator[Arguments]:
@@ -93,7 +127,7 @@ def _decode_cases() -> Iterator[Arguments]:
 
 
 def _multiply_cases() -> Iterator[Arguments]:
-    shapes = [(5, 9, 328, False), (1, 7, 64, True), (2, 13, 40, True)]
+    shapes = [(5, 9, 328, False), (1, 7, 1040, True), (2, 13, 40, True)]
     for dtype, (rows, features, inner, is_nested) in zip(DTYPES, shapes, strict=True):
         weight = _random_weight(features * inner, 32, is_nested, 8000)
         x, bias = torch.randn(inner, rows).to(dtype).T, torch.randn(features, 2).to(dtype)[:, 1]
@@ -103,24 +137,60 @@ def _multiply_cases() -> Iterator[Arguments]:
     yield (Product(torch.randn(11, 21), weight, None, torch.zeros(11, 33), True),)
 
 
+@native_route("nf4_survey", reference=portable.survey, cases=_survey_cases, float64=False)
+def survey(values: Tensor, dtype: torch.dtype, block_size: int, sums: Tensor) -> Job | None:
+    """Adds to `sums` once, at its end, so that it can be run again after a fault."""
+    if dtype not in FLOAT_DTYPES:
+        return None
+    device, axis = device_of(values), Axis("blocks", groups_for(len(values), block_size))
+    source = Input(values, [axis], dtype, pace=Pace(block_size))
+
+    def kernel(tile: Tile) -> None:
+        found = torch.zeros_like(sums, device=device)
+        for step in tile.steps():
+            part = step.read(source)
+            sizes, spans = _blocks(part, block_size)
+            groups = groups_for_simd(groups_for(spans, _SURVEYED_SPANS))
+            _KERNELS.launch("survey", (dtype,), part, found, sizes, groups=groups)
+        sums.add_(watchdog.to_host(found).to(sums.device))
+
+    return Job(
+        route=route_name(device),
+        device=device,
+        axes=[axis],
+        reduced=[axis],
+        operands=[source],
+        kernel=kernel,
+        cost=_CODING_COST * block_size,
+        native=True,
+        fixed_scratch_bytes=2 * sums.nbytes,
+        preparatory=True,
+    )
+
+
 @native_route("nf4_encode", reference=portable.CODEC.encode, cases=_encode_cases, float64=False)
-def encode(values: Tensor, dtype: torch.dtype, packed: Packed) -> Job:
-    return _CODEC.encode(values, dtype, packed)
+def encode(values: Tensor, dtype: torch.dtype, packed: Packed) -> Job | None:
+    return _codec(packed).encode(values, dtype, packed) if dtype in FLOAT_DTYPES else None
 
 
 @native_route("nf4_decode", reference=portable.CODEC.decode, cases=_decode_cases, float64=False)
-def decode(packed: Packed, out: Tensor) -> Job:
-    return _CODEC.decode(packed, out)
+def decode(packed: Packed, out: Tensor) -> Job | None:
+    return _codec(packed).decode(packed, out) if out.dtype in FLOAT_DTYPES else None
 
 
 @native_route("nf4_linear", reference=portable.CODEC.multiply, cases=_multiply_cases, float64=False)
-def multiply(product: Product) -> Job:
-    x = product.x
-    is_fusable = not product.is_reversed and x.dim() == 2 and x.shape[1] % _CODES_PER_THREAD == 0
-    if is_fusable and len(x) <= _MOST_FUSED_ROWS:
-        return fused_job("metal, fused", product, _multiply_tile, cost=_FUSED_COST)
-    return _CODEC.multiply(product)
-
-
-def survey(values: Tensor, dtype: torch.dtype, block_size: int, sums: Tensor) -> None:
-    """Left to the portable route."""
+def multiply(product: Product) -> Job | None:
+    x, codec = product.x, _codec(product.weight)
+    if x.dtype not in FLOAT_DTYPES:
+        return None
+    is_fusable = (
+        not product.is_reversed
+        and x.dim() == 2
+        and len(x) <= _MOST_FUSED_ROWS
+        and x.shape[1] % _EACH == 0
+        and x.shape[1] <= _MOST_FUSED_INNER
+        and _starts_on_a_run(product.weight, _EACH)
+    )
+    if is_fusable:
+        return fused_job(f"{codec.route}, fused", product, _multiply_tile, cost=_FUSED_COST)
+    return codec.multiply(product)

@@ -1,31 +1,32 @@
-"""Quantiles of long rows by the kernel of csrc/metal/quantiles.metal."""
+"""Quantiles of long rows by the kernel of csrc/gpu/quantiles.metal."""
 
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.gpu import metal
+from torch_tiled.backends.gpu import counting, watchdog
+from torch_tiled.backends.gpu.kernels import FLOAT_DTYPES, Family, route_name
 from torch_tiled.backends.gpu.route import Arguments, native_route
 from torch_tiled.backends.portable import quantiles as portable
 from torch_tiled.backends.shared import quantiles as shared
 from torch_tiled.backends.shared.quantiles import Rows
 from torch_tiled.backends.shared.ranking import Quantiles
 from torch_tiled.backends.shared.selection import Needs, Search
-from torch_tiled.tiling import Job
+from torch_tiled.tiling import Job, device_of
 
-_GROUP_SIZE = 256
-_VALUES_PER_GROUP = 2**14  # Enough to pay for clearing and merging the group's own counts.
-_MOST_GROUPS = 1024
+_FAMILY = Family("quantiles", SCALAR=FLOAT_DTYPES)
 
 
-class _MetalKernels(portable.PortableKernels):
-    route = "metal"
-    largest_table = 4096  # kLocalSlots of the kernel.
-    most_values = 2**31 - 1
+class _Kernels(portable.PortableKernels):
+    largest_table = counting.NEAR_SLOTS
+    most_values = counting.MOST_VALUES
+
+    def __init__(self, device: torch.device) -> None:
+        self.route = route_name(device)
 
     def needs(self, search: Search) -> Needs:
-        return Needs(cost=1000)
+        return Needs(counting.COST)
 
     def count_first_digits(self, values: Tensor, bits: int, counts: Tensor) -> None:
         _count(values, None, 32 - bits, bits, counts)
@@ -33,27 +34,21 @@ class _MetalKernels(portable.PortableKernels):
     def count_digits(
         self, values: Tensor, prefixes: Tensor, shift: int, bits: int, counts: Tensor
     ) -> None:
-        _count(values, prefixes.to(values.device), shift, bits, counts)
+        _count(values, prefixes.contiguous().to(values.device), shift, bits, counts)
 
 
 def _count(values: Tensor, prefixes: Tensor | None, shift: int, bits: int, counts: Tensor) -> None:
-    rows, length = values.shape
-    found = values.new_zeros(counts.shape, dtype=torch.int32)
-    sizes = length, counts.shape[1], 0 if prefixes is None else prefixes.shape[1], shift, bits
-    metal.kernel("quantiles", "count_digits", SCALAR=values.dtype)(
-        values,
-        found.new_zeros(1) if prefixes is None else prefixes,
-        found,
-        sizes,
-        groups=(min(metal.groups_for(length, _VALUES_PER_GROUP), _MOST_GROUPS), rows),
-        group_size=(_GROUP_SIZE, 1),
-    )
-    counts += found.cpu()
+    is_near = counts.device == values.device  # On MPS the counts are kept on the host.
+    found = counts if is_near else values.new_zeros(counts.shape, dtype=torch.int64)
+    digit = 0 if prefixes is None else prefixes.shape[1], shift, bits
+    counting.count(_FAMILY, "count_digits", values, found, prefixes, digit)
+    if not is_near:
+        counts += watchdog.to_host(found)
 
 
 def _cases() -> Iterator[Arguments]:
-    for dtype in metal.FLOAT_DTYPES:
-        values = torch.randn(2, _MetalKernels.longest_short_row + 9)
+    for dtype in FLOAT_DTYPES:
+        values = torch.randn(2, _Kernels.longest_short_row + 9)
         values[0, ::3], values[1, ::50], values[1, 7] = 0, torch.nan, -torch.inf
         q = (0.5, 0.0, 0.9, 1.0) + (0.37,) * 16 * (dtype == torch.bfloat16)
         quantiles = Quantiles(q=q, interpolation="nearest", ignore_nan=True)
@@ -62,6 +57,7 @@ def _cases() -> Iterator[Arguments]:
 
 @native_route("quantiles", reference=portable.pick, cases=_cases, float64=False)
 def pick(rows: Rows, quantiles: Quantiles, other: Tensor | None, out: Tensor) -> Job | None:
-    if other is not None or rows.length <= _MetalKernels.longest_short_row:
+    is_long = rows.length > _Kernels.longest_short_row
+    if other is not None or not is_long or rows.tensor.dtype not in FLOAT_DTYPES:
         return None
-    return shared.pick(_MetalKernels(), rows, quantiles, None, out)
+    return shared.pick(_Kernels(device_of(rows.tensor)), rows, quantiles, None, out)

@@ -1,18 +1,20 @@
-"""How a family declares a native route for Apple GPUs.
+"""How a family declares a route that runs GPU code of ours.
 
-For example:
+For example, with a kernel in csrc/gpu/doubling.metal:
+
+    _KERNELS = Family("doubling", SCALAR=FLOAT_DTYPES)
 
     def _cases():  # Arguments on the CPU, outputs included. Small, awkward, and every variant.
-        for dtype in metal.FLOAT_DTYPES:
+        for dtype in FLOAT_DTYPES:
             x = torch.randn(70, 9).to(dtype)[3:].mT
             yield x, torch.empty(x.shape, dtype=dtype)
 
     @native_route("double", reference=portable.double, cases=_cases)
     def double(x, out):
-        ...
-        return Job(route="metal", native=True, ...)
+        ...  # Its kernel calls _KERNELS.launch.
+        return Job(route=route_name(device_of(x)), native=True, ...)
 
-Pass the result to `Routes(gpu=...)`, which adds the self-check and the spot check.
+Pass the result to `Routes(gpu=...)`, which adds the self-check, the spot check and the watchdog.
 """
 
 import importlib
@@ -23,15 +25,12 @@ from typing import Any
 
 import torch
 
+from torch_tiled.backends.gpu.kernels import PLATFORMS
 from torch_tiled.tiling import Job
 
 Arguments = tuple[Any, ...]
 
-GPUS = ("mps", "cuda")
-
-
-class RouteError(RuntimeError):
-    """A native route cannot work on this machine, though the call is sound."""
+GPUS = tuple(PLATFORMS)
 
 
 class RouteWarning(RuntimeWarning):
@@ -45,8 +44,9 @@ class NativeRoute:
     reference: Callable[..., Job]
     cases: Callable[[], Iterable[Arguments]]
     float64: bool
-    obstacle: Callable[[], str | None]
+    obstacle: Callable[[torch.device], str | None]
     only_for_tiling: bool
+    breaks_ties: bool
     devices: tuple[str, ...]
 
     def __call__(self, *arguments: Any) -> Job | None:
@@ -56,8 +56,8 @@ class NativeRoute:
 _declared: dict[str, NativeRoute] = {}
 
 
-def _obstacle_to_metal() -> str | None:
-    return None if hasattr(torch._C, "_mps_compileShader") else "this torch cannot compile Metal"
+def _obstacle_to_kernels(device: torch.device) -> str | None:
+    return PLATFORMS[device.type].obstacle()
 
 
 def native_route(
@@ -66,9 +66,10 @@ def native_route(
     reference: Callable[..., Job],
     cases: Callable[[], Iterable[Arguments]],
     float64: bool = True,
-    obstacle: Callable[[], str | None] = _obstacle_to_metal,
+    obstacle: Callable[[torch.device], str | None] = _obstacle_to_kernels,
     only_for_tiling: bool = False,
-    devices: tuple[str, ...] = ("mps",),
+    breaks_ties: bool = False,
+    devices: tuple[str, ...] = GPUS,
 ) -> Callable[[Callable[..., Job | None]], NativeRoute]:
     """Declares a function that describes a native `Job`, or returns None where it cannot.
 
@@ -79,15 +80,24 @@ def native_route(
             `reference` on a CPU copy, and then compares every tensor of the two. Tensors may sit
             in tuples, lists and dataclasses, and keep their strides and offsets.
         float64: Whether the CPU copy is in float64. False where float32 rounding is the definition.
-        obstacle: Returns why this machine cannot have the route, if so. It raises RouteError
+        obstacle: Returns why this device cannot have the route, if so. It raises RouteError
             if that is a fault, which the user should hear of.
         only_for_tiling: Leaves a call to the portable route where that needs just one tile.
+        breaks_ties: Its integers are choices among near-ties, so the spot check skips them.
         devices: The types of device that it serves.
     """
 
     def declare(describe: Callable[..., Job | None]) -> NativeRoute:
         route = NativeRoute(
-            name, describe, reference, cases, float64, obstacle, only_for_tiling, devices
+            name,
+            describe,
+            reference,
+            cases,
+            float64,
+            obstacle,
+            only_for_tiling,
+            breaks_ties,
+            devices,
         )
         _declared[name] = route
         return route

@@ -11,10 +11,13 @@ import torch
 from torch import Tensor
 
 from torch_tiled import settings
-from torch_tiled.backends.gpu.route import Arguments, NativeRoute, RouteError, all_routes
+from torch_tiled.backends.gpu.launching import RouteError
+from torch_tiled.backends.gpu.route import Arguments, NativeRoute, all_routes
+from torch_tiled.errors import is_too_big
 from torch_tiled.tiling import fits, inside_op, run
 
 PASSED = "torch_tiled self-check passed"
+NO_ROOM = "torch_tiled self-check found no room on the GPU"
 
 # Of a value's size plus the tensor's mean size, since a sum may cancel.
 _TOLERANCES = {torch.float32: 1e-5, torch.float16: 2**-9, torch.bfloat16: 2**-6}
@@ -22,11 +25,18 @@ _TOLERANCES = {torch.float32: 1e-5, torch.float16: 2**-9, torch.bfloat16: 2**-6}
 
 def main(name: str, device: str) -> None:
     """What the child process runs."""
+    torch.backends.cuda.matmul.fp32_precision = "ieee"  # Some containers make TF32 the default.
     try:
         check(all_routes()[name], torch.device(device))
     except RouteError as error:
         raise SystemExit(str(error)) from None
-    print(PASSED)
+    except RuntimeError as error:
+        # A second process may not fit beside the first, or the GPU may admit only one.
+        if not is_too_big(error) and "busy or unavailable" not in str(error):
+            raise
+        print(NO_ROOM)
+    else:
+        print(PASSED)
 
 
 def check(route: NativeRoute, device: torch.device) -> None:

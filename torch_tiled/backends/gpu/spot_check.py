@@ -10,7 +10,7 @@ _LARGE_OFFSET_BYTES = 2**31
 # A fault at an offset gives unrelated values, so these leave rounding a wide berth.
 _TOLERANCES = {torch.float16: 2**-7, torch.bfloat16: 2**-5}
 _FLOAT32_TOLERANCE = 1e-3
-_MOST_UNEQUAL_INTEGERS = 1 / 4  # Backends may rank near-ties differently.
+_MOST_UNEQUAL_INTEGERS = 1 / 4  # Backends may round a value on an edge differently.
 
 
 def is_oversize(job: Job) -> bool:
@@ -23,9 +23,12 @@ def is_oversize(job: Job) -> bool:
     return False
 
 
-def first_mismatch(op: str, portable: Job) -> Sample | None:
+def first_mismatch(op: str, portable: Job, *, skips_integers: bool = False) -> Sample | None:
     """A sample of the job's outputs, already filled by another route, that looks wrong."""
-    return next((each for each in sample_results(op, portable) if not agrees(each)), None)
+    for sample in sample_results(op, portable):
+        if (sample.result.is_floating_point() or not skips_integers) and not agrees(sample):
+            return sample
+    return None
 
 
 def misreads_its_inputs(op: str, native: Job) -> bool:

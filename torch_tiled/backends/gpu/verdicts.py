@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import sys
 import threading
 import warnings
 from dataclasses import dataclass
@@ -13,11 +14,13 @@ from typing import Literal
 import torch
 
 from torch_tiled import _C, isolation
-from torch_tiled.backends.gpu import metal, self_check
-from torch_tiled.backends.gpu.route import NativeRoute, RouteError, RouteWarning
+from torch_tiled.backends.gpu import kernels, self_check
+from torch_tiled.backends.gpu.launching import RouteError
+from torch_tiled.backends.gpu.route import NativeRoute, RouteWarning
 from torch_tiled.tiling.devices import facts_for, is_present
 
 _PATIENCE_SECONDS = 120.0  # The child imports torch and compiles every variant of a kernel.
+_PRECISION_VARIABLES = ("PYTORCH_MPS_FAST_MATH", "NVIDIA_TF32_OVERRIDE")
 _CHILD_PROGRAM = "from torch_tiled.backends.gpu import self_check; self_check.main({})"
 
 
@@ -53,7 +56,7 @@ def is_trusted(route: NativeRoute, device: torch.device) -> bool:
 
 
 def is_expected_to_run(route: NativeRoute, device: torch.device) -> bool:
-    """A guess that starts no process, for plans. Without a GPU it is that of a healthy Mac."""
+    """A guess that starts no process, for plans. Without a GPU it is that of a healthy one."""
     if not is_present(device.type):
         return True
     verdict = (
@@ -95,7 +98,7 @@ def _obstacle(route: NativeRoute, device: torch.device) -> Verdict | None:
     if not is_present(device.type):
         return Verdict("unavailable", f"there is no {device.type} device")
     try:
-        reason = route.obstacle()
+        reason = route.obstacle(device)
     except RouteError as error:
         return Verdict("failed", str(error))
     return Verdict("unavailable", reason) if reason else None
@@ -111,6 +114,8 @@ def _ask_child(route: NativeRoute, device: torch.device) -> Verdict:
         seconds=_PATIENCE_SECONDS,
         environment={**environment, "TORCH_TILED_DEVICES": "none"},
     )
+    if self_check.NO_ROOM in outcome.output:
+        return Verdict("failed", "its self-check found no room on the GPU")
     if outcome.failure is None and self_check.PASSED in outcome.output:
         verdict = _PASSED
     else:
@@ -125,12 +130,13 @@ def _cache_file(route: NativeRoute, device: torch.device) -> Path:
     from torch_tiled import __version__
 
     facts = facts_for(device)
-    versions = [__version__, torch.__version__, facts.macos, facts.name]
+    versions = [__version__, torch.__version__, device.type, facts.macos, facts.name]
     # An install from source changes its code without changing its version.
-    code = [Path(_C.__file__), *sorted(metal.SOURCES.glob("*.metal"))]
+    code = [Path(_C.__file__), *sorted(kernels.SOURCES.iterdir())]
     stamps = [file.stat().st_mtime_ns for file in code]
-    identity = repr([versions, stamps, os.environ.get("PYTORCH_MPS_FAST_MATH")])
-    folder = os.environ.get("TORCH_TILED_CACHE_DIR") or "~/Library/Caches/torch_tiled"
+    identity = repr([versions, stamps, [os.environ.get(name) for name in _PRECISION_VARIABLES]])
+    caches = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    folder = os.environ.get("TORCH_TILED_CACHE_DIR") or f"{caches}/torch_tiled"
     name = f"{route.name}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.json"
     return Path(os.path.expanduser(folder), name)
 

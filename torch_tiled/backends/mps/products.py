@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from torch_tiled import _C
-from torch_tiled.backends.gpu.metal import FLOAT_DTYPES
-from torch_tiled.backends.gpu.route import Arguments, RouteError, native_route
+from torch_tiled.backends.dtypes import HALF_TYPES
+from torch_tiled.backends.gpu.kernels import FLOAT_DTYPES
+from torch_tiled.backends.gpu.launching import RouteError
+from torch_tiled.backends.gpu.route import Arguments, native_route
 from torch_tiled.backends.portable import products as portable
 from torch_tiled.backends.shared.products import Contraction, ProductAxes, contract
 from torch_tiled.tiling import (
@@ -20,16 +22,17 @@ from torch_tiled.tiling import (
     Output,
     Tile,
     device_of,
-    devices,
     limits_for,
+    pacing,
 )
 
-_MOST_ARRAY_ELEMENTS = 2**31 - 1  # Apple's limit, whatever `max_elements` says.
+# On M1 and M2, a sibling of Apple's kernel writes NaN rows past 2**31 bytes (Metal.jl#381).
+_MOST_ARRAY_BYTES = 2**30
 _MOST_SEPARATE_MATRICES = 64  # In one command buffer.
 _WORTH_A_DISPATCH = 2**16  # Elements of one matrix.
 
 
-def _obstacle() -> str | None:
+def _obstacle(device: torch.device) -> str | None:
     if _C.mps.objcxx == "failed":
         raise RouteError("the Objective-C++ failed to build (`pip install -v` shows why)")
     if _C.mps.objcxx != "built":
@@ -53,6 +56,11 @@ def _cases() -> Iterator[Arguments]:
         yield (contract(a, b, None, matrices(m, n, dtype, "packed"), 1, 0),)
     a, b = matrices(257, 256, torch.float32, "shared"), matrices(256, 3, torch.float32, "packed")
     yield (contract(a, b, None, torch.empty(2, 257, 3), 1, 0),)
+    # M5 has got these wrong, as batches against one square matrix (pytorch#180776).
+    for dtype, (batch, m, k) in itertools.product(HALF_TYPES, [(2, 13, 1024), (6, 6, 634)]):
+        a, square = torch.randn(batch, m, k).to(dtype), torch.randn(1, k, k).to(dtype)
+        for b in (square.expand(batch, k, k), square.repeat(batch, 1, 1).mT):
+            yield (contract(a, b, None, torch.empty_like(a), 1, 0),)
     # Summed in a half type, this would stall far below 8192.
     for dtype in FLOAT_DTYPES:
         ones = torch.ones(1, 17, 8192, dtype=dtype)
@@ -61,7 +69,12 @@ def _cases() -> Iterator[Arguments]:
 
 # Each tile waits for the GPU, which a call that torch can take whole has no need to do.
 @native_route(
-    "products", reference=portable.multiply, cases=_cases, obstacle=_obstacle, only_for_tiling=True
+    "products",
+    reference=portable.multiply,
+    cases=_cases,
+    obstacle=_obstacle,
+    only_for_tiling=True,
+    devices=("mps",),
 )
 def multiply(product: Contraction) -> Job | None:
     if not _is_expressible(product):
@@ -79,7 +92,7 @@ def multiply(product: Contraction) -> Job | None:
         left, right = left.mT if a_is_transposed else left, right.mT if b_is_transposed else right
         _multiply_in_place(left, right, tile.write(out))
 
-    most = min(_MOST_ARRAY_ELEMENTS, limits_for(product.device).max_bytes // product.a.itemsize)
+    most = min(_MOST_ARRAY_BYTES, limits_for(product.device).max_bytes) // product.a.itemsize
     bounds = [Bound("an array", each, most) for each in (axes.of_a, axes.of_b, axes.of_out)]
     if not all(each.contiguous or each.tensor.is_contiguous() for each in operands):
         bounds.append(Bound("a batch with gaps", axes.batch, _MOST_SEPARATE_MATRICES))
@@ -131,7 +144,7 @@ def _multiply_in_place(*tiles: Tensor) -> None:
         raise RouteError("a tile has no packed form")
     element = getattr(_C.mps.Element, str(tiles[0].dtype).removeprefix("torch."))
     # Torch's queue may still be filling the operands, or reading what the result's memory held.
-    devices.synchronize(tiles[0].device)
+    pacing.wait(tiles[0].device)
     try:
         _C.mps.multiply(*(storage.data_ptr() for storage in storages), element, multiplications)
     except RuntimeError as error:

@@ -101,14 +101,19 @@ typename Atomic::Value atomic_load_explicit(Atomic* object, memory_order) {
   return object->unguarded;
 }
 
+template <typename Atomic>
+void atomic_store_explicit(Atomic* object, typename Atomic::Value value, memory_order) {
+  object->unguarded = value;
+}
+
 #define STAND_IN_ATOMIC(name, updated)                                                        \
   template <typename Atomic>                                                                  \
   typename Atomic::Value name(Atomic* object, typename Atomic::Value operand, memory_order) { \
+    stand_in::count_atomic();                                                                 \
     const typename Atomic::Value old = object->unguarded;                                     \
     object->unguarded = updated;                                                              \
     return old;                                                                               \
   }
-STAND_IN_ATOMIC(atomic_store_explicit, operand)
 STAND_IN_ATOMIC(atomic_exchange_explicit, operand)
 STAND_IN_ATOMIC(atomic_fetch_add_explicit, old + operand)
 STAND_IN_ATOMIC(atomic_fetch_sub_explicit, old - operand)

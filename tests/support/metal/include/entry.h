@@ -26,4 +26,9 @@ constexpr const char* element_name() {
   return sizeof(T) == 8 ? "int64" : sizeof(T) == 4 ? "int32" : sizeof(T) == 2 ? "int16" : "int8";
 }
 
+template <typename T>
+constexpr Element element() {
+  return {element_name<T>(), sizeof(T)};
+}
+
 }  // namespace stand_in

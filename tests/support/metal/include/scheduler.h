@@ -15,6 +15,8 @@ struct Lanes {
 void meet_threadgroup(int line);
 Lanes meet_simdgroup(unsigned value, int line);
 
+void count_atomic();
+
 #ifndef __OPENCL_CPP_VERSION__
 
 // The values of Metal's attributes of the same names.
@@ -34,8 +36,19 @@ struct Position {
 
 using Entry = void (*)(void* const* buffers, const Position& position);
 
-// Runs a grid as `dispatchThreads:` does: the last threadgroup on each axis may be short.
-void dispatch(Entry entry, void* const* buffers, const unsigned* threads, const unsigned* group);
+// What a kernel's parameter points to.
+struct Element {
+  const char* name;
+  unsigned long bytes;
+};
+
+// Runs a grid as `dispatchThreads:` does: the last threadgroup on each axis may be short. The last
+// `dropped` groups never run, as when macOS stops a launch. Returns how many atomics it took.
+unsigned long dispatch(Entry entry, void* const* buffers, const unsigned* threads,
+                       const unsigned* group, unsigned dropped);
+
+// Of the thread that is running.
+const Position& position();
 
 // Counts a threadgroup variable against the limit, and fills it with NaN for each new group.
 void declare_threadgroup(void* variable, unsigned long bytes);

@@ -91,6 +91,19 @@ def test_a_child_that_ends_early_has_not_passed(child):
     assert route == "portable" and "ended early" in warning
 
 
+def test_a_gpu_without_room_for_the_child_is_tried_again_in_the_next_process(
+    child, monkeypatch, capsys
+):
+    monkeypatch.setattr(self_check, "check", Mock(side_effect=torch.OutOfMemoryError))
+    monkeypatch.setattr(torch.backends.cuda, "matmul", Mock())
+    self_check.main("products", "mps")
+    child.return_value = isolation.Outcome(capsys.readouterr().out)
+    route, (warning,) = two_products()
+    assert route == "portable" and "no room on the GPU" in warning
+    child.return_value = isolation.Outcome(self_check.PASSED)
+    assert is_trusted_in_a_new_process()
+
+
 def test_an_error_of_a_command_buffer(child, monkeypatch):
     monkeypatch.setattr(_C.mps, "multiply", Mock(side_effect=RuntimeError("GPU Timeout Error")))
     route, (warning,) = two_products()

@@ -11,7 +11,7 @@ def objective_cxx(mps):
     from torch_tiled.backends.mps.products import multiply
 
     with native_routes.switched_on():
-        if obstacle := multiply.obstacle():
+        if obstacle := multiply.obstacle(mps):
             pytest.skip(obstacle)
         yield mps
 

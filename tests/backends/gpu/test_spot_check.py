@@ -54,7 +54,7 @@ def test_an_offset_that_wraps_at_32_bits(plant, far_views, operand):
 
 
 def test_a_short_last_tile_that_is_never_written(plant):
-    plant(lambda step: step if step.result.shape[1] == 16 else None)
+    plant(lambda step: step if step.result.shape[-2] == 16 else None)
     q, k = torch.randint(-2, 3, (2, 3, 37, 5)).float().to("mps")
     expect_right_with_one_warning(q, k, torch.zeros(3, 37, 37, device="mps"))
 
@@ -106,9 +106,10 @@ def test_a_histogram_is_checked_by_reading_the_end_of_its_input(
 ):
     launch = metal.Kernel.__call__
 
-    def wrapping(kernel, values, *others, **grid):
+    def wrapping(kernel, arguments, groups):
+        values, *others = arguments
         offset = values.storage_offset() % (2**32 if wraps else 2**63)
-        launch(kernel, values.as_strided(values.shape, values.stride(), offset), *others, **grid)
+        launch(kernel, [values.as_strided(values.shape, values.stride(), offset), *others], groups)
 
     monkeypatch.setattr(metal.Kernel, "__call__", wrapping)
     monkeypatch.setattr(sampling, "_QUICK_WINDOW_WORK", 0)

@@ -5,13 +5,13 @@ import torch
 
 from tests.support.metal import KernelFault, MetalSourceError, compile_shader
 from tests.support.toolchain import ToolError
-from torch_tiled.backends.gpu import metal
+from torch_tiled.backends.gpu import kernels, metal
 
 pytestmark = pytest.mark.toolchain
 
 MIRROR = """
-kernel void mirror(device const scalar_t* x [[buffer(0)]], device scalar_t* out [[buffer(1)]],
-                   constant long* strides [[buffer(2)]], constant float& scale [[buffer(3)]],
+kernel void mirror(device const scalar_t* x, device scalar_t* out,
+                   constant long* strides, constant float& scale,
                    uint at [[thread_position_in_grid]],
                    uint own [[thread_position_in_threadgroup]]) {
   threadgroup float tile[64];
@@ -23,8 +23,8 @@ kernel void mirror(device const scalar_t* x [[buffer(0)]], device scalar_t* out 
 """
 
 COOPERATE = """
-kernel void cooperate(device const float4* x [[buffer(0)]], device float* sums [[buffer(1)]],
-                      device atomic_uint* count [[buffer(2)]], device uint* ranks [[buffer(3)]],
+kernel void cooperate(device const float4* x, device float* sums,
+                      device atomic_uint* count, device uint* ranks,
                       uint2 at [[thread_position_in_grid]],
                       uint2 size [[threads_per_threadgroup]],
                       uint lane [[thread_index_in_simdgroup]]) {
@@ -38,7 +38,8 @@ kernel void cooperate(device const float4* x [[buffer(0)]], device float* sums [
 
 
 def library(text, dtype=torch.float32):
-    return compile_shader(metal.source("common", SCALAR=dtype) + text, device="cpu")
+    common = kernels.Family("common", SCALAR=[dtype]).source((dtype,), metal.PRELUDE)
+    return compile_shader(common + text, device="cpu")
 
 
 def run_mirror(text=MIRROR, x=None, out=None, scale=3.0):
@@ -53,7 +54,7 @@ def mirrored(x):
     return 3 * x.view(2, 64).flip(1).flatten()
 
 
-@pytest.mark.parametrize("dtype", metal.FLOAT_DTYPES)
+@pytest.mark.parametrize("dtype", kernels.FLOAT_DTYPES)
 def test_barriers_strides_and_rounding(dtype):
     x = torch.randn(300).to(dtype)[5:261:2]
     out = torch.zeros(400, dtype=dtype)
@@ -93,7 +94,8 @@ def test_a_missing_barrier_gives_a_wrong_answer():
         ("float(x[", "double(x[", MetalSourceError, "no such type"),
         ("last", "fragment", MetalSourceError, "reserves"),
         ("kernel void", "float step(float x) {} kernel void", MetalSourceError, "has this name"),
-        ("buffer(3)", "buffer(2)", MetalSourceError, "number the buffers"),
+        ("& scale", "& scale [[buffer(2)]]", MetalSourceError, "number none"),
+        ("tile[own] =", "if (own) simd_sum(own); tile[own] =", KernelFault, "every lane"),
         ("position_in_grid", "position_in_gird", MetalSourceError, "unknown attribute"),
         ("uint own", "uint2 own", MetalSourceError, "same number of axes"),
         ("tile[64];", "tile[64];  // \N{MULTIPLICATION SIGN}", MetalSourceError, "ASCII"),
@@ -103,6 +105,24 @@ def test_planted_fault(right, wrong, error, message):
     assert right in MIRROR
     with pytest.raises(error, match=message):
         run_mirror(MIRROR.replace(right, wrong))
+
+
+@pytest.mark.parametrize(("pragma", "expected"), [("off", 0.0), ("fast", 2.0**-24)])
+def test_the_prelude_keeps_a_product_and_a_sum_apart(pragma, expected):
+    """Metal fuses them unless the pragma is there, and so does the stand-in."""
+    # No load lies between the two, where the sanitizer's check would keep them apart.
+    text = "kernel void fuse(device float* x) { float z = x[1], y = x[0] * x[0]; x[0] = y - z; }"
+    source = "\n".join([*kernels.expand(metal.PRELUDE), text])
+    x = torch.tensor([1 + 2.0**-12, 1 + 2.0**-11])
+    source = source.replace("contract(off)", f"contract({pragma})")
+    compile_shader(source, device="cpu").fuse(x, threads=1)
+    assert x[0] == expected
+
+
+def test_a_struct_of_another_size_is_a_fault():
+    text = "struct Two { long a, b; }; kernel void add(device long* x, constant Two& two) {}"
+    with pytest.raises(KernelFault, match="has 16 bytes"):
+        library(text).add(torch.zeros(1, dtype=torch.int64), (1, 2, 3), threads=1)
 
 
 def test_an_int_for_a_float_is_a_fault():

@@ -5,14 +5,15 @@ import dataclasses
 import pytest
 
 from torch_tiled.backends.gpu import self_check, spot_check
-from torch_tiled.backends.gpu.route import RouteError, all_routes
+from torch_tiled.backends.gpu.launching import RouteError
+from torch_tiled.backends.gpu.route import all_routes
 from torch_tiled.tiling import inside_op, run, sampling
 
 
 @pytest.fixture(params=all_routes())
 def route(request, native_mps):
     route = all_routes()[request.param]
-    if obstacle := route.obstacle():
+    if obstacle := route.obstacle(native_mps):
         pytest.skip(obstacle)
     return route
 

@@ -1,0 +1,16 @@
+"""Every variant of every family of GPU kernels."""
+
+import sys
+
+from torch_tiled.backends.gpu.kernels import Family
+from torch_tiled.backends.gpu.route import all_routes
+
+all_routes()  # It imports the launchers.
+_MODULES = [module for name, module in sorted(sys.modules.items()) if ".backends.gpu." in name]
+FAMILIES = [each for module in _MODULES for each in vars(module).values() if type(each) is Family]
+VARIANTS = [(family, variant) for family in FAMILIES for variant in family.variants()]
+
+
+def name_of(value):
+    """The id of a test's family or variant."""
+    return value.name if isinstance(value, Family) else "-".join(map(str, value))

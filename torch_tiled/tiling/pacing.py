@@ -1,0 +1,41 @@
+"""Decides when the host waits for a GPU: by what was queued since the last wait, across calls.
+
+A long queue would outlive Ctrl-C, and MPS frees a graph's scratch only at a wait.
+"""
+
+import torch
+
+from torch_tiled.tiling import devices
+from torch_tiled.tiling.limits import Limits
+from torch_tiled.tiling.planner import tile_work
+
+# Work and scratch, each as a share of what may be queued. A race between threads loses a little.
+_queued: dict[tuple[str, int], tuple[float, float]] = {}
+
+
+def add_to_queue(device: torch.device, limits: Limits, work: int, scratch_bytes: int) -> None:
+    """Notes a tile that the device was given, and waits if the queue is now full."""
+    if device.type == "cpu":
+        return
+    work_share, scratch_share = _queued.get(_key(device), (0.0, 0.0))
+    work_share += work / tile_work(device)
+    if device.type == "mps":
+        scratch_share += scratch_bytes / limits.budget
+    if max(work_share, scratch_share) >= 1:
+        wait(device)
+    else:
+        _queued[_key(device)] = work_share, scratch_share
+
+
+def wait(device: torch.device) -> None:
+    devices.synchronize(device)
+    forget_queue(device)
+
+
+def forget_queue(device: torch.device) -> None:
+    """For a caller that has waited in some other way, as by reading a value."""
+    _queued.pop(_key(device), None)
+
+
+def _key(device: torch.device) -> tuple[str, int]:
+    return device.type, device.index or 0
