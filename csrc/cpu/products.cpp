@@ -1,5 +1,5 @@
-// out = beta * addend + alpha * a @ b, for half types, summed in float32. They are widened as they
-// are packed and rounded as they are stored, which a BLAS could only do in passes of their own.
+// out = beta * addend + alpha * a @ b, summed in float32. Half types are widened as they are packed
+// and rounded as they are stored, which a BLAS could only do in passes of their own.
 #include "cpu/matrix.h"
 #include "cpu/patch.h"
 
@@ -92,7 +92,6 @@ int64_t multiply_scratch_bytes_each(int64_t inner) {
 void multiply(const TensorView& a, const TensorView& b, const TensorView& addend,
               const TensorView& out, double alpha, double beta, const TensorView& scratch) {
   require(a.dims == 3 && b.dims == 3 && out.dims == 3 && scratch.dims == 2, "wrong ranks");
-  require(out.dtype == DType::kFloat16 || out.dtype == DType::kBFloat16, "not a half type");
   require(a.dtype == out.dtype && b.dtype == out.dtype, "the dtypes differ");
   require(!addend.defined() || (addend.dims == 3 && addend.dtype == out.dtype), "wrong addend");
   const int64_t rows = out.sizes[1], columns = out.sizes[2], inner = a.sizes[2];
@@ -111,7 +110,7 @@ void multiply(const TensorView& a, const TensorView& b, const TensorView& addend
   const int64_t block_columns = round_up(divide_up(columns, across), kPatchColumns);
   const int64_t down = divide_up(rows, block_rows);
 
-  const auto multiply_as = [&]<typename T>(T) {
+  visit_float(out.dtype, [&]<typename T>(T) {
     parallel_tasks(out.sizes[0] * across * down, workers, [&](int64_t task, int64_t worker) {
       // Neighbouring tasks take different rows, so that threads do not fault in the same pages.
       const int64_t row = task % down * block_rows, batch = task / down / across;
@@ -133,13 +132,21 @@ void multiply(const TensorView& a, const TensorView& b, const TensorView& addend
                            static_cast<float>(beta)};
       block.multiply(Workspace(own, inner));
     });
-  };
-  out.dtype == DType::kFloat16 ? multiply_as(Float16{}) : multiply_as(BFloat16{});
+  });
+}
+
+bool is_amd() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
 }
 
 }  // namespace
 
 TORCH_TILED_KERNEL(multiply_scratch_bytes_each);
 TORCH_TILED_KERNEL(multiply);
+TORCH_TILED_KERNEL(is_amd);
 
 }  // namespace torch_tiled::cpu::TORCH_TILED_LEVEL

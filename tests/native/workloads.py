@@ -52,7 +52,7 @@ def _with_gradients(draw, result, *inputs):
 
 def products(draw):
     rows, inner, columns = draw.size(100), draw.size(600, large=260), draw.size(600, large=70)
-    dtype = draw.choice(FLOATS[1:])
+    dtype = draw.choice(FLOATS)
     a, b = draw.tensor(2, rows, inner, dtype=dtype), draw.tensor(2, inner, columns, dtype=dtype)
     addend = draw.tensor(draw.choice([1, rows]), columns, dtype=dtype)
     with mock.patch.object(cpu_products, "_is_faster_than_blas", lambda product: True):

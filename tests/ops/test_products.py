@@ -266,7 +266,7 @@ def test_a_result_that_cannot_fit_is_refused(side, device):
     assert raised.type is torch_tiled.ResultTooLargeError
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize(
     ("rows", "inner", "columns"), [(1, 1, 1), (7, 19, 70), (800, 3, 530), (50, 600, 131)]
 )
