@@ -138,7 +138,8 @@ def nf4(draw):
         weight = quant.to_nf4(dense, block_size=block_size, double_quant=double_quant)
         x, bias = draw.tensor(rows, inner, dtype=dtype), draw.tensor(len(dense), dtype=dtype)
         with torch_tiled.config(max_elements=None if rows < 17 else max(dense.numel() // 3, 9000)):
-            results += [weight.dequantize(), quant.nf4_linear(x, weight, bias)]
+            product = quant.nf4_linear(x.requires_grad_(), weight, bias)
+            results += [weight.dequantize(), *_with_gradients(draw, product, x)]
     return results
 
 

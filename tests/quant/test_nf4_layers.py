@@ -46,6 +46,12 @@ def test_many_float32_rows_in_both_directions(double_quant, simd_level):
         assert torch_tiled.stats()["nf4_linear_backward"].route == "cpu"
 
 
+@pytest.mark.parametrize("batch", [(), (2, 3), (2, *[1] * 6), (2, *[1] * 7)])
+def test_a_small_call_takes_any_number_of_dimensions(batch):
+    weight, x = to_nf4(torch.randn(5, 64)), torch.randn(*batch, 64)
+    assert_near(nf4_linear(x, weight), exact(x, weight))
+
+
 def test_a_small_call_skips_the_planner_unless_it_is_watched_or_limited(monkeypatch):
     layer, x = NF4Linear(64, 300).requires_grad_(False), torch.randn(1, 2, 64)
     with torch.profiler.profile() as profile:

@@ -31,6 +31,7 @@ _FUSED, _FUSED_COST = "cpu, fused", 4
 # nf4_product reads all of x for each few columns. Once x leaves the cache, a BLAS is as fast.
 _MOST_INPUT_ELEMENTS = 2**21
 _WIDEST_PANEL = 64
+_MOST_DIMS = 8  # Of a tensor that a kernel takes.
 
 
 def _survey_tile(values: Tensor, block_size: int, sums: Tensor) -> None:
@@ -149,12 +150,13 @@ def multiply_at_once(
     """The fused product without a job, if it is small: planning takes as long as the kernel."""
     *batch, inner = x.shape
     rows = math.prod(batch)
-    if not (inner and _is_fusable(rows, inner, weight.block_size) and x.is_contiguous()):
+    is_plain = inner and features and len(batch) < _MOST_DIMS and x.is_contiguous()
+    if not (is_plain and _is_fusable(rows, inner, weight.block_size)):
         return None
     kernel, scratch_bytes = _fused_kernel(rows, inner, weight.block_size)
     if not needs_no_plan(rows * inner * features * _FUSED_COST, scratch_bytes):
         return None
     out = x.new_empty((*batch, features))
-    kernel(weight, x.view(rows, inner), bias, out.view(rows, features))
+    kernel(weight, x, bias, out)
     statistics.record(op, _FUSED, tiles=1, was_cut=False)
     return out
