@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -89,6 +90,18 @@ def test_a_new_head_is_dense_and_trainable(is_packed, checkpoint, tmp_path):
 def test_bad_arguments(call, error, message, checkpoint):
     with pytest.raises(error, match=message):
         call(checkpoint())
+
+
+@pytest.mark.parametrize("make", [load, converted], ids=["loaded", "converted"])
+def test_the_memory_footprint_is_that_of_the_packed_weights(make, checkpoint):
+    model, dense_bytes = make(checkpoint()), reopen(checkpoint()).get_memory_footprint()
+    weights = [layer.weight for layer in nf4_layers(model).values()]
+    saved_bytes = sum(4 * each.numel() - each.packed_bytes for each in weights)
+    assert quant.linears_to_dense(copy.deepcopy(model)).get_memory_footprint() == dense_bytes
+    assert model.get_memory_footprint() == dense_bytes - saved_bytes
+    reference = weakref.ref(model)
+    del model
+    assert reference() is None
 
 
 def test_loading_holds_one_dense_weight_at_a_time(tmp_path):

@@ -1,5 +1,7 @@
 """The hooks through which transformers loads, saves and dequantizes a model of NF4 layers."""
 
+import copy
+import functools
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
@@ -105,6 +107,7 @@ class NF4Quantizer(HfQuantizer):
             lines = [f"from_pretrained: cannot load {model.name_or_path} in NF4.", *shown]
             raise ValueError("\n".join(lines + [f"And {more} more."] * (more > 0)))
         setattr(model, _PEFT_FLAG, True)
+        _correct_footprint(model)
         return model
 
     def _missing_layers(self, model: Any) -> list[str]:
@@ -133,7 +136,8 @@ class NF4Quantizer(HfQuantizer):
 
     def remove_quantization_config(self, model: Any) -> None:
         super().remove_quantization_config(model)
-        vars(model).pop(_PEFT_FLAG, None)
+        for name in (_PEFT_FLAG, "get_memory_footprint"):
+            vars(model).pop(name, None)
         for part in model.modules():
             if isinstance(part, PreTrainedModel):
                 vars(part.config).pop("_is_quantized", None)
@@ -150,11 +154,23 @@ def match_layers(root: nn.Module) -> None:
             dense = [name for name, each in model.named_modules() if models.is_convertible(each)]
             config = NF4Config(first.block_size, first.double_quant, dense)
             vars(model)["hf_quantizer"] = NF4Quantizer(config)
+            _correct_footprint(model)
             if vars(model).pop("is_loaded_in_4bit", False):  # It was bitsandbytes' until now.
                 vars(model).update({"quantization_method": METHOD, _PEFT_FLAG: True})
                 model.config.quantization_config = config
         elif isinstance(quantizer, NF4Quantizer):
             quantizer.remove_quantization_config(model)
+
+
+def _correct_footprint(model: nn.Module) -> None:
+    """Transformers' own method would count each NF4 weight as the dense one that it stands for."""
+    # A shallow copy sees the same layers, and makes no cycle that would outlive `del model`.
+    vars(model)["get_memory_footprint"] = functools.partial(_memory_footprint, copy.copy(model))
+
+
+def _memory_footprint(model: nn.Module, return_buffers: bool = True) -> int:
+    tensors = [*model.parameters(), *(model.buffers() if return_buffers else ())]
+    return sum(x.packed_bytes if isinstance(x, NF4Tensor) else x.nbytes for x in tensors)
 
 
 def _nf4_weights(model: nn.Module) -> dict[str, NF4Tensor]:
