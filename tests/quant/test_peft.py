@@ -87,6 +87,17 @@ def test_a_merge_into_dense_layers_keeps_the_fine_tune(use_dora, kind, make_dens
     assert_close(logits(merged), trained)
 
 
+def test_a_layer_that_peft_trains_whole_must_be_skipped(checkpoint):
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["down_proj"])
+    with pytest.warns(UserWarning, match="will not train.*skip") as caught:
+        train(peft.get_peft_model(load(checkpoint()), config))
+    assert len(caught) == 1
+    model = peft.get_peft_model(load(checkpoint(), quant.NF4Config(skip="*.down_proj")), config)
+    with no_warnings():
+        train(model)
+    assert all(each.grad is not None for each in model.parameters() if each.requires_grad)
+
+
 def test_an_adapter_that_cannot_take_a_conv1d_is_refused(checkpoint):
     model = peft.get_peft_model(
         load(checkpoint("gpt2")), peft.LoHaConfig(target_modules=["c_proj"])

@@ -125,6 +125,7 @@ def linears_to_dense(model: Model, dtype: torch.dtype | None = None) -> Model:
 
     Args:
         dtype: That of the new weights and their biases, by default the one that they stand for.
+            No other layer is cast.
     """
     op = "linears_to_dense"
     modules = unskipped(op, model, ())

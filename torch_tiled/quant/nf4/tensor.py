@@ -15,6 +15,7 @@ from torch_tiled.quant import _load_nf4
 from torch_tiled.quant.nf4 import exchange, formats, sharding, updates
 from torch_tiled.quant.nf4.sharding import Shard
 from torch_tiled.quant.nf4.stand_in import StandIn, run_on_values
+from torch_tiled.quant.notices import warn_once
 from torch_tiled.tiling import device_of
 
 # It takes an op's arguments. If it returns NotImplemented, the op acts on the values.
@@ -320,7 +321,12 @@ def nf4_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
     input = input._dense() if isinstance(input, StandIn) else input
     bias = bias._dense() if isinstance(bias, StandIn) else bias
     with torch._C.DisableTorchFunctionSubclass():
-        shape, dtype = weight.shape, weight.dtype
+        shape, dtype, expects_gradient = weight.shape, weight.dtype, weight.requires_grad
+    if expects_gradient and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        warn_once(
+            f"{op}: an NF4 weight has requires_grad=True, but it gets no gradient and will not "
+            "train. To train its layer, as peft's modules_to_save does, name it in skip."
+        )
     if len(shape) != 2 or input.shape[-1:] != shape[1:]:
         raise RuntimeError(
             f"{op}: input of shape {list(input.shape)} and weight of shape {list(shape)} cannot "
