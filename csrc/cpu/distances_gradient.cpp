@@ -195,7 +195,7 @@ void add_distances_gradient(const TensorView& x1, const TensorView& x2, const Te
   require(grad.dtype == x1.dtype && out.dtype == x1.dtype &&
               (!distances.defined() || distances.dtype == x1.dtype),
           "the dtypes differ");
-  require(out.dims == x1.dims, "wrong ranks");
+  require(out.dims == x1.dims, "wrong ndim");
   for (int dim = 0; dim < out.dims; ++dim) {
     require(out.sizes[dim] == x1.sizes[dim] || (out.sizes[dim] == 1 && dim < out.dims - 2),
             "the gradient has the wrong shape");

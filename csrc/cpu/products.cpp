@@ -91,7 +91,7 @@ int64_t multiply_scratch_bytes_each(int64_t inner) {
 // All are 3-D and of one dtype; `addend` may be None. `scratch` has a row for each worker.
 void multiply(const TensorView& a, const TensorView& b, const TensorView& addend,
               const TensorView& out, double alpha, double beta, const TensorView& scratch) {
-  require(a.dims == 3 && b.dims == 3 && out.dims == 3 && scratch.dims == 2, "wrong ranks");
+  require(a.dims == 3 && b.dims == 3 && out.dims == 3 && scratch.dims == 2, "wrong ndim");
   require(a.dtype == out.dtype && b.dtype == out.dtype, "the dtypes differ");
   require(!addend.defined() || (addend.dims == 3 && addend.dtype == out.dtype), "wrong addend");
   const int64_t rows = out.sizes[1], columns = out.sizes[2], inner = a.sizes[2];

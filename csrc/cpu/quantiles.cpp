@@ -1,4 +1,4 @@
-// The kernels of backends/shared/selection.py, on the keys of backends/shared/keys.py.
+// The kernels of backends/shared/quantile_selection.py, on the keys of backends/shared/keys.py.
 #include "cpu/kernel.h"
 
 namespace torch_tiled::cpu::TORCH_TILED_LEVEL {

@@ -1,9 +1,9 @@
-// The counting passes of backends/shared/selection.py.
+// The counting passes of backends/shared/quantile_selection.py.
 #include "counting.metal"
 
 constant constexpr int kNanKey = 0x7fff0000;
 
-// As keys_of in backends/shared/ranking.py.
+// As keys_of in backends/shared/keys.py.
 inline int key_of(float value) {
   const int size = int(size_bits(value));
   return is_nan(value) ? kNanKey : as_type<int>(value) < 0 ? -size : size;

@@ -24,7 +24,7 @@ from tests.support.neighbours import (
 from tests.support.processes import run_python
 from tests.support.tiling import expect_tiling, tiny
 from torch_tiled import knn, radius
-from torch_tiled.backends.portable import metrics
+from torch_tiled.backends.portable import neighbour_metrics as metrics
 from torch_tiled.backends.shared.neighbours import METRICS
 
 every_metric = pytest.mark.parametrize("metric", METRICS)

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.dtypes import accumulation_dtype
-from torch_tiled.backends.portable import metrics, sums
 from torch_tiled.backends.portable import neighbour_gradients as portable
+from torch_tiled.backends.portable import neighbour_metrics as metrics
+from torch_tiled.backends.portable import sums
 from torch_tiled.ops.primitive import Primitive, Result, define
 from torch_tiled.tiling import run
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.shared.neighbours import METRICS
-from torch_tiled.ops import checks, searches, sharded_search
+from torch_tiled.ops import checks, neighbour_primitives, neighbour_shards
 from torch_tiled.tiling import ranks
 
 
@@ -50,16 +50,18 @@ def knn(
         dtype = _check_inputs("knn", queries, points, metric)
         k = _integer(k)
         _check_k(k, points.shape[-2], exclude_self)
-        found = searches.nearest("knn", queries, points, k, metric, bool(exclude_self), dtype)
+        found = neighbour_primitives.nearest(
+            "knn", queries, points, k, metric, bool(exclude_self), dtype
+        )
         return Neighbours(*found)
     with ranks.failing_together(group):
         dtype = _check_inputs("knn", queries, points, metric)
         k = _integer(k)
     settings = {"k": k, "metric": metric, "exclude_self": bool(exclude_self), "dtype": dtype}
-    shard = sharded_search.locate("knn", queries, points, group, **settings)
+    shard = neighbour_shards.locate("knn", queries, points, group, **settings)
     _check_k(k, shard.total, exclude_self)
     arguments = queries, points, *settings.values(), shard, group
-    return Neighbours(*sharded_search.ShardedNearest.apply("knn", *arguments))
+    return Neighbours(*neighbour_shards.ShardedNearest.apply("knn", *arguments))
 
 
 def radius(
@@ -83,7 +85,9 @@ def radius(
             f"radius: r is {r}, which no {metric} distance can be. Pass a number, and one of at "
             "least 0 unless the metric is inner_product."
         )
-    found = searches.within("radius", queries, points, r, metric, bool(exclude_self), dtype)
+    found = neighbour_primitives.within(
+        "radius", queries, points, r, metric, bool(exclude_self), dtype
+    )
     return NeighbourLists(*found)
 
 

@@ -16,8 +16,8 @@ from torch_tiled.backends.dtypes import FLOAT_TYPES, HALF_TYPES, INTEGER_TYPES, 
 from torch_tiled.backends.gpu import quantiles as gpu
 from torch_tiled.backends.portable import quantiles as portable
 from torch_tiled.backends.routes import Routes
+from torch_tiled.backends.shared.quantile_ranks import INTERPOLATIONS, Quantiles
 from torch_tiled.backends.shared.quantiles import Rows
-from torch_tiled.backends.shared.ranking import INTERPOLATIONS, Quantiles
 from torch_tiled.ops import checks, destination
 from torch_tiled.ops.primitive import Primitive, Result, define, loop_over_samples
 from torch_tiled.ops.sums import sum_to

@@ -195,7 +195,7 @@ __attribute__((noinline)) T distance(const Norm& norm, const Matrix<T>& a, const
 // Checks (*batch, rows, dims) and (*batch, columns, dims) against (*batch, rows, columns).
 inline void require_pairs(const TensorView& x1, const TensorView& x2, const TensorView& matrices) {
   const int last = matrices.dims - 1;
-  require(last >= 1 && x1.dims == matrices.dims && x2.dims == matrices.dims, "wrong ranks");
+  require(last >= 1 && x1.dims == matrices.dims && x2.dims == matrices.dims, "wrong ndim");
   for (int dim = 0; dim < last; ++dim) {
     require(x1.sizes[dim] == matrices.sizes[dim], "x1 has the wrong shape");
     require(x2.sizes[dim] == matrices.sizes[dim + (dim == last - 1)], "x2 has the wrong shape");

@@ -12,7 +12,7 @@ from tests.support.threads import threads
 from torch_tiled import knn, native, radius
 from torch_tiled.backends.cpu import neighbours as cpu
 from torch_tiled.backends.cpu.neighbours import _Filter
-from torch_tiled.backends.portable.metrics import has_product_form
+from torch_tiled.backends.portable.neighbour_metrics import has_product_form
 from torch_tiled.backends.shared.neighbours import METRICS, Search
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_tiled import native
-from torch_tiled.backends.portable.metrics import has_product_form
+from torch_tiled.backends.portable.neighbour_metrics import has_product_form
 from torch_tiled.backends.shared.neighbours import (
     METRICS,
     Best,

@@ -6,9 +6,9 @@ from torch import Tensor
 from torch_tiled import native
 from torch_tiled.backends.shared import quantiles as shared
 from torch_tiled.backends.shared.keys import key_dtype
+from torch_tiled.backends.shared.quantile_ranks import Quantiles
+from torch_tiled.backends.shared.quantile_selection import Kernels, Needs, Selector
 from torch_tiled.backends.shared.quantiles import Rows
-from torch_tiled.backends.shared.ranking import Quantiles
-from torch_tiled.backends.shared.selection import Kernels, Needs, Search
 from torch_tiled.tiling import Job, Temporary
 
 _VALUES_PER_WORKER = 2**15
@@ -27,13 +27,13 @@ class _CpuKernels(Kernels):
         self._length = rows.length
         self._workers = max(min(torch.get_num_threads(), shares), 1)
 
-    def needs(self, search: Search) -> Needs:
-        workers, bits = self._workers, search.digit_bits
+    def needs(self, selector: Selector) -> Needs:
+        workers, bits = self._workers, selector.digit_bits
         if bits is None:
-            key_bytes = key_dtype(search.source.tensor.dtype).itemsize
+            key_bytes = key_dtype(selector.source.tensor.dtype).itemsize
             return Needs(300, [], workers * (2 * self._length + 2 * _PADDING) * key_bytes)
-        tables = Temporary([search.quantile_axis], torch.int32, workers * 2 << bits)
-        cost = 60 if search.quantile_axis.extent <= 4 else 300
+        tables = Temporary([selector.quantile_axis], torch.int32, workers * 2 << bits)
+        cost = 60 if selector.quantile_axis.extent <= 4 else 300
         return Needs(cost, [tables], workers * 4 * (_COPIES * (2**bits + 1) + _PADDING))
 
     def count_nans(self, values: Tensor) -> Tensor:

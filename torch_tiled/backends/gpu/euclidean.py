@@ -16,7 +16,7 @@ from torch import Tensor
 from torch_tiled.backends.gpu import differences
 from torch_tiled.backends.gpu.kernels import FLOAT_DTYPES, Family, groups_for, groups_for_simd
 from torch_tiled.backends.gpu.launching import SIMD_WIDTH
-from torch_tiled.backends.portable.euclidean import has_full_precision_products
+from torch_tiled.backends.portable.distance_products import has_full_precision_products
 from torch_tiled.backends.shared.distances import NO_PRODUCTS, UNCHECKED_PRODUCTS, PairAxes, Pairs
 from torch_tiled.tiling import Temporary, limits_for
 

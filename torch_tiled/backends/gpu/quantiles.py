@@ -10,9 +10,9 @@ from torch_tiled.backends.gpu.kernels import FLOAT_DTYPES, Family, route_name
 from torch_tiled.backends.gpu.route import Arguments, native_route
 from torch_tiled.backends.portable import quantiles as portable
 from torch_tiled.backends.shared import quantiles as shared
+from torch_tiled.backends.shared.quantile_ranks import Quantiles
+from torch_tiled.backends.shared.quantile_selection import Needs, Selector
 from torch_tiled.backends.shared.quantiles import Rows
-from torch_tiled.backends.shared.ranking import Quantiles
-from torch_tiled.backends.shared.selection import Needs, Search
 from torch_tiled.tiling import Job, device_of
 
 _FAMILY = Family("quantiles", SCALAR=FLOAT_DTYPES)
@@ -25,7 +25,7 @@ class _Kernels(portable.PortableKernels):
     def __init__(self, device: torch.device) -> None:
         self.route = route_name(device)
 
-    def needs(self, search: Search) -> Needs:
+    def needs(self, selector: Selector) -> Needs:
         return Needs(counting.COST)
 
     def count_first_digits(self, values: Tensor, bits: int, counts: Tensor) -> None:

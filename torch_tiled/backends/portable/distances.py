@@ -5,8 +5,13 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.portable import euclidean
-from torch_tiled.backends.portable.norms import norm_, norm_curvature_, norm_gradient_, weigh_
+from torch_tiled.backends.portable import distance_products
+from torch_tiled.backends.portable.distance_norms import (
+    norm_,
+    norm_curvature_,
+    norm_gradient_,
+    weigh_,
+)
 from torch_tiled.backends.shared.distances import UNCHECKED_PRODUCTS, PairAxes, Pairs
 from torch_tiled.tiling import (
     UNLIMITED,
@@ -107,7 +112,7 @@ class _Tiles:
 
 def distances(pairs: Pairs, out: Tensor) -> Job:
     """Fills `out`, which is (*batch, rows, columns)."""
-    if euclidean.suits_products(pairs) and fits(job := _distances_by_products(pairs, out)):
+    if distance_products.suits_products(pairs) and fits(job := _distances_by_products(pairs, out)):
         return job
     job = _distances_by_differences(_Tiles(pairs), out)
     return job if fits(job) else _distances_by_differences(_Tiles(pairs, whole_dims=False), out)
@@ -119,7 +124,7 @@ def _distances_by_products(pairs: Pairs, out: Tensor) -> Job:
     rooms = [Temporary(tiles.axes.of_pairs, tiles.dtype) for _ in range(2)]
 
     def kernel(tile: Tile) -> None:
-        euclidean.distances(
+        distance_products.distances(
             tiles.read(tile, tiles.x1),
             tiles.read(tile, tiles.x2),
             tile.write(result).flatten(0, -3),
@@ -127,7 +132,7 @@ def _distances_by_products(pairs: Pairs, out: Tensor) -> Job:
             checked=pairs.compute_mode != UNCHECKED_PRODUCTS,
         )
 
-    temporaries = [*rooms, *euclidean.temporaries(tiles.axes, tiles.dtype)]
+    temporaries = [*rooms, *distance_products.temporaries(tiles.axes, tiles.dtype)]
     return tiles.job(kernel, temporaries, cost=tiles.product_cost())
 
 
@@ -159,7 +164,7 @@ def gradient(pairs: Pairs, grad: Tensor, known: Tensor | None, out: Tensor) -> J
 
     `known` holds the distances at full working precision; without it they are recomputed.
     """
-    if euclidean.suits_products(pairs):
+    if distance_products.suits_products(pairs):
         job = _gradient_by_products(pairs, grad, known, out)
         if fits(job):
             return job
@@ -183,10 +188,10 @@ def _gradient_by_products(pairs: Pairs, grad: Tensor, known: Tensor | None, out:
         spare, *others = (step.temporary(room).flatten(0, -3) for room in rooms)
         lengths = tiles.read(step, given) if given else others[0]
         if not given:
-            euclidean.distances(x1, x2, lengths, others[1], spare)
-        return euclidean.gradient(x1, x2, tiles.read(step, weights), lengths, spare)
+            distance_products.distances(x1, x2, lengths, others[1], spare)
+        return distance_products.gradient(x1, x2, tiles.read(step, weights), lengths, spare)
 
-    temporaries = [*rooms, *euclidean.temporaries(axes, tiles.dtype)]
+    temporaries = [*rooms, *distance_products.temporaries(axes, tiles.dtype)]
     return tiles.sum_over_columns(out, part, temporaries, cost=tiles.product_cost())
 
 

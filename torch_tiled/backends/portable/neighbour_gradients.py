@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.dtypes import accumulation_dtype
-from torch_tiled.backends.portable import metrics
+from torch_tiled.backends.portable import neighbour_metrics as metrics
 from torch_tiled.backends.shared.neighbours import longest_list
 from torch_tiled.tiling import (
     Axis,

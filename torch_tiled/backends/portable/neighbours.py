@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.portable import metrics
+from torch_tiled.backends.portable import neighbour_metrics as metrics
 from torch_tiled.backends.shared.neighbours import (
     Best,
     Nearest,

@@ -9,7 +9,7 @@ from torch_tiled.backends.portable.histograms import MOST_SCATTERED
 from torch_tiled.backends.portable.topk import sorting_bytes
 from torch_tiled.backends.shared import quantiles as shared
 from torch_tiled.backends.shared.keys import key_dtype, keys_of
-from torch_tiled.backends.shared.selection import Kernels, Needs, Search, ledger_device
+from torch_tiled.backends.shared.quantile_selection import Kernels, Needs, Selector, ledger_device
 from torch_tiled.tiling import Temporary
 
 
@@ -19,9 +19,9 @@ class PortableKernels(Kernels):
     largest_table = 2**18
     most_values = MOST_SCATTERED
 
-    def needs(self, search: Search) -> Needs:
-        tile = [*search.rows, *search.values]
-        dtype = key_dtype(search.source.tensor.dtype)
+    def needs(self, selector: Selector) -> Needs:
+        tile = [*selector.rows, *selector.values]
+        dtype = key_dtype(selector.source.tensor.dtype)
         # The most is held during a sort: its keys, a mask, its two results and its temporaries.
         bytes_each = 2 * dtype.itemsize + 1 + torch.int64.itemsize + sorting_bytes(dtype)
         room = Temporary(tile, torch.int64, copies=-(-bytes_each // 8))

@@ -47,10 +47,10 @@ def align_batches(inputs: Sequence[Tensor | None], out: Tensor) -> list[Any]:
     The inputs are expanded. `out` keeps length 1 along dimensions that it is summed over.
     """
     tensors = [tensor for tensor in (*inputs, out) if tensor is not None]
-    rank = 1 + max(tensor.dim() for tensor in tensors)
-    tensors = [tensor[(None,) * (rank - tensor.dim())] for tensor in tensors]
+    ndim = 1 + max(tensor.dim() for tensor in tensors)
+    tensors = [tensor[(None,) * (ndim - tensor.dim())] for tensor in tensors]
     batch = [max(sizes) for sizes in zip(*(t.shape[:-2] for t in tensors), strict=True)]
-    *views, out = layout.coalesce([t.expand(*batch, -1, -1) for t in tensors], stop=rank - 2)
+    *views, out = layout.coalesce([t.expand(*batch, -1, -1) for t in tensors], stop=ndim - 2)
     out = out[tuple(slice(0, 1) if step == 0 else slice(None) for step in out.stride()[:-2])]
     return [None if tensor is None else views.pop(0) for tensor in inputs] + [out]
 

@@ -45,12 +45,12 @@ def contract(
     a: Tensor, b: Tensor, addend: Tensor | None, out: Tensor, alpha: Scalar, beta: Scalar
 ) -> Contraction:
     """Views a broadcast product as a contraction. Batch dimensions that `out` lacks are summed."""
-    rank = max(a.dim(), b.dim(), out.dim())
-    a, b, out = (tensor[(None,) * (rank - tensor.dim())] for tensor in (a, b, out))
+    ndim = max(a.dim(), b.dim(), out.dim())
+    a, b, out = (tensor[(None,) * (ndim - tensor.dim())] for tensor in (a, b, out))
     sizes = zip(a.shape[:-2], b.shape[:-2], out.shape[:-2], strict=True)
     batch = [0 if 0 in each else max(each) for each in sizes]
     summed = [dim for dim, size in enumerate(batch) if out.shape[dim] != size]
-    kept = [dim for dim in range(rank - 2) if dim not in summed]
+    kept = [dim for dim in range(ndim - 2) if dim not in summed]
     a = a.expand(*batch, -1, -1).permute(*kept, -2, *summed, -1)[None]
     b = b.expand(*batch, -1, -1).permute(*kept, *summed, -2, -1)[None]
     results = [out] if addend is None else [out, addend.expand(out.shape)]

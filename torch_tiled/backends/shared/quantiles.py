@@ -13,8 +13,8 @@ from torch import Tensor
 
 from torch_tiled.backends.dtypes import accumulation_dtype
 from torch_tiled.backends.shared.keys import floats_of, key_bits, key_dtype
-from torch_tiled.backends.shared.ranking import Quantiles
-from torch_tiled.backends.shared.selection import Kernels, Search, ledger_device
+from torch_tiled.backends.shared.quantile_ranks import Quantiles
+from torch_tiled.backends.shared.quantile_selection import Kernels, Selector, ledger_device
 from torch_tiled.tiling import (
     UNLIMITED,
     Accumulator,
@@ -61,19 +61,19 @@ def pick(
 ) -> Job:
     """out[row, quantile] = the rows' quantiles, or else those of `other` in the rows' order."""
 
-    def describe(search: Search) -> Work:
-        result = Output(out, [*search.rows, search.quantile_axis])
-        taken = None if other is None else _dense(Input, other, search.source.axes)
+    def describe(selector: Selector) -> Work:
+        result = Output(out, [*selector.rows, selector.quantile_axis])
+        taken = None if other is None else _dense(Input, other, selector.source.axes)
 
         def kernel(tile: Tile) -> None:
-            selection = search.select(tile)
+            selection = selector.select(tile)
             ends = selection.by_quantile(selection.keys)
             ends = floats_of(ends) if rows.tensor.is_floating_point() else ends
             if taken is not None:
-                for step, positions in search.positions(tile, selection):
-                    values = search.as_rows(step.read(taken))
+                for step, positions in selector.positions(tile, selection):
+                    values = selector.as_rows(step.read(taken))
                     found = values.gather(1, positions.clamp(min=0).to(values.device))
-                    ends = torch.where(positions >= 0, found.to(search.ledger), ends)
+                    ends = torch.where(positions >= 0, found.to(selector.ledger), ends)
             target = tile.write(result)
             blended = quantiles.blend(ends, selection.weights).to(target.dtype)
             target.copy_(blended.view(target.shape))
@@ -86,16 +86,16 @@ def pick(
 def spread(kernels: Kernels, rows: Rows, quantiles: Quantiles, grad: Tensor, out: Tensor) -> Job:
     """The transpose of `pick`: out has the rows' shape, and is zero but where it picked."""
 
-    def describe(search: Search) -> Work:
-        given = _dense(Input, grad, [*search.rows, search.quantile_axis])
-        total = _dense(Accumulator, out, search.source.axes)
+    def describe(selector: Selector) -> Work:
+        given = _dense(Input, grad, [*selector.rows, selector.quantile_axis])
+        total = _dense(Accumulator, out, selector.source.axes)
 
         def kernel(tile: Tile) -> None:
-            selection = search.select(tile)
-            grads = search.as_rows(tile.read(given)).to(search.ledger).double()
+            selection = selector.select(tile)
+            grads = selector.as_rows(tile.read(given)).to(selector.ledger).double()
             shares = quantiles.share_out(grads, selection.weights).to(total.working_dtype)
-            for step, positions in search.positions(tile, selection):
-                target = search.as_rows(step.update(total))
+            for step, positions in selector.positions(tile, selection):
+                target = selector.as_rows(step.update(total))
                 own = shares.masked_fill(positions < 0, 0).to(target.device)
                 target.scatter_add_(1, positions.clamp_(min=0).to(target.device), own)
 
@@ -112,28 +112,30 @@ def _job(
     kernels: Kernels,
     rows: Rows,
     quantiles: Quantiles,
-    describe: Callable[[Search], Work],
+    describe: Callable[[Selector], Work],
     *,
     locates: bool,
 ) -> Job:
-    def job_for(search: Search) -> Job:
-        operands, kernel = describe(search)
-        needs = kernels.needs(search)
-        targets: list[Axis | int] = [*search.rows, search.quantile_axis, quantiles.ends]
+    def job_for(selector: Selector) -> Job:
+        operands, kernel = describe(selector)
+        needs = kernels.needs(selector)
+        targets: list[Axis | int] = [*selector.rows, selector.quantile_axis, quantiles.ends]
         ledger = [Temporary(targets, torch.int64, _NUMBERS_PER_TARGET)]
-        if search.digit_bits is not None:
-            table = max(quantiles.ends << search.digit_bits, 2**search.digit_bits + 1)
-            ledger.append(Temporary([*search.rows, search.quantile_axis, table], torch.int64, 3))
+        if selector.digit_bits is not None:
+            table = max(quantiles.ends << selector.digit_bits, 2**selector.digit_bits + 1)
+            ledger.append(
+                Temporary([*selector.rows, selector.quantile_axis, table], torch.int64, 3)
+            )
         return Job(
             route=kernels.route,
             device=device_of(rows.tensor),
-            axes=[*search.rows, *search.values, search.quantile_axis],
-            reduced=search.values,
-            passes=search.counting_passes + locates,
-            untimed=[search.quantile_axis],
-            operands=[search.source, *operands],
+            axes=[*selector.rows, *selector.values, selector.quantile_axis],
+            reduced=selector.values,
+            passes=selector.counting_passes + locates,
+            untimed=[selector.quantile_axis],
+            operands=[selector.source, *operands],
             temporaries=[*ledger, *needs.temporaries],
-            bounds=[Bound("a count", [*search.rows, *search.values], kernels.most_values)],
+            bounds=[Bound("a count", [*selector.rows, *selector.values], kernels.most_values)],
             kernel=kernel,
             cost=needs.cost,
             native=kernels.route != "portable",
@@ -141,13 +143,13 @@ def _job(
         )
 
     if rows.length <= kernels.longest_short_row:
-        job = job_for(_search(kernels, rows, quantiles, is_short=True))
+        job = job_for(_selector(kernels, rows, quantiles, is_short=True))
         if fits(job):
             return job
-    return job_for(_search(kernels, rows, quantiles, is_short=False))
+    return job_for(_selector(kernels, rows, quantiles, is_short=False))
 
 
-def _search(kernels: Kernels, rows: Rows, quantiles: Quantiles, *, is_short: bool) -> Search:
+def _selector(kernels: Kernels, rows: Rows, quantiles: Quantiles, *, is_short: bool) -> Selector:
     tensor, count = rows.tensor, len(quantiles.q)
     row_axes = axes_of("rows", tensor.shape[: rows.dims])
     value_axes = axes_of("values", tensor.shape[rows.dims :])
@@ -165,7 +167,7 @@ def _search(kernels: Kernels, rows: Rows, quantiles: Quantiles, *, is_short: boo
         dtype = key_dtype(tensor.dtype)
         is_in_place &= dtype == tensor.dtype
     source = Input(tensor, [*row_axes, *value_axes], dtype, contiguous=not is_in_place)
-    return Search(
+    return Selector(
         kernels=kernels,
         quantiles=quantiles,
         source=source,

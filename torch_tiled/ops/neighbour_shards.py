@@ -17,7 +17,7 @@ from torch_tiled.backends.shared.neighbours import (
     ranks_of,
     signed,
 )
-from torch_tiled.ops import checks, searches
+from torch_tiled.ops import checks, neighbour_primitives
 from torch_tiled.ops.neighbour_gradients import Matches
 from torch_tiled.ops.sums import cast
 from torch_tiled.tiling import Axis, Job, Output, Temporary, Tile, inside_op, plan_job, ranks, run
@@ -74,11 +74,15 @@ class ShardedNearest(torch.autograd.Function):
         with inside_op():
             with ranks.failing_together(group):
                 # Rounded to a half type, distinct distances would tie between ranks.
-                out = searches.allocate_pairs(op, shape, accumulation_dtype(dtype), queries.device)
+                out = neighbour_primitives.allocate_pairs(
+                    op, shape, accumulation_dtype(dtype), queries.device
+                )
                 has_points = points.shape[-2] > 0
                 if has_points:
                     first = shard.first_index
-                    searches.find_nearest(op, queries, points, metric, exclude_self, out, first)
+                    neighbour_primitives.find_nearest(
+                        op, queries, points, metric, exclude_self, out, first
+                    )
             if out[0].numel():
                 _Merge(*out, metric, has_points, group).run(op)
             distances, indices = cast(out[0], dtype), out[1]

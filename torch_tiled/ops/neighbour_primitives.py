@@ -133,8 +133,8 @@ class _Nearest(Primitive):
     @staticmethod
     def vmap(info: Any, in_dims: Sequence[Any], op: str, *arguments: Any) -> Any:
         inputs = list(zip(arguments[:2], in_dims[1:3], strict=True))
-        rank = max(tensor.dim() - (dim is not None) for tensor, dim in inputs)
-        queries, points = (samples_first(tensor, dim, rank) for tensor, dim in inputs)
+        ndim = max(tensor.dim() - (dim is not None) for tensor, dim in inputs)
+        queries, points = (samples_first(tensor, dim, ndim) for tensor, dim in inputs)
         return nearest(op, queries, points, *arguments[2:]), (0, 0)
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.portable.norms import norm_, norm_gradient_, weigh_
+from torch_tiled.backends.portable.distance_norms import norm_, norm_gradient_, weigh_
 from torch_tiled.backends.shared.distances import NO_PRODUCTS, PairAxes, Pairs
 from torch_tiled.tiling import Temporary, limits_for
 

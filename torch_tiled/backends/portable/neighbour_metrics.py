@@ -5,7 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.portable.euclidean import has_full_precision_products, inner_products
+from torch_tiled.backends.portable.distance_products import (
+    has_full_precision_products,
+    inner_products,
+)
 from torch_tiled.backends.shared.keys import power_of_two
 
 _SUMS_OF_SIZES = ("manhattan", "chebyshev")

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.shared.keys import key_bits, key_dtype
-from torch_tiled.backends.shared.ranking import Quantiles
+from torch_tiled.backends.shared.quantile_ranks import Quantiles
 from torch_tiled.tiling import Axis, Input, Temporary, Tile
 
 
@@ -39,7 +39,7 @@ class Kernels(ABC):
     most_values: int  # That one call can count.
 
     @abstractmethod
-    def needs(self, search: "Search") -> Needs: ...
+    def needs(self, selector: "Selector") -> Needs: ...
 
     @abstractmethod
     def count_nans(self, values: Tensor) -> Tensor:
@@ -83,7 +83,7 @@ class Selection(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Search:
+class Selector:
     """A tile has whole rows, or else its steps walk each row in order."""
 
     kernels: Kernels
