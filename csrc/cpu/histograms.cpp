@@ -155,10 +155,10 @@ void count_integers(const TensorView& values, const TensorView& counts, const Te
   });
 }
 
-// Writes the least and the greatest value, or NaN twice if there is one.
-void find_extremes(const TensorView& values, const TensorView& out) {
+// Widens the range in `out` to take in the values. With a NaN among them, both ends become NaN.
+void widen_extremes(const TensorView& values, const TensorView& out) {
   require(values.dims > 0 && out.dtype == DType::kFloat64 && out.numel() == 2 && out.contiguous(),
-          "find_extremes takes values and room for two doubles");
+          "widen_extremes takes values and room for two doubles");
   constexpr int64_t kMostWorkers = 256;
   struct Found {
     double least = __builtin_inf(), most = -__builtin_inf();
@@ -190,7 +190,8 @@ void find_extremes(const TensorView& values, const TensorView& out) {
     });
   });
 
-  Found all;
+  const double* const ends = out.data<double>();
+  Found all{ends[0], ends[1], ends[0] != ends[0]};
   for (const Found& own : found) {
     all = {min(all.least, own.least), max(all.most, own.most), all.has_nan || own.has_nan};
   }
@@ -203,6 +204,6 @@ void find_extremes(const TensorView& values, const TensorView& out) {
 TORCH_TILED_KERNEL(histogram_scratch_bytes);
 TORCH_TILED_KERNEL(count_floats);
 TORCH_TILED_KERNEL(count_integers);
-TORCH_TILED_KERNEL(find_extremes);
+TORCH_TILED_KERNEL(widen_extremes);
 
 }  // namespace torch_tiled::cpu::TORCH_TILED_LEVEL

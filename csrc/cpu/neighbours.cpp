@@ -1,5 +1,5 @@
 // Exact neighbour searches on float32 rows. A cheap lower bound rules out nearly every pair while
-// it is still in a register (sweep.h, packing.h), and the rest are ranked by one fixed
+// it is still in a register (sweep.h, packing.h), and the rest are ordered by one fixed
 // recomputation (selection.h, metrics.h). So no filter, order or thread count changes a result.
 #include <algorithm>
 
@@ -68,13 +68,13 @@ Workspace workspace_in(const TensorView& scratch, int64_t row, Settings settings
 int64_t add_nearest(const TensorView& queries, const TensorView& points, Metric metric,
                     int64_t self_shift, Filter filter, int64_t chunk_points, int64_t workers,
                     int64_t slices, const TensorView& scratch, int64_t seen, int64_t first_index,
-                    const TensorView& ranks, const TensorView& indices) {
+                    const TensorView& keys, const TensorView& indices) {
   const Settings settings{filter, chunk_points, workers, slices};
   check_inputs(queries, points, metric, settings, scratch);
-  require(ranks.dims == 3 && ranks.sizes[2] > 0 && ranks.sizes[2] <= 1 << 30, "k is out of range");
-  const int64_t count = queries.sizes[1], k = ranks.sizes[2];
-  check_array(ranks, DType::kInt32, queries.sizes[0] * count * k);
-  check_array(indices, DType::kInt64, ranks.numel());
+  require(keys.dims == 3 && keys.sizes[2] > 0 && keys.sizes[2] <= 1 << 30, "k is out of range");
+  const int64_t count = queries.sizes[1], k = keys.sizes[2];
+  check_array(keys, DType::kInt32, queries.sizes[0] * count * k);
+  check_array(indices, DType::kInt64, keys.numel());
 
   Filter last = filter;
   parallel_tasks(queries.sizes[0], scratch.sizes[0], [&](int64_t batch, int64_t row) {
@@ -82,22 +82,22 @@ int64_t add_nearest(const TensorView& queries, const TensorView& points, Metric 
     const Sinks sinks{{.first_number = k}, count, k, workspace.entries};
     const Problem problem{rows_of(queries, batch), rows_of(points, batch), metric, self_shift,
                           sinks};
-    int32_t* const own_ranks = ranks.data<int32_t>() + batch * count * k;
+    int32_t* const own_keys = keys.data<int32_t>() + batch * count * k;
     int64_t* const own_indices = indices.data<int64_t>() + batch * count * k;
     const int64_t grain = divide_up(2048, k);
     parallel_items(count, 8 * grain, workers, [&](int64_t query, int64_t) {
-      sinks.resume(query, slices, own_ranks + query * k);
+      sinks.resume(query, slices, own_keys + query * k);
     });
     const Filter used = Search(problem, settings, workspace).run(seen);
     if (batch == 0) last = used;
     parallel_items(count, grain, workers, [&](int64_t query, int64_t) {
-      sinks.finish(query, slices, first_index, own_ranks + query * k, own_indices + query * k);
+      sinks.finish(query, slices, first_index, own_keys + query * k, own_indices + query * k);
     });
   });
   return static_cast<int64_t>(last);
 }
 
-// Advances each query's cursor by its pairs that rank `radius` or better. With `lists`, it also
+// Advances each query's cursor by its pairs with no key over `radius`. With `lists`, it also
 // leaves an Entry for each at the cursor, short of the query's place in `ends`.
 void add_within(const TensorView& queries, const TensorView& points, Metric metric,
                 int64_t self_shift, Filter filter, int64_t chunk_points, int64_t workers,
@@ -136,8 +136,8 @@ void finish_lists(const TensorView& offsets, const TensorView& indices, const Te
     std::sort(entries + starts[query], entries + starts[query + 1]);
     visit_float(distances.dtype, [&]<typename T>(T) {
       for (int64_t place = starts[query]; place < starts[query + 1]; ++place) {
-        const float key = key_of(entries[place].rank());
-        distances.data<T>()[place] = narrow<T>(metric == Metric::kInnerProduct ? 0 - key : key);
+        const float score = float_of(entries[place].key());
+        distances.data<T>()[place] = narrow<T>(metric == Metric::kInnerProduct ? 0 - score : score);
         entries[place].bits = entries[place].number();
       }
     });

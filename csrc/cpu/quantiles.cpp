@@ -1,5 +1,6 @@
-// The kernels of backends/shared/quantile_selection.py, on the keys of backends/shared/keys.py.
+// The kernels of backends/shared/quantile_selection.py.
 #include "cpu/kernel.h"
+#include "cpu/keys.h"
 
 namespace torch_tiled::cpu::TORCH_TILED_LEVEL {
 namespace {
@@ -8,26 +9,14 @@ constexpr int64_t kTaskLength = 1 << 15;
 constexpr int64_t kPrefetchDistance = 1024;
 constexpr int kMostTargets = 2048;
 
-template <typename T>
-using KeyOf = std::conditional_t<sizeof(T) == 8, int64_t, int32_t>;
-
-template <typename Key>
-constexpr int kKeyBits = 8 * sizeof(Key);
-template <typename Key>
-constexpr Key kNanKey = Key{0x7fff} << (kKeyBits<Key> - 16);
-
 // Past `count`, lanes are 0.
 template <typename T>
 TORCH_TILED_INLINE Vector<KeyOf<T>> load_keys(const T* values, int64_t count) {
   __builtin_prefetch(values + kPrefetchDistance);
-  using Keys = Vector<KeyOf<T>>;
-  const auto x = load_some(values, count);
   if constexpr (std::is_integral_v<T>) {
-    return x;
+    return load_some(values, count);
   } else {
-    const Keys magnitude = bit_cast<Keys>(abs(x));
-    const Keys key = bit_cast<Keys>(x) < 0 ? -magnitude : magnitude;
-    return x == x ? key : Keys{} + kNanKey<KeyOf<T>>;
+    return keys_of(load_some(values, count));
   }
 }
 

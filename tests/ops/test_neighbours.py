@@ -106,7 +106,7 @@ def test_the_portable_filter_copes_with_tables(device, kind, metric):
     expected = knn(queries, points, 3, metric=metric, exclude_self=True)
     with (
         torch_tiled.config(backend="portable"),
-        mock.patch.object(metrics, "exact_keys_", wraps=metrics.exact_keys_) as exact,
+        mock.patch.object(metrics, "exact_scores_", wraps=metrics.exact_scores_) as exact,
     ):
         found = knn(queries.to(device), points.to(device), 3, metric=metric, exclude_self=True)
     assert sum(len(call.args[0]) for call in exact.call_args_list) < 30 * 1500 / 15

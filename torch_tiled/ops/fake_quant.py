@@ -21,7 +21,6 @@ _GRADIENTS = Routes(portable=portable.gradients, cpu=cpu.gradients, gpu=gpu.grad
 _TANGENT = Routes(portable=portable.tangent)
 _APPLY_MASK = Routes(portable=portable.apply_mask, cpu=cpu.apply_mask, gpu=gpu.apply_mask)
 _DECODE = Routes(portable=portable.decode, cpu=cpu.decode, gpu=gpu.decode)
-_EXTREMES = Routes(portable=portable.extremes)
 
 _GRID = "Tensor scale, Tensor zero_point, int quant_min, int quant_max, int? axis"
 
@@ -69,15 +68,6 @@ def decode(op: str, codes: Tensor, mask: Tensor, grid: Grid, dtype: torch.dtype)
         out = _allocate_like(op, codes, dtype)
         _DECODE.run(op, device_of(codes), codes, mask, grid, out)
     return out
-
-
-def extremes(op: str, x: Tensor, axis: int | None) -> tuple[Tensor, Tensor]:
-    """The least and the greatest value of each channel, without autograd."""
-    shape, dtype = [1 if axis is None else x.shape[axis]], accumulation_dtype(x.dtype)
-    with inside_op():
-        lowest, highest = (allocate(op, shape, dtype, device_of(x)) for _ in range(2))
-        _EXTREMES.run(op, device_of(x), x, axis, lowest, highest)
-    return lowest, highest
 
 
 def _save(ctx: Any, op: str, x: Tensor, grid: Grid, factor: float, *more: Tensor) -> None:

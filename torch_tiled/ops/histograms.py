@@ -1,4 +1,4 @@
-"""histc, and the two passes that it is made of."""
+"""histc, and the counting pass that observers share."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -16,16 +16,14 @@ from torch_tiled.backends.routes import Routes
 from torch_tiled.backends.shared.binning import Bins, FloatBins, IntegerBins, rounded_to
 from torch_tiled.backends.shared.histograms import ready_to_round
 from torch_tiled.ops import checks, destination
+from torch_tiled.ops.extremes import Range, range_of
 from torch_tiled.ops.primitive import Primitive, Result, define
 from torch_tiled.ops.sums import sum_to
-from torch_tiled.tiling import allocate, device_of, inside_op, layout, ranks, stream
+from torch_tiled.tiling import allocate, device_of, inside_op, layout, ranks
 
 INPUT_DTYPES = (*FLOAT_TYPES, *INTEGER_TYPES, torch.uint16, torch.uint32)
 
 _COUNT = Routes(portable=portable.count, cpu=cpu.count, gpu=gpu.count)
-_EXTREMES = Routes(portable=portable.extremes, cpu=cpu.extremes)
-
-Range = tuple[float, float]
 
 
 def histc(
@@ -53,14 +51,6 @@ def histc(
     return _histc("histc", input.detach(), bins, low, high, dtype, out=out)
 
 
-def extremes(op: str, tensor: Tensor) -> Range | None:
-    """The least and the greatest value: both NaN if any value is, and None if there is none."""
-    if tensor.numel() == 0:
-        return None
-    with inside_op():
-        return _widest(stream(op, _EXTREMES.choose(device_of(tensor), layout.as_bag(tensor))))
-
-
 def count_into(op: str, tensor: Tensor, bins: Bins, out: Tensor) -> None:
     """out = the histogram of `tensor`. `out` may be on another device."""
     values = layout.as_bag(tensor)
@@ -82,7 +72,7 @@ class _Histc(Primitive):
     def compute(
         op: str, input: Tensor, bins: int, low: float, high: float, dtype: Any, out: Tensor
     ) -> None:
-        span = (extremes(op, input) if low == high else None) or (low, high)
+        span = (range_of(op, input) if low == high else None) or (low, high)
         binning = _bins_over(op, span, bins, input.dtype)
         if dtype.is_floating_point or input.numel() <= torch.iinfo(dtype).max:
             count_into(op, input, binning, out)
@@ -102,7 +92,7 @@ def _histc_on_ranks(
         if out is not None:
             destination.prepare(op, out, (bins,), dtype, [input.detach()])
             destination.check_memory(op, out, [input])
-        own_span = extremes(op, input) if low == high else None
+        own_span = range_of(op, input) if low == high else None
     calls, spans = zip(
         *ranks.gather_objects(((bins, low, high, input.dtype), own_span), group), strict=True
     )

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.shared.fake_quant import Grid
-from torch_tiled.ops.fake_quant import extremes
+from torch_tiled.ops.extremes import extremes
 
 # Both as in torch's ChooseQuantizationParams.
 _SCALE_OF_NO_RANGE, _LEAST_SCALE = 0.1, 6.1e-5

@@ -7,16 +7,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from torch_tiled.backends.costs import SORT
 from torch_tiled.backends.dtypes import accumulation_dtype
-from torch_tiled.backends.shared.neighbours import (
-    NO_POINT,
-    Best,
-    best_of,
-    empty_rank,
-    keys_of,
-    ranks_of,
-    signed,
-)
+from torch_tiled.backends.shared.best import Best, best_of
+from torch_tiled.backends.shared.keys import floats_of, keys_of
+from torch_tiled.backends.shared.neighbours import NO_POINT, empty_key, signed
 from torch_tiled.ops import checks, neighbour_primitives
 from torch_tiled.ops.neighbour_gradients import Matches
 from torch_tiled.ops.sums import cast
@@ -129,7 +124,7 @@ class _Merge:
             operands=self._outputs,
             temporaries=[Temporary([self._rows, gathered], torch.int64, copies=9)],
             kernel=self._kernel,
-            cost=1000 * self._k,
+            cost=SORT * self._k,  # The gathered lists are sorted.
             preparatory=True,
         )
         with ranks.failing_together(self._group):
@@ -141,9 +136,9 @@ class _Merge:
         distances, indices = (tile.update(each) for each in self._outputs)
         if not self._has_points:
             indices.fill_(NO_POINT)
-        own = ranks_of(signed(distances, self._metric))
-        own.masked_fill_(indices == NO_POINT, empty_rank(own.dtype))
+        own = keys_of(signed(distances, self._metric))
+        own.masked_fill_(indices == NO_POINT, empty_key(own.dtype))
         gathered = (ranks.gather_tensors(each, self._group) for each in (own, indices))
-        best = best_of([Best(*parts) for parts in zip(*gathered, strict=True)])
-        distances.copy_(signed(keys_of(best.ranks), self._metric))
+        best = best_of([Best(*parts) for parts in zip(*gathered, strict=True)], self._k)
+        distances.copy_(signed(floats_of(best.values), self._metric))
         indices.copy_(best.indices)

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from torch_tiled.backends.shared.binning import rounded_to
 from torch_tiled.ops import checks
-from torch_tiled.ops.histograms import INPUT_DTYPES, extremes
+from torch_tiled.ops.extremes import range_of
+from torch_tiled.ops.histograms import INPUT_DTYPES
 from torch_tiled.quant import levels, masks, torch_ao
 from torch_tiled.quant import observer_state as state
 from torch_tiled.quant.casting import KeepsDtypes
@@ -144,7 +145,7 @@ class HistogramObserver(KeepsDtypes, torch_ao.ObserverBase):
         checks.dense_tensors(_OP, x=x)
         if x.dtype not in INPUT_DTYPES:
             raise TypeError(f"{_OP}: x must hold real numbers, but is {x.dtype}.")
-        span = None if x.is_meta else extremes(_OP, x.detach())
+        span = None if x.is_meta else range_of(_OP, x.detach())
         if span is None:
             return
         least, most = rounded_to(torch.float32, *span)

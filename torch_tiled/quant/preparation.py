@@ -9,7 +9,7 @@ from torch import Tensor, fx, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils import parametrize
 
-from torch_tiled.ops.histograms import extremes
+from torch_tiled.ops.extremes import range_of
 from torch_tiled.quant.nf4 import NF4Tensor
 from torch_tiled.quant.quantizer import FakeQuantize
 from torch_tiled.quant.skipping import Skip, unskipped
@@ -90,7 +90,7 @@ def _attach_to_weight(layer: nn.Module, quantizer: FakeQuantize) -> None:
 
 def _calibrate_on(quantizer: FakeQuantize, weight: Tensor, name: str) -> None:
     # The observer would take infinity for a mask, which a weight never is.
-    if not all(map(math.isfinite, extremes(_OP, weight.detach()) or ())):
+    if not all(map(math.isfinite, range_of(_OP, weight.detach()) or ())):
         raise RuntimeError(
             f"{_OP}: in the weight of layer {name!r}, there is NaN or infinity. Repair the "
             "checkpoint, or skip the layer."

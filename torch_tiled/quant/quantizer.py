@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_tiled.ops import checks
-from torch_tiled.ops.fake_quant import extremes
+from torch_tiled.ops.extremes import extremes
 from torch_tiled.ops.quant_grid import check_input, make_grid
 from torch_tiled.quant import masks
 from torch_tiled.quant.casting import KeepsDtypes

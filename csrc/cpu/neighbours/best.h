@@ -5,12 +5,12 @@
 
 namespace torch_tiled::cpu::TORCH_TILED_LEVEL::neighbours {
 
-// A rank, and a number that breaks ties, in one integer that sorts by both.
+// A key, and a number that breaks ties, in one integer that sorts by both.
 struct Entry {
   int64_t bits;
 
-  static Entry of(int32_t rank, int64_t number) { return {int64_t{rank} * (1LL << 32) + number}; }
-  int32_t rank() const { return static_cast<int32_t>(bits >> 32); }
+  static Entry of(int32_t key, int64_t number) { return {int64_t{key} * (1LL << 32) + number}; }
+  int32_t key() const { return static_cast<int32_t>(bits >> 32); }
   int64_t number() const { return bits & UINT32_MAX; }
   bool operator<(Entry other) const { return bits < other.bits; }
 };

@@ -36,7 +36,7 @@ class Boxes {
   Boxes(Scratch& scratch, int64_t slots)
       : leaves(scratch, divide_up(slots, kLeafPoints)),
         branches(scratch, divide_up(slots, kLeafPoints * kBranchLeaves)),
-        keys_(scratch.take<uint64_t>(slots)),
+        codes_(scratch.take<uint64_t>(slots)),
         spare_(scratch.take<uint64_t>(slots)) {}
 
   // Sorts `points` along the curve, and measures their boxes.
@@ -45,10 +45,10 @@ class Boxes {
     count_ = count;
     for (int dim = 0; dim < dims_; ++dim) fit_grid(rows, points, dim);
     parallel_ranges(count, kPointsPerTask, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) keys_[i] = key_for(rows[points[i]]) | points[i];
+      for (int64_t i = begin; i < end; ++i) codes_[i] = code_for(rows[points[i]]) | points[i];
     });
     for (int shift = 32; shift < 32 + kCodeBits; shift += kDigitBits) sort_by_digit(shift);
-    for (int64_t i = 0; i < count; ++i) points[i] = static_cast<uint32_t>(keys_[i]);
+    for (int64_t i = 0; i < count; ++i) points[i] = static_cast<uint32_t>(codes_[i]);
     parallel_ranges(round_up(branch_count(), kLanes), kPointsPerTask / kLeafPoints / kBranchLeaves,
                     [&](int64_t begin, int64_t end) {
                       while (begin < end) measure_branch(rows, points, begin++);
@@ -60,10 +60,10 @@ class Boxes {
 
   // The leaf in which the row would lie.
   int64_t home_of(const float* row) const {
-    const uint64_t key = key_for(row);
+    const uint64_t code = code_for(row);
     int64_t leaf = 0;
     for (int64_t left = leaf_count(); left > 1; left -= left / 2) {
-      leaf += (keys_[(leaf + left / 2) * kLeafPoints] <= key) * (left / 2);
+      leaf += (codes_[(leaf + left / 2) * kLeafPoints] <= code) * (left / 2);
     }
     return leaf;
   }
@@ -78,7 +78,7 @@ class Boxes {
       for (int64_t leaf = first; is_real && leaf < first + kBranchLeaves; ++leaf) {
         float low = kInfinity, high = -low;
         for (int64_t i = leaf * kLeafPoints; i < min((leaf + 1) * kLeafPoints, count_); ++i) {
-          low = min(rows[points[i]][dim], low);  // In this order they drop a NaN, which ranks last.
+          low = min(rows[points[i]][dim], low);  // In this order they drop a NaN, which comes last.
           high = max(rows[points[i]][dim], high);
         }
         leaves.lows(dim)[leaf] = low;
@@ -94,18 +94,18 @@ class Boxes {
     constexpr int kEach = 4, kSampled = kEach * kLines;
     Entry sample[kSampled], spare[kSampled];
     for (int i = 0; i < kSampled; ++i) {
-      sample[i] = Entry::of(rank_of(bounded(rows[points[i * count_ / kSampled]][dim])), i);
+      sample[i] = Entry::of(key_of(bounded(rows[points[i * count_ / kSampled]][dim])), i);
     }
     sort(sample, spare, kSampled);
     for (int i = 0; i <= kLines; ++i) {
-      lines_[dim][i] = key_of(sample[min(i * kEach, kSampled - 1)].rank());
+      lines_[dim][i] = float_of(sample[min(i * kEach, kSampled - 1)].key());
     }
   }
 
   static float bounded(float value) { return max(min(value, kHuge), -kHuge); }
 
   // The bits of the row's cell along each dimension, interleaved, above room for its index.
-  uint64_t key_for(const float* row) const {
+  uint64_t code_for(const float* row) const {
     const float cells_each = static_cast<float>(1 << kCodeBits / dims_) / kLines;
     uint64_t code = 0;
     for (int dim = 0; dim < dims_; ++dim) {
@@ -136,17 +136,17 @@ class Boxes {
   void sort_by_digit(int shift) {
     constexpr int kDigits = 1 << kDigitBits;
     uint32_t starts[kDigits + 1] = {};
-    for (int64_t i = 0; i < count_; ++i) ++starts[(keys_[i] >> shift) % kDigits + 1];
+    for (int64_t i = 0; i < count_; ++i) ++starts[(codes_[i] >> shift) % kDigits + 1];
     for (int digit = 0; digit < kDigits; ++digit) starts[digit + 1] += starts[digit];
-    uint64_t *const from = keys_, *const to = spare_;
+    uint64_t *const from = codes_, *const to = spare_;
     for (int64_t i = 0, count = count_; i < count; ++i) {
       to[starts[(from[i] >> shift) % kDigits]++] = from[i];
     }
-    keys_ = to;
+    codes_ = to;
     spare_ = from;
   }
 
-  uint64_t *keys_, *spare_;
+  uint64_t *codes_, *spare_;
   int64_t count_ = 0;
   int dims_ = 0;
   float lines_[kMostBoxDims][kLines + 1] = {};

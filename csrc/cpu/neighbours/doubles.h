@@ -1,5 +1,5 @@
 // The last filter, which no data defeats. It measures every pair in doubles, so closely that nearly
-// always only one float can be the pair's key. So it also breaks ties, and spares the judge.
+// always only one float can be the pair's score. So it also breaks ties, and spares the judge.
 #pragma once
 
 #include "cpu/neighbours/sweep.h"
@@ -110,7 +110,7 @@ class SweepInDoubles {
   }
 
   void renew_limit(int64_t row) {
-    limits_[row] = largest_measure(pass_.problem.metric, sinks_[row].bar().rank(), dims_);
+    limits_[row] = largest_measure(pass_.problem.metric, sinks_[row].bar().key(), dims_);
   }
 
   Doubles of_points(const float* values, int64_t slot) const {
@@ -147,9 +147,9 @@ class SweepInDoubles {
     for_each_vector([&](int r, int v) { result[r][v] = sums[r][v] + of_points(terms, v * kHalf); });
   }
 
-  // The floats between which `exact_key` lies.
+  // The floats between which `exact_score` lies.
   template <Metric kMetric>
-  TORCH_TILED_INLINE Range keys(int64_t row, int64_t slot, Doubles sum) const {
+  TORCH_TILED_INLINE Range scores(int64_t row, int64_t slot, Doubles sum) const {
     const auto rounded = [](Doubles low, Doubles high) {
       return Range{convert<HalfFloats>(low), convert<HalfFloats>(high)};
     };
@@ -159,7 +159,7 @@ class SweepInDoubles {
       const Doubles slack = error_of_products(row, slot);
       return rounded(-sum - slack, -sum + slack);
     } else if constexpr (kMetric == Metric::kCosine) {
-      const Doubles gap = sqrt(sum), slack = gap * (error() / kSmallCosineKey) + error();
+      const Doubles gap = sqrt(sum), slack = gap * (error() / kSmallCosineScore) + error();
       const Doubles low = max(Doubles{}, gap - slack), high = gap + slack;
       return rounded(low * low * 0.5, high * high * 0.5);
     } else {
@@ -183,24 +183,25 @@ class SweepInDoubles {
     };
     if (all(bit_cast<Ints>(is_above(slot, first) & is_above(slot + kHalf, second)))) return;
     if (pass_.is_idle(row)) return;
-    const Range a = keys<kMetric>(row, slot, first), b = keys<kMetric>(row, slot + kHalf, second);
-    const Ints ranks = rank_of(joined(a.low, b.low));
+    const Range a = scores<kMetric>(row, slot, first),
+                b = scores<kMetric>(row, slot + kHalf, second);
+    const Ints keys = keys_of(joined(a.low, b.low));
     const Sink& sink = sinks_[row];
     const Entry bar = sink.bar();
     const int32_t tie_ends = min<int64_t>(bar.number() - sink.first_number, INT32_MAX);
     const Ints points = load_bits<Ints>(pass_.chunk.points + slot);
     const Ints is_real = lane_numbers() < static_cast<int32_t>(pass_.chunk.count - slot);
     uint32_t chosen =
-        mask_bits(is_real & ((ranks < bar.rank()) | ((ranks == bar.rank()) & (points < tie_ends))));
+        mask_bits(is_real & ((keys < bar.key()) | ((keys == bar.key()) & (points < tie_ends))));
     if (chosen == 0) return;
-    const uint32_t in_doubt = mask_bits(ranks != rank_of(joined(a.high, b.high)));
+    const uint32_t in_doubt = mask_bits(keys != keys_of(joined(a.high, b.high)));
     const int64_t query = pass_.first_query + row, self = query + pass_.problem.self_shift;
     for (; chosen != 0; chosen &= chosen - 1) {
       const int lane = __builtin_ctz(chosen);
       if (in_doubt >> lane & 1) {
         judge<kMetric>(pass_.problem, sink, query, points[lane], points[lane] + 1, false);
       } else if (points[lane] != self) {
-        sink.offer(ranks[lane], points[lane]);
+        sink.offer(keys[lane], points[lane]);
       }
     }
   }

@@ -2,11 +2,12 @@
 //
 // A pair's *measure* is a real number: its distance, squared if that is Euclidean, or minus its
 // inner product. For cosine it is the squared distance between the rows, scaled to length 1 in
-// floats. Filters bound the measure from below. A pair's *key* is the float that orders results,
-// and its *rank* is an integer that sorts as the key does, as in backends/shared/neighbours.py.
+// floats. Filters bound the measure from below. A pair's *score* is the float that orders results,
+// and its *key* is an integer that sorts as the score does, as in backends/shared/neighbours.py.
 #pragma once
 
 #include "cpu/kernel.h"
+#include "cpu/keys.h"
 
 namespace torch_tiled::cpu::TORCH_TILED_LEVEL::neighbours {
 
@@ -60,8 +61,8 @@ inline Content content_of(const float* row, int64_t dims) {
   return largest == kInfinity ? Content::kInfinite : Content::kNan;
 }
 
-// Whether all keys of such a row are infinity or NaN.
-inline bool ranks_last(Metric metric, Content content) {
+// Whether all scores of such a row are infinity or NaN.
+inline bool comes_last(Metric metric, Content content) {
   return content >= (metric == Metric::kInnerProduct ? Content::kNan : Content::kInfinite);
 }
 
@@ -74,23 +75,13 @@ inline void prefetch(const float* row, int64_t dims) {
   __builtin_prefetch(row + count - 1);
 }
 
-inline constexpr int32_t kEmptyRank = INT32_MAX;
+inline constexpr int32_t kEmptyKey = INT32_MAX;
 
-inline int32_t flip_negative(int32_t bits) { return bits < 0 ? bits ^ INT32_MAX : bits; }
-inline float key_of(int32_t rank) { return bit_cast<float>(flip_negative(rank)); }
-inline int32_t rank_of(float key) {
-  return key == key ? flip_negative(bit_cast<int32_t>(key + 0.0f)) : INT32_MAX - 1;
-}
-inline Ints rank_of(Floats keys) {
-  const Ints bits = bit_cast<Ints>(keys + 0.0f);
-  return keys == keys ? (bits < 0 ? bits ^ INT32_MAX : bits) : splat(INT32_MAX - 1);
-}
-
-// No pair of this rank or better has a larger measure.
-inline double largest_measure(Metric metric, int32_t rank, int64_t dims) {
-  if (!(key_of(rank) < kInfinity)) return kInfinity;
-  const double key = max(key_of(rank), -kLargest);
-  const double above = key + __builtin_fabs(key) * 0x1p-22 + 0x1p-126;
+// No pair of this key or better has a larger measure.
+inline double largest_measure(Metric metric, int32_t key, int64_t dims) {
+  if (!(float_of(key) < kInfinity)) return kInfinity;
+  const double score = max(float_of(key), -kLargest);
+  const double above = score + __builtin_fabs(score) * 0x1p-22 + 0x1p-126;
   if (metric != Metric::kCosine) return metric == Metric::kEuclidean ? above * above : above;
   // The rows' lengths miss 1 by up to `stretch`, at right angles to a small gap between them. Then
   // each coordinate is rounded.
@@ -135,7 +126,7 @@ struct Sums {
 };
 
 // Below it, 1 minus the similarity cancels too much, and the gap between unit rows is taken.
-inline constexpr float kSmallCosineKey = 0x1p-9f;
+inline constexpr float kSmallCosineScore = 0x1p-9f;
 
 // A lower bound on the pair's measure, or NaN, at the speed of float arithmetic. Meanwhile it
 // prefetches the row `next`.
@@ -163,8 +154,8 @@ TORCH_TILED_INLINE float least_measure(const float* query, const float* point, c
     const float a = sum_lanes(sums.first), b = sum_lanes(sums.second);
     if (!(a > kTiny && a < kHuge && b > kTiny && b < kHuge)) return -kInfinity;
     const float of_query = 1 / __builtin_sqrtf(a), of_point = 1 / __builtin_sqrtf(b);
-    const float key = 1 - total * of_query * of_point - 2 * error;
-    if (key > kSmallCosineKey) return 2 * key;
+    const float score = 1 - total * of_query * of_point - 2 * error;
+    if (score > kSmallCosineScore) return 2 * score;
     Floats squares = {};
     for (dim = 0; dim < dims; dim += kLanes) {
       const Floats gap = of_query * load_some(query + dim, dims - dim) -
@@ -247,25 +238,25 @@ TORCH_TILED_INLINE Sums<kMetric, Doubles> exact_sums(const float* query, const f
 }
 
 template <Metric kMetric>
-float exact_key(const float* query, const float* point, int64_t dims) {
+float exact_score(const float* query, const float* point, int64_t dims) {
   const auto sums = exact_sums<kMetric>(query, point, dims, [](int, Doubles x) { return x; });
-  double key = sums.total();
+  double score = sums.total();
   if constexpr (kMetric == Metric::kEuclidean) {
-    key = __builtin_sqrt(key);
+    score = __builtin_sqrt(score);
   } else if constexpr (kMetric == Metric::kChebyshev) {
-    if (const double sizes = sum_lanes(sums.first); sizes != sizes) key = sizes;
+    if (const double sizes = sum_lanes(sums.first); sizes != sizes) score = sizes;
   } else if constexpr (kMetric == Metric::kCosine) {
     const double a = sum_lanes(sums.first), b = sum_lanes(sums.second);
-    key = a * b == 0 ? 1 : 1 - key / __builtin_sqrt(a * b);
-    if (key < kSmallCosineKey) {
+    score = a * b == 0 ? 1 : 1 - score / __builtin_sqrt(a * b);
+    if (score < kSmallCosineScore) {
       const double factors[] = {1 / __builtin_sqrt(a), 1 / __builtin_sqrt(b)};
       const auto to_unit = [&](int side, Doubles x) { return x * factors[side]; };
-      key = exact_sums<Metric::kEuclidean>(query, point, dims, to_unit).total() / 2;
+      score = exact_sums<Metric::kEuclidean>(query, point, dims, to_unit).total() / 2;
     }
   } else if constexpr (kMetric == Metric::kInnerProduct) {
-    key = -key;
+    score = -score;
   }
-  return static_cast<float>(key);
+  return static_cast<float>(score);
 }
 
 }  // namespace torch_tiled::cpu::TORCH_TILED_LEVEL::neighbours

@@ -170,7 +170,7 @@ class Packer {
       const float zero = 0;
       target.fill(&zero, words, 0);
       // None of its pairs pass, or all.
-      term = !row || ranks_last(metric, content_of(row, dims)) ? kInfinity : -kInfinity;
+      term = !row || comes_last(metric, content_of(row, dims)) ? kInfinity : -kInfinity;
     }
     packed.terms[slot] = factor == 0 ? term + kZeroRowTerm : term;
     packed.scales[slot] = scale;
@@ -224,7 +224,7 @@ class Packer {
     }
     const float size = sum_lanes(squares + sizes), error = rounding_error(dims);
     if (is_query && !is_distance) {  // This term alone grows with the square of an offset.
-      term = exact_key<Metric::kInnerProduct>(row, b, dims) - (0x1p-22f * size + kTiny);
+      term = exact_score<Metric::kInnerProduct>(row, b, dims) - (0x1p-22f * size + kTiny);
     } else {
       term = sum_lanes(squares - linear) - (error * size + kTiny);
     }

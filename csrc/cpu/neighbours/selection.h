@@ -19,14 +19,14 @@ struct Sink {
 
   // Only an entry below it is kept.
   Entry bar() const { return best ? best.bar() : Entry::of(radius, UINT32_MAX); }
-  bool would_keep(int32_t rank, int64_t point) const {
-    return Entry::of(rank, first_number + point) < bar();
+  bool would_keep(int32_t key, int64_t point) const {
+    return Entry::of(key, first_number + point) < bar();
   }
 
   // Says whether the pair was kept.
-  TORCH_TILED_INLINE bool offer(int32_t rank, int64_t point) const {
-    if (!would_keep(rank, point)) return false;
-    const Entry entry = Entry::of(rank, first_number + point);
+  TORCH_TILED_INLINE bool offer(int32_t key, int64_t point) const {
+    if (!would_keep(key, point)) return false;
+    const Entry entry = Entry::of(key, first_number + point);
     if (best) {
       best.add(entry);
       return true;
@@ -58,16 +58,16 @@ struct Sinks {
 
   // Takes up a query's best pairs of earlier calls. They come from earlier points than this call's,
   // so they take the numbers below k, and new points count on from there.
-  void resume(int64_t query, int64_t slices, const int32_t* ranks) const {
+  void resume(int64_t query, int64_t slices, const int32_t* keys) const {
     int64_t held = k;
-    while (held > 0 && ranks[held - 1] == kEmptyRank) --held;
-    const auto entry_at = [&](int64_t slot) { return Entry::of(ranks[slot], slot); };
+    while (held > 0 && keys[held - 1] == kEmptyKey) --held;
+    const auto entry_at = [&](int64_t slot) { return Entry::of(keys[slot], slot); };
     for (int64_t slice = 0; slice < slices; ++slice) {
       of(slice, query).best.start(slice == 0 ? held : 0, entry_at, entry_at(k - 1));
     }
   }
 
-  void finish(int64_t query, int64_t slices, int64_t first_index, int32_t* ranks,
+  void finish(int64_t query, int64_t slices, int64_t first_index, int32_t* keys,
               int64_t* indices) const {
     const Best best = of(0, query).best;
     for (int64_t slice = 1; slice < slices; ++slice) {
@@ -80,7 +80,7 @@ struct Sinks {
     // From the back, since an old pair can only have moved that way.
     for (int64_t slot = best.count() - 1; slot >= 0; --slot) {
       const int64_t number = best[slot].number(), old = indices[min(number, slot)];
-      ranks[slot] = best[slot].rank();
+      keys[slot] = best[slot].key();
       indices[slot] = number < k ? old : first_index + number - k;
     }
   }
@@ -93,7 +93,7 @@ struct Problem {
   Sinks sinks;
 };
 
-inline constexpr float kLeastCosineKeyInFloats = 1e-13f;
+inline constexpr float kLeastCosineScoreInFloats = 1e-13f;
 
 // Offers points [begin, end) to the query's sink, and returns how many it kept. With `estimates`
 // it first tries to rule each out in float arithmetic.
@@ -106,16 +106,16 @@ int64_t judge(const Problem& problem, const Sink& sink, int64_t query, int64_t b
   int64_t kept = 0;
   for (int64_t point = begin; point < end; ++point) {
     const bool floats_can_tell =
-        kMetric != Metric::kCosine || !(key_of(sink.bar().rank()) < kLeastCosineKeyInFloats);
+        kMetric != Metric::kCosine || !(float_of(sink.bar().key()) < kLeastCosineScoreInFloats);
     if (estimates && floats_can_tell) {
-      const double most = largest_measure(kMetric, sink.bar().rank(), points.dims);
+      const double most = largest_measure(kMetric, sink.bar().key(), points.dims);
       while (least_measure<kMetric>(row, points[point], points[min(point + ahead, end - 1)],
                                     points.dims) > most) {
         if (++point == end) return kept;
       }
     }
     if (point == query + problem.self_shift) continue;
-    if (sink.offer(rank_of(exact_key<kMetric>(row, points[point], points.dims)), point)) {
+    if (sink.offer(key_of(exact_score<kMetric>(row, points[point], points.dims)), point)) {
       ++kept;
     } else {  // The copies that follow it would lose too.
       while (point + 1 < end && points.are_equal(point, point + 1)) ++point;
@@ -139,17 +139,17 @@ inline Judge judge_for(Metric metric) {
 inline bool answer_if_all_tie(const Problem& problem, int64_t query) {
   const Content content = content_of(problem.queries[query], problem.queries.dims);
   const Metric metric = problem.metric;
-  float best_key = __builtin_nanf("");
+  float best_score = __builtin_nanf("");
   if (content == Content::kZeros && metric >= Metric::kCosine) {
-    best_key = metric == Metric::kCosine ? 1 : 0;
+    best_score = metric == Metric::kCosine ? 1 : 0;
   } else if (content == Content::kInfinite && metric < Metric::kCosine) {
-    best_key = kInfinity;
-  } else if (!ranks_last(metric, content)) {
+    best_score = kInfinity;
+  } else if (!comes_last(metric, content)) {
     return false;
   }
   const Sink sink = problem.sinks.of(0, query);
   for (int64_t point = 0; point < problem.points.count; ++point) {
-    if (!sink.would_keep(rank_of(best_key), point)) break;
+    if (!sink.would_keep(key_of(best_score), point)) break;
     judge_for(metric)(problem, sink, query, point, point + 1, false);
   }
   return true;

@@ -271,7 +271,7 @@ class Sweep {
 
   // What a pair's bound, less the query's term, may not be above.
   float limit(int64_t row, const Sink& sink) const {
-    const double most = largest_measure(problem_.metric, sink.bar().rank(), dims()) -
+    const double most = largest_measure(problem_.metric, sink.bar().key(), dims()) -
                         queries_.terms[first_query_ + row];
     return static_cast<float>(most + __builtin_fabs(most) * rounding_error(dims()));
   }

@@ -77,7 +77,7 @@ def gradient(pairs: Pairs, grad: Tensor, known: Tensor | None, out: Tensor) -> J
         operands=[x1, x2, weights, total, *([given] if given else [])],
         temporaries=[room] if measure else [],
         kernel=kernel,
-        cost=_cost(pairs) * (3 if measure else 2),
+        cost=_cost(pairs) * (3 if measure else 2),  # A slope and its sum, after any distances.
         native=True,
         fixed_scratch_bytes=workers * bytes_each + (measure.scratch_bytes if measure else 0),
     )
@@ -132,5 +132,5 @@ def _loops(pairs: Pairs) -> tuple[PairAxes, Input, Input]:
 
 
 def _cost(pairs: Pairs) -> int:
-    """Each pair also has its root to take and its store, however short the points."""
+    """In multiply-adds: a term is two, or 16 with a power. A pair's root and store add 64."""
     return (2 if pairs.p in _PLAIN_NORMS else 16) + 64 // pairs.x1.shape[-1]

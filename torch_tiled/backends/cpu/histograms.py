@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from torch_tiled import native
-from torch_tiled.backends.dtypes import FLOAT_TYPES, INTEGER_TYPES, accumulation_dtype
+from torch_tiled.backends.costs import PASS
+from torch_tiled.backends.dtypes import INTEGER_TYPES, accumulation_dtype
 from torch_tiled.backends.shared.binning import Bins, FloatBins
-from torch_tiled.backends.shared.histograms import counting_job, extremes_job
+from torch_tiled.backends.shared.histograms import counting_job
 from torch_tiled.tiling import Job
 
 _MOST_DIMS = 8
@@ -45,21 +46,10 @@ def count(values: Tensor, bins: Bins, repeats: int, out: Tensor) -> Job | None:
         repeats,
         out,
         tally,
-        cost=40 if isinstance(bins, FloatBins) and copies > 1 else 300,
+        # Vectors bin floats as fast as they are read. Integers and many bins go one by one.
+        cost=PASS // 2 if isinstance(bins, FloatBins) and copies > 1 else 3 * PASS,
         most_values=2**32 - 1,
         bytes_per_bin=4 * workers * copies,
         fixed_scratch_bytes=scratch_bytes(0) + 64 * workers,
         dtype=bins.dtype if needs_cast else None,
     )
-
-
-def extremes(values: Tensor) -> Job | None:
-    if values.dtype not in FLOAT_TYPES or values.dim() > _MOST_DIMS:
-        return None
-
-    def find(tile: Tensor) -> list[float]:
-        found = tile.new_empty(2, dtype=torch.float64)
-        native.run("find_extremes", tile, found)
-        return found.tolist()
-
-    return extremes_job("cpu", values, find, values.dtype)

@@ -7,15 +7,16 @@ import torch
 from torch import Tensor
 
 from torch_tiled import native
+from torch_tiled.backends.costs import PASS, SORT
 from torch_tiled.backends.portable.neighbour_metrics import has_product_form
+from torch_tiled.backends.shared.best import Best
 from torch_tiled.backends.shared.neighbours import (
     METRICS,
-    Best,
     Nearest,
     Ragged,
     Search,
     SearchTiles,
-    rank_of_radius,
+    key_of_radius,
 )
 from torch_tiled.tiling import Job, Output, Temporary, Tile, limits_for
 
@@ -25,7 +26,6 @@ _QUERIES_FOR_A_THREAD = 24  # With fewer, threads share out the points instead.
 _LEAST_QUERIES_TO_PACK, _LEAST_QUERIES_TO_SORT = 8, 64
 _MOST_DIMS_TO_PACK = 2**16  # Beyond it the filters' margins rule out too little.
 _MOST_DIMS_FOR_BOXES, _LEAST_DIMS_FOR_BYTES = 4, 12
-_COST_OF_A_KEPT_PAIR = 2000
 
 
 class _Filter(enum.IntEnum):
@@ -111,14 +111,16 @@ class _Tiles(SearchTiles):
         """`kept_share` is that of the pairs which will be recomputed and sorted."""
         bytes_each = 17 * self._slices * (self._k + 2) + _packed_row_bytes(self.search)
         per_query = Temporary([self.rows], torch.uint8, copies=self._at_once * bytes_each)
-        # The cost is that of a pair which passes the filter: Ctrl-C must work on any data.
-        cost = 2 * self.search.dims + 48 + int(min(kept_share, 1) * _COST_OF_A_KEPT_PAIR)
+        # Ctrl-C must work on any data, so a pair costs what the finest filter takes: doubles, at
+        # half the speed of floats, and a comparison. Unpacked rows are about five times slower.
+        each_term = 10 if self._filter == _Filter.NONE else 2
+        cost = each_term * self.search.dims + PASS // 2 + int(min(kept_share, 1) * SORT)
         return self.job(
             "cpu",
             kernel,
             outputs,
             temporaries=[*temporaries, per_query],
-            cost=cost + (0 if self._filter != _Filter.NONE else 8 * self.search.dims),
+            cost=cost,
             native=True,
             fixed_scratch_bytes=self._at_once * (self._scratch_bytes(1) + 1024),
         )
@@ -157,7 +159,7 @@ def count_within(search: Search, r: float, counts: Tensor) -> Job | None:
     if not _suits_lists(search):
         return None
     tiles = _Tiles(search, 0)
-    result, radius = Output(counts, tiles.of_queries), rank_of_radius(search, r)
+    result, radius = Output(counts, tiles.of_queries), key_of_radius(search, r)
 
     def kernel(tile: Tile) -> None:
         total = tile.write(result).zero_()
@@ -170,7 +172,7 @@ def count_within(search: Search, r: float, counts: Tensor) -> Job | None:
 def list_within(search: Search, r: float, result: Ragged) -> Job | None:
     if not _suits_lists(search):
         return None
-    tiles, radius = _Tiles(search, 0), rank_of_radius(search, r)
+    tiles, radius = _Tiles(search, 0), key_of_radius(search, r)
     mean_count = len(result.indices) / tiles.rows.extent
     tiles.rows.most = _queries_sorted_at_once(mean_count)
 

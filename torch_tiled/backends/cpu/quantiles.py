@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_tiled import native
+from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.shared import quantiles as shared
 from torch_tiled.backends.shared.keys import key_dtype
 from torch_tiled.backends.shared.quantile_ranks import Quantiles
@@ -31,9 +32,11 @@ class _CpuKernels(Kernels):
         workers, bits = self._workers, selector.digit_bits
         if bits is None:
             key_bytes = key_dtype(selector.source.tensor.dtype).itemsize
-            return Needs(300, [], workers * (2 * self._length + 2 * _PADDING) * key_bytes)
+            scratch_bytes = workers * (2 * self._length + 2 * _PADDING) * key_bytes
+            return Needs(3 * PASS, [], scratch_bytes)  # Make the keys, count them, keep some.
         tables = Temporary([selector.quantile_axis], torch.int32, workers * 2 << bits)
-        cost = 60 if selector.quantile_axis.extent <= 4 else 300
+        # A few targets are compared as fast as values are read. More are looked up one by one.
+        cost = PASS // 2 if selector.quantile_axis.extent <= 4 else 3 * PASS
         return Needs(cost, [tables], workers * 4 * (_COPIES * (2**bits + 1) + _PADDING))
 
     def count_nans(self, values: Tensor) -> Tensor:

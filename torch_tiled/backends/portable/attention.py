@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.dtypes import accumulation_dtype
 from torch_tiled.backends.portable.dropout import Dropout
 from torch_tiled.backends.portable.softmax import exp_
@@ -25,7 +26,6 @@ _LONGEST_SIDE = 16384  # Every Apple GPU can sum a product this deep.
 _CAUSAL_STRIPS = 8  # With n tiles a side, 1/2 + 1/2n of them are needed.
 # Such tiles stay in the cache from one pass over them to the next.
 _CPU_SCRATCH_PER_THREAD, _MOST_CPU_SCRATCH = 6 * 2**20, 32 * 2**20
-_ELEMENTWISE_COST = 100
 
 
 class _Scores:
@@ -89,7 +89,7 @@ class _Scores:
             operands=operands,
             temporaries=temporaries,
             kernel=kernel,
-            cost=passes * (widths + _ELEMENTWISE_COST),
+            cost=passes * (widths + PASS),  # A score's two products, and its softmax in the cache.
             preferred_scratch_bytes=preferred,
         )
 

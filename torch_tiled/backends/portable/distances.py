@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.portable import distance_products
 from torch_tiled.backends.portable.distance_norms import (
     norm_,
@@ -26,7 +27,6 @@ from torch_tiled.tiling import (
 )
 
 _PRODUCT_SIDE, _DIFFERENCE_SIDE = 1024, 32
-_PASS_COST = 100  # Of one pass over memory; see Job.cost.
 
 
 class _Tiles:
@@ -82,7 +82,7 @@ class _Tiles:
             temporaries=temporaries,
             kernel=kernel,
             cost=cost,
-            preferred_scratch_bytes=96 * 2**20 if cost < _PASS_COST else None,
+            preferred_scratch_bytes=96 * 2**20 if cost < PASS else None,
         )
 
     def sum_over_columns(
@@ -106,7 +106,7 @@ class _Tiles:
         return self.job(kernel, temporaries, cost=cost, reduced=self.axes.summed_into(out))
 
     def product_cost(self) -> int:
-        """Enough that a tile stays short even if many of its pairs are recomputed."""
+        """In multiply-adds: enough that a tile stays short if many pairs are recomputed."""
         return 8 if self.pairs.device.type == "cpu" else 32
 
 
@@ -156,7 +156,8 @@ def _distances_by_differences(tiles: _Tiles, out: Tensor) -> Job:
     temporaries = tiles.direct_temporaries(0)
     if tiles.axes.dims.least == 1:
         temporaries.append(Temporary([*tiles.axes.of_pairs, 2], tiles.dtype))
-    return tiles.job(kernel, temporaries, cost=4 * _PASS_COST, reduced=[tiles.axes.dims])
+    cost = 4 * PASS  # The differences, their sizes, their powers and the sum.
+    return tiles.job(kernel, temporaries, cost=cost, reduced=[tiles.axes.dims])
 
 
 def gradient(pairs: Pairs, grad: Tensor, known: Tensor | None, out: Tensor) -> Job:
@@ -208,7 +209,8 @@ def _gradient_by_differences(tiles: _Tiles, grad: Tensor, known: Tensor | None, 
         return weigh_(terms, tiles.read(step, weights), lengths).sum(-2)
 
     temporaries = tiles.direct_temporaries(0 if pairs.p == 2 else 3)
-    return tiles.sum_over_columns(out, part, temporaries, cost=6 * _PASS_COST)
+    cost = 6 * PASS  # The differences, three ops for their slopes, the weights and the sum.
+    return tiles.sum_over_columns(out, part, temporaries, cost=cost)
 
 
 def _directions(tiles: _Tiles, v1: Tensor, v2: Tensor) -> Callable[[Tile], Tensor]:
@@ -230,7 +232,8 @@ def slopes(pairs: Pairs, v1: Tensor, v2: Tensor, out: Tensor) -> Job:
         terms = norm_gradient_(tiles.differences(tile), lengths, pairs.p)
         tile.write(result).flatten(0, -3).copy_(terms.mul_(directions(tile)).sum(-1))
 
-    return tiles.job(kernel, tiles.direct_temporaries(3), cost=12 * _PASS_COST)
+    cost = 12 * PASS  # The distances, their gradient, and the directions.
+    return tiles.job(kernel, tiles.direct_temporaries(3), cost=cost)
 
 
 def curvature(pairs: Pairs, grad: Tensor, v1: Tensor, v2: Tensor, out: Tensor) -> Job:
@@ -244,4 +247,5 @@ def curvature(pairs: Pairs, grad: Tensor, v1: Tensor, v2: Tensor, out: Tensor) -
         terms = norm_curvature_(tiles.differences(step), lengths, directions(step), pairs.p)
         return weigh_(terms, tiles.read(step, weights), lengths).sum(-2)
 
-    return tiles.sum_over_columns(out, part, tiles.direct_temporaries(4), cost=20 * _PASS_COST)
+    cost = 20 * PASS  # As for `slopes`, and eight more ops for the Hessian.
+    return tiles.sum_over_columns(out, part, tiles.direct_temporaries(4), cost=cost)

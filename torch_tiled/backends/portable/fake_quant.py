@@ -143,22 +143,3 @@ def apply_mask(grad: Tensor, mask: Tensor, out: Tensor) -> Job:
         tile.write(result).copy_(tile.read(inside)).mul_(tile.read(source))
 
     return walk.job("portable", kernel)
-
-
-def extremes(x: Tensor, axis: int | None, lowest: Tensor, highest: Tensor) -> Job:
-    """The least and the greatest value of each channel, or NaN if it has one."""
-    walk = Pass(axis, x)
-    source, outputs = walk.input(x), (walk.channel_output(lowest), walk.channel_output(highest))
-
-    def kernel(tile: Tile) -> None:
-        low, high = (
-            tile.write(outputs[0]).fill_(torch.inf),
-            tile.write(outputs[1]).fill_(-torch.inf),
-        )
-        for step in tile.steps():
-            values = step.read(source)
-            torch.minimum(low, values.amin(walk.other_dims, keepdim=True), out=low)
-            torch.maximum(high, values.amax(walk.other_dims, keepdim=True), out=high)
-
-    temporaries = [Temporary([walk.channel], walk.dtype, 2)]
-    return walk.job("portable", kernel, reduced=walk.other_axes, temporaries=temporaries)

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
+from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.shared.binning import Bins, FloatBins, IntegerBins
-from torch_tiled.backends.shared.histograms import counting_job, extremes_job
+from torch_tiled.backends.shared.histograms import counting_job
 from torch_tiled.tiling import Job
 
 # MPS adds no 64-bit integers by index, and may add narrower ones as float32.
 MOST_SCATTERED = 2**24
-_WITHOUT_ARITHMETIC = (torch.uint16, torch.uint32)
 
 
 def _float_slots(values: Tensor, bins: FloatBins, span: slice) -> tuple[Tensor, Tensor]:
@@ -47,7 +47,7 @@ def count(values: Tensor, bins: Bins, repeats: int, out: Tensor) -> Job:
         repeats,
         out,
         tally,
-        cost=800,
+        cost=8 * PASS,  # The ops that find a value's bin, and the scatter.
         most_values=MOST_SCATTERED,
         bytes_per_bin=12,
         per_value=[bins.dtype, torch.int64, torch.bool, torch.bool],
@@ -55,11 +55,3 @@ def count(values: Tensor, bins: Bins, repeats: int, out: Tensor) -> Job:
         dtype=bins.dtype,
         contiguous=True,
     )
-
-
-def extremes(values: Tensor) -> Job:
-    def find(tile: Tensor) -> list[float]:
-        return torch.stack(torch.aminmax(tile)).tolist()
-
-    dtype = torch.int64 if values.dtype in _WITHOUT_ARITHMETIC else values.dtype
-    return extremes_job("portable", values, find, dtype)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.dtypes import accumulation_dtype
 from torch_tiled.backends.portable import neighbour_metrics as metrics
 from torch_tiled.backends.shared.neighbours import longest_list
@@ -72,7 +73,7 @@ class _Gradient:
             ],
             kernel=self._kernel,
             untimed=[columns],
-            cost=1000 * dims,
+            cost=10 * PASS * dims,  # Two gathers, the derivative's ops and a scatter.
         )
 
     def _kernel(self, tile: Tile) -> None:

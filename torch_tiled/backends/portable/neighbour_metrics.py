@@ -1,4 +1,4 @@
-"""The six metrics in plain torch ops: exact keys, cheap lower bounds on them, and derivatives."""
+"""The six metrics in plain torch ops: exact scores, cheap lower bounds on them, and derivatives."""
 
 import math
 
@@ -24,7 +24,7 @@ def uses_centre(metric: str) -> bool:
 
 
 def prepared(rows: Tensor, metric: str) -> Tensor:
-    """The rows as `exact_keys_` and `lower_bounds` take them: of length 1 or 0, for cosine."""
+    """The rows as `exact_scores_` and `lower_bounds` take them: of length 1 or 0, for cosine."""
     if metric != "cosine":
         return rows
     scaled = rows / power_of_two(rows).unsqueeze(-1)
@@ -32,8 +32,8 @@ def prepared(rows: Tensor, metric: str) -> Tensor:
     return scaled.div_(lengths.masked_fill_(lengths == 0, 1).unsqueeze(-1))
 
 
-def exact_keys_(queries: Tensor, points: Tensor, metric: str) -> Tensor:
-    """The key of each pair of rows. Its bits depend on those two rows alone.
+def exact_scores_(queries: Tensor, points: Tensor, metric: str) -> Tensor:
+    """The score of each pair of rows. Its bits depend on those two rows alone.
 
     It overwrites `queries`, and holds one more tensor of their size.
     """
@@ -41,8 +41,8 @@ def exact_keys_(queries: Tensor, points: Tensor, metric: str) -> Tensor:
         return _inner_products_(queries, points).neg()
     if metric == "cosine":
         has_zero = (queries.abs().amax(-1) == 0) | (points.abs().amax(-1) == 0)
-        keys = (_sum_in_fixed_order_(queries.sub_(points).square_()) / 2).clamp_(max=2)
-        return keys.masked_fill_(has_zero & ~keys.isnan(), 1)
+        scores = (_sum_in_fixed_order_(queries.sub_(points).square_()) / 2).clamp_(max=2)
+        return scores.masked_fill_(has_zero & ~scores.isnan(), 1)
     sizes = queries.sub_(points).abs_()
     if metric == "chebyshev":
         return sizes.amax(-1)
@@ -72,15 +72,15 @@ def _sum_in_fixed_order_(terms: Tensor) -> Tensor:
     return terms[..., 0]
 
 
-def ranks_last(rows: Tensor, metric: str) -> Tensor:
-    """Whether all of a row's keys are infinity or NaN."""
+def comes_last(rows: Tensor, metric: str) -> Tensor:
+    """Whether all of a row's scores are infinity or NaN."""
     largest = rows.abs().amax(-1)
     return largest.isnan() if metric == "inner_product" else ~largest.isfinite()
 
 
 def ties_with_all(queries: Tensor, metric: str) -> Tensor:
-    """Whether a query has the same key with every point that is finite."""
-    ties = ranks_last(queries, metric)
+    """Whether a query has the same score with every point that is finite."""
+    ties = comes_last(queries, metric)
     return ties | (queries == 0).all(-1) if metric in ("cosine", "inner_product") else ties
 
 
@@ -97,13 +97,13 @@ def middle_of(rows: Tensor) -> Tensor:
 def lower_bounds(
     queries: Tensor, points: Tensor, metric: str, centre: Tensor, out: Tensor
 ) -> Tensor:
-    """For (batch, rows, dims) inputs, at most `as_bound(key)` of each pair, or NaN if in doubt.
+    """For (batch, rows, dims) inputs, at most `as_bound(score)` of each pair, or NaN if in doubt.
 
     Any finite `centre` is correct. The bounds that `uses_centre` are tightest near it.
     """
     info, dims = torch.finfo(out.dtype), queries.shape[-1]
     # Any order of summing errs by less than dims * eps / 2 of the sum of the terms' sizes. Three
-    # such sums make a bound; centring and the exact key's own rounding take the rest.
+    # such sums make a bound; centring and the exact score's own rounding take the rest.
     error = 2 * (dims + 16) * info.eps
     if not has_product_form(metric):
         sizes = (queries.unsqueeze(-2) - points.unsqueeze(-3)).abs_()
@@ -135,11 +135,11 @@ def lower_bounds(
     return inner_products(left, right, out, torch.empty_like(out))
 
 
-def as_bound(keys: Tensor, metric: str) -> Tensor:
-    """Keys in the terms of `lower_bounds`."""
+def as_bound(scores: Tensor, metric: str) -> Tensor:
+    """Scores in the terms of `lower_bounds`."""
     if metric == "euclidean":
-        return keys * keys
-    return keys * 2 if metric == "cosine" else keys
+        return scores * scores
+    return scores * 2 if metric == "cosine" else scores
 
 
 def derivative(own: Tensor, other: Tensor, metric: str) -> Tensor:

@@ -5,18 +5,18 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.portable import neighbour_metrics as metrics
+from torch_tiled.backends.shared.best import Best, best_of
+from torch_tiled.backends.shared.keys import floats_of, keys_of
 from torch_tiled.backends.shared.neighbours import (
-    Best,
     Nearest,
     Ragged,
     Search,
     SearchTiles,
-    best_of,
-    keys_of,
+    key_of_radius,
     longest_list,
-    rank_of_radius,
-    ranks_of,
+    no_neighbours,
     signed,
 )
 from torch_tiled.tiling import Job, Output, Temporary, Tile, limits_for, staging
@@ -42,7 +42,7 @@ class _Step:
         self._metric = tiles.search.metric
         self._queries = metrics.prepared(tiles.read_queries(step), self._metric)
         self._points = metrics.prepared(step.read(tiles.points), self._metric)
-        self._is_last = metrics.ranks_last(self._points, self._metric).unsqueeze(-2)
+        self._is_last = metrics.comes_last(self._points, self._metric).unsqueeze(-2)
         self._bounds = self._bounds_about(metrics.middle_of(self._queries), step.temporary(room))
         self._excludes_self = tiles.search.exclude_self
         self._self_shift = tiles.self_shift(step)
@@ -52,7 +52,7 @@ class _Step:
         self._row_starts = self._count_to(self._query_count) * self._columns
 
     def best(self, worst: Tensor, k: int) -> Best:
-        """Every pair that could be among the k best and rank `worst` or better, in index order."""
+        """Every pair that could be among the k best and has no key over `worst`, by index."""
         survivors = self._survivors(worst)
         needed = k + self._excludes_self
         if int(survivors.count_nonzero()) > 2 * needed * self._query_count:
@@ -62,26 +62,26 @@ class _Step:
         del survivors
         starts, counts = self._runs(positions)
         width = int(counts.amax())
-        found = Best.empty([*worst.shape[:2], width], worst.dtype, worst.device)
+        found = no_neighbours([*worst.shape[:2], width], worst.dtype, worst.device)
         if width:
             owners = positions // self._columns
             slots = self._count_to(len(positions)).sub_(starts[owners]).add_(owners.mul_(width))
             del owners
-            found.ranks.view(-1).scatter_(0, slots, self._ranks(positions))
+            found.values.view(-1).scatter_(0, slots, self._keys(positions))
             indices = positions.remainder_(self._columns).add_(self._first_index)
             found.indices.view(-1).scatter_(0, slots, indices)
         return found
 
     def count(self, worst: Tensor) -> Tensor:
-        """How many pairs of each query rank `worst`, which is one number, or better."""
+        """How many pairs of each query have no key over `worst`, which is one number."""
         positions = self._survivors(worst).view(-1).nonzero().view(-1)
         if len(positions):
-            positions = positions[self._ranks(positions) <= worst]
+            positions = positions[self._keys(positions) <= worst]
         return self._runs(positions)[1]
 
     def _bounds_about(self, centre: Tensor, out: Tensor) -> Tensor:
         metrics.lower_bounds(self._queries, self._points, self._metric, centre, out)
-        for is_last in (self._is_last, metrics.ranks_last(self._queries, self._metric)[..., None]):
+        for is_last in (self._is_last, metrics.comes_last(self._queries, self._metric)[..., None]):
             if is_last.any():
                 out.masked_fill_(is_last, torch.inf)
         return out
@@ -113,7 +113,7 @@ class _Step:
                 del room, others
 
     def _survivors(self, worst: Tensor) -> Tensor:
-        survivors = (self._bounds > metrics.as_bound(keys_of(worst), self._metric)).logical_not_()
+        survivors = (self._bounds > metrics.as_bound(floats_of(worst), self._metric)).logical_not_()
         if -self._rows < self._self_shift < self._columns:
             selves = self._count_to(self._rows).add_(self._self_shift).unsqueeze(-1)
             survivors.logical_and_(self._count_to(self._columns) != selves)
@@ -122,7 +122,7 @@ class _Step:
     def _worst_of_likeliest(self, count: int) -> Tensor:
         columns = self._bounds.topk(count, largest=False, sorted=False).indices
         positions = columns.view(-1, count).add_(self._row_starts.unsqueeze(-1))
-        return self._ranks(positions.view(-1)).view(columns.shape).amax(-1, keepdim=True)
+        return self._keys(positions.view(-1)).view(columns.shape).amax(-1, keepdim=True)
 
     def _is_not_a_spare_copy(self, needed: int) -> Tensor:
         """A point that equals all `needed` before it cannot win."""
@@ -132,7 +132,7 @@ class _Step:
         is_wanted[..., needed:] = run[..., needed:] != run[..., :-needed]
         return is_wanted
 
-    def _ranks(self, positions: Tensor) -> Tensor:
+    def _keys(self, positions: Tensor) -> Tensor:
         """Recomputes so few pairs at a time that their rows are no larger than the bounds."""
         dims = self._queries.shape[-1]
         parts = []
@@ -141,7 +141,7 @@ class _Step:
             batch = owners // self._rows
             queries = self._queries[batch, owners % self._rows]
             points = self._points[batch, group % self._columns]
-            parts.append(ranks_of(metrics.exact_keys_(queries, points, self._metric)))
+            parts.append(keys_of(metrics.exact_scores_(queries, points, self._metric)))
             del queries, points
         return torch.cat(parts)
 
@@ -198,7 +198,9 @@ class _Tiles(SearchTiles):
             kernel,
             outputs,
             temporaries=[*temporaries, *of_step],
-            cost=16 * dims + 400 if self._has_products else 300 * dims,
+            # A product, allowing for more centres and for survivors, and four passes to filter it.
+            # Or else three passes over all the differences.
+            cost=16 * dims + 4 * PASS if self._has_products else 3 * PASS * dims,
             preferred_scratch_bytes=(96 if self.search.device.type == "cpu" else 1024) * 2**20,
         )
 
@@ -207,7 +209,7 @@ class _Nearest(Nearest):
     tiles: _Tiles
 
     def add(self, state: Best, step: Tile) -> Best:
-        worst = state.ranks[..., -1:].contiguous()
+        worst = state.values[..., -1:].contiguous()
         return self.merge(state, self.tiles.pairs(step).best(worst, self.k))
 
 
@@ -221,11 +223,11 @@ def nearest(search: Search, distances: Tensor, indices: Tensor) -> Job:
 def count_within(search: Search, r: float, counts: Tensor) -> Job:
     """Fills the (1, queries) `counts`."""
     tiles = _Tiles(search)
-    result, radius = Output(counts, tiles.of_queries), rank_of_radius(search, r)
+    result, radius = Output(counts, tiles.of_queries), key_of_radius(search, r)
 
     def kernel(tile: Tile) -> None:
         total = tile.write(result).zero_()
-        worst = total.new_full((1,), radius, dtype=search.rank_dtype)
+        worst = total.new_full((1,), radius, dtype=search.key_dtype)
         for step in tile.steps():
             total.add_(tiles.pairs(step).count(worst))
 
@@ -235,20 +237,20 @@ def count_within(search: Search, r: float, counts: Tensor) -> Job:
 def list_within(search: Search, r: float, result: Ragged) -> Job:
     """Fills a result whose offsets are known: each query's list is its nearest so many points."""
     tiles = _Tiles(search, longest_list(result.offsets))
-    radius, limits = rank_of_radius(search, r), limits_for(search.device)
+    radius, limits = key_of_radius(search, r), limits_for(search.device)
 
     def kernel(tile: Tile) -> None:
         offsets = result.offsets[tile.start(tiles.rows) :][: tile.length(tiles.rows) + 1]
         k = longest_list(offsets)
         if k == 0:
             return
-        best = Best.empty([1, len(offsets) - 1, k], search.rank_dtype, search.device)
-        worst = torch.full_like(best.ranks[..., :1], radius)
+        best = no_neighbours([1, len(offsets) - 1, k], search.key_dtype, search.device)
+        worst = torch.full_like(best.values[..., :1], radius)
         for step in tile.steps():
-            best = best_of([best, tiles.pairs(step).best(worst, k)])
+            best = best_of([best, tiles.pairs(step).best(worst, k)], k)
         # Flat, since a mask of three dimensions would take three indices for each pair.
-        kept = (best.ranks <= radius).view(-1).nonzero().view(-1)
-        distances = signed(keys_of(best.ranks.view(-1)[kept]), search.metric)
+        kept = (best.values <= radius).view(-1).nonzero().view(-1)
+        distances = signed(floats_of(best.values.view(-1)[kept]), search.metric)
         span = slice(int(offsets[0]), int(offsets[-1]))
         staging.copy(result.distances[span], distances.to(result.distances.dtype), limits)
         staging.copy(result.indices[span], best.indices.view(-1)[kept], limits)

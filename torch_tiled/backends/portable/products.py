@@ -72,6 +72,7 @@ def _multiply_in(dtype: torch.dtype, product: Contraction, axes: ProductAxes) ->
 
 
 def _cost(dtype: torch.dtype) -> int:
+    """In float32 multiply-adds. A double takes two, and a complex product is four real ones."""
     if dtype.is_complex:
         return dtype.itemsize // 2
     # No BLAS multiplies integers.

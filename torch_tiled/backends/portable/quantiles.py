@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from torch_tiled.backends.costs import SORT
 from torch_tiled.backends.portable.histograms import MOST_SCATTERED
 from torch_tiled.backends.portable.topk import sorting_bytes
 from torch_tiled.backends.shared import quantiles as shared
@@ -25,7 +26,8 @@ class PortableKernels(Kernels):
         # The most is held during a sort: its keys, a mask, its two results and its temporaries.
         bytes_each = 2 * dtype.itemsize + 1 + torch.int64.itemsize + sorting_bytes(dtype)
         room = Temporary(tile, torch.int64, copies=-(-bytes_each // 8))
-        return Needs(6000, [room], fixed_scratch_bytes=64)
+        cost = 3 * SORT  # A sort, and a search and a scatter that are each as slow.
+        return Needs(cost, [room], fixed_scratch_bytes=64)
 
     def count_nans(self, values: Tensor) -> Tensor:
         return values.isnan().sum(1, keepdim=True).to(ledger_device(values.device))

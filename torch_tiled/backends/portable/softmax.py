@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.dtypes import accumulation_dtype
 from torch_tiled.tiling import (
     UNLIMITED,
@@ -24,7 +25,7 @@ from torch_tiled.tiling import (
 )
 
 _LOG2_E = math.log2(math.e)
-_COST = 300
+_COST = 3 * PASS  # The maximum, the exponentials and the division.
 _LONGEST_WHOLE_ROW = 2**24  # Torch's CPU kernel gives a row to one thread, and cannot be stopped.
 
 

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.dtypes import accumulation_dtype
 from torch_tiled.tiling import (
     Input,
@@ -53,5 +54,5 @@ def sum_to(tensor: Tensor, out: Tensor, scale: complex) -> Job:
         operands=[values, total],
         temporaries=[Temporary([axis or 1 for axis in total.cuts], dtype)] if dims else [],
         kernel=_Sum(values, total, dims, scale),
-        cost=100,
+        cost=PASS,
     )

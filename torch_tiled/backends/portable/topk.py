@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from torch_tiled.backends.costs import SORT
+from torch_tiled.backends.shared.best import Best, best_of
 from torch_tiled.tiling import (
     Axis,
     Input,
@@ -14,8 +16,6 @@ from torch_tiled.tiling import (
     axes_of,
     device_of,
 )
-
-Best = tuple[Tensor, Tensor]  # Values in order, and their indices.
 
 
 def sorting_bytes(dtype: torch.dtype) -> int:
@@ -38,15 +38,13 @@ class _TopK(Reduction[Best | None]):
 
     def add(self, state: Best | None, step: Tile) -> Best | None:
         values, indices = self._select(step.read(self._source))
-        return self.merge(state, (values, indices + step.start(self._columns)))
+        return self.merge(state, Best(values, indices + step.start(self._columns)))
 
     def merge(self, first: Best | None, second: Best | None) -> Best | None:
         """Every index in `first` must be lower than those in `second`."""
         if first is None or second is None:
             return first or second
-        values, indices = (torch.cat(pair, -1) for pair in zip(first, second, strict=True))
-        values, order = self._sort(values)
-        return values, indices.gather(-1, order)
+        return best_of([first, second], self._k, largest=self._largest)
 
     def finish(self, state: Best | None, tile: Tile) -> None:
         assert state is not None
@@ -59,12 +57,9 @@ class _TopK(Reduction[Best | None]):
             earlier, later = values[..., :-1], values[..., 1:]
             # Torch orders ties as it likes, so its answer stands only if there are none.
             if not ((earlier == later) | (earlier.isnan() & later.isnan())).any():
-                return earlier, indices[..., :-1]
-        return self._sort(source)
-
-    def _sort(self, source: Tensor) -> Best:
+                return Best(earlier, indices[..., :-1])
         values, indices = source.sort(stable=True, descending=self._largest)
-        return values[..., : self._k].contiguous(), indices[..., : self._k].contiguous()
+        return Best(values[..., : self._k].contiguous(), indices[..., : self._k].contiguous())
 
 
 def topk(source: Tensor, values: Tensor, indices: Tensor, largest: bool) -> Job:
@@ -86,5 +81,5 @@ def topk(source: Tensor, values: Tensor, indices: Tensor, largest: bool) -> Job:
             Temporary([*rows, 2 * k], torch.int64, copies=-(-bytes_each // 4)),
         ],
         kernel=_TopK(read, *written, columns, largest),
-        cost=2000,
+        cost=SORT,  # With ties, or on MPS, a tile is sorted whole.
     )

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.dtypes import accumulation_dtype
 from torch_tiled.tiling import Input, Job, Output, Temporary, Tile, axes_of, device_of, layout
 
-NATIVE_COST = 100
+NATIVE_COST = PASS  # A kernel fuses the six or so passes that torch's ops make.
 
 
 class Grid(NamedTuple):
@@ -97,7 +98,7 @@ class Pass:
             axes=self.axes,
             operands=self._operands,
             kernel=kernel,
-            cost=NATIVE_COST if self._native else 600,
+            cost=NATIVE_COST if self._native else 6 * PASS,
             native=self._native,
             **details,
         )

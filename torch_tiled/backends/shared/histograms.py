@@ -112,24 +112,3 @@ def counting_job(
         fixed_scratch_bytes=fixed_scratch_bytes,
         preferred_scratch_bytes=_SCRATCH_FOR_VALUES + whole_bins,
     )
-
-
-def extremes_job(
-    route: str, values: Tensor, find: Callable[[Tensor], Sequence[float]], dtype: torch.dtype
-) -> Job:
-    """A first pass, whose kernel returns the least and the greatest value of its tile."""
-    axes = axes_of("values", values.shape)
-    is_portable = route == "portable"
-    source = Input(values, axes, dtype, contiguous=is_portable)
-    return Job(
-        route=route,
-        device=device_of(values),
-        axes=axes,
-        operands=[source],
-        kernel=lambda tile: find(tile.read(source)),
-        cost=100 if is_portable else 30,
-        native=not is_portable,
-        fixed_scratch_bytes=32,
-        preferred_scratch_bytes=_SCRATCH_FOR_VALUES,
-        preparatory=True,
-    )

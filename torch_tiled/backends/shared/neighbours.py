@@ -1,7 +1,7 @@
 """The one form in which a neighbour search reaches a backend, and the state that all of them fill.
 
-Backends order pairs by *key*: the distance in the working dtype, or minus the inner product. A
-*rank* is an integer that sorts as its key does, with NaN last and an empty slot after that.
+Backends order pairs by *score*: the distance in the working dtype, or minus the inner product. They
+keep each score as its key (see keys.py), and an empty slot has a key after NaN's.
 """
 
 import copy
@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.dtypes import accumulation_dtype
-from torch_tiled.backends.shared.keys import power_of_two
+from torch_tiled.backends.shared.best import Best, best_of
+from torch_tiled.backends.shared.keys import floats_of, key_dtype, keys_of, power_of_two
 from torch_tiled.tiling import (
     Axis,
     Input,
@@ -34,8 +35,6 @@ NO_POINT = -1  # The index in a slot that a shard has too few points to fill.
 
 _OF_PRODUCTS = ("sqeuclidean", "inner_product")  # These overflow from values of about 1e19.
 _OFFSETS_AT_ONCE = 4096  # They are read before there is a plan, so outside the budget.
-_RANK_DTYPES = {torch.float32: torch.int32, torch.float64: torch.int64}
-_KEY_DTYPES = {rank: key for key, rank in _RANK_DTYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -59,8 +58,8 @@ class Search:
         return accumulation_dtype(self.queries.dtype)
 
     @property
-    def rank_dtype(self) -> torch.dtype:
-        return _RANK_DTYPES[self.working_dtype]
+    def key_dtype(self) -> torch.dtype:
+        return key_dtype(self.working_dtype)
 
 
 class Ragged(NamedTuple):
@@ -76,55 +75,26 @@ def longest_list(offsets: Tensor) -> int:
     return max(int(offsets[start:][: _OFFSETS_AT_ONCE + 1].diff().amax()) for start in starts)
 
 
-def empty_rank(dtype: torch.dtype) -> int:
+def empty_key(dtype: torch.dtype) -> int:
     return torch.iinfo(dtype).max
 
 
-def ranks_of(keys: Tensor) -> Tensor:
-    dtype = _RANK_DTYPES[keys.dtype]
-    ranks = _flip_negatives((keys + 0.0).view(dtype))  # Adding zero turns -0 into 0.
-    return ranks.masked_fill_(keys.isnan(), empty_rank(dtype) - 1)
-
-
-def keys_of(ranks: Tensor) -> Tensor:
-    """NaN for an empty slot too."""
-    return _flip_negatives(ranks).view(_KEY_DTYPES[ranks.dtype])
-
-
-def _flip_negatives(bits: Tensor) -> Tensor:
-    return torch.where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits)
-
-
 def signed(values: Any, metric: str) -> Any:
-    """Turns distances into keys, and back."""
+    """Turns distances into scores, and back."""
     return 0.0 - values if metric == "inner_product" else values
 
 
-def rank_of_radius(search: Search, r: float) -> int:
-    key = torch.tensor(signed(r, search.metric), dtype=torch.float64, device="cpu")
-    return int(ranks_of(key.to(search.working_dtype)))
+def key_of_radius(search: Search, r: float) -> int:
+    score = torch.tensor(signed(r, search.metric), dtype=torch.float64, device="cpu")
+    return int(keys_of(score.to(search.working_dtype)))
 
 
-class Best(NamedTuple):
-    """The best pairs so far of each query, best first: (batch, queries, k)."""
-
-    ranks: Tensor
-    indices: Tensor
-
-    @staticmethod
-    def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> "Best":
-        return Best(
-            torch.full(shape, empty_rank(dtype), dtype=dtype, device=device),
-            torch.full(shape, NO_POINT, dtype=torch.int64, device=device),
-        )
-
-
-def best_of(parts: Sequence[Best]) -> Best:
-    """As many as the first part holds. Ties go to the earlier part, and the earlier slot."""
-    k = parts[0].ranks.shape[-1]
-    ranks, order = torch.cat([part.ranks for part in parts], -1).sort(dim=-1, stable=True)
-    indices = torch.cat([part.indices for part in parts], -1).gather(-1, order[..., :k])
-    return Best(ranks[..., :k].contiguous(), indices)
+def no_neighbours(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Best:
+    """A search keeps the keys of its best pairs, of shape (batch, queries, k)."""
+    return Best(
+        torch.full(shape, empty_key(dtype), dtype=dtype, device=device),
+        torch.full(shape, NO_POINT, dtype=torch.int64, device=device),
+    )
 
 
 class SearchTiles:
@@ -205,7 +175,7 @@ class Nearest(Reduction[Best]):
         self._may_overflow = search.metric in _OF_PRODUCTS
         walks = 1 + self._may_overflow
         self.temporaries = [
-            Temporary([*tiles.of_queries, self.k], search.rank_dtype, copies=3 + walks),
+            Temporary([*tiles.of_queries, self.k], search.key_dtype, copies=3 + walks),
             Temporary([*tiles.of_queries, self.k], torch.int64, copies=2 * walks - 1),
         ]
         if search.metric == "inner_product":
@@ -215,11 +185,11 @@ class Nearest(Reduction[Best]):
     def __call__(self, tile: Tile) -> None:
         best = self._walk(tile)
         # Distances that overflow would all tie, so a second walk finds their order.
-        if self._may_overflow and (is_infinite := keys_of(best.ranks).isinf()).any():
+        if self._may_overflow and (is_infinite := floats_of(best.values).isinf()).any():
             again = copy.copy(self)
             again.tiles = self.tiles.without_overflow()
             indices = torch.where(is_infinite, again._walk(tile).indices, best.indices)
-            best = Best(best.ranks, indices)
+            best = Best(best.values, indices)
         self.finish(best, tile)
 
     def _walk(self, tile: Tile) -> Best:
@@ -228,13 +198,13 @@ class Nearest(Reduction[Best]):
     def start(self, tile: Tile) -> Best:
         queries = tile.read(self.tiles.queries)
         shape = [*queries.shape[:2], self.k]
-        return Best.empty(shape, self.tiles.search.rank_dtype, queries.device)
+        return no_neighbours(shape, self.tiles.search.key_dtype, queries.device)
 
     def merge(self, first: Best, second: Best) -> Best:
-        return best_of([first, second])
+        return best_of([first, second], self.k)
 
     def finish(self, state: Best, tile: Tile) -> None:
-        distances = signed(keys_of(state.ranks), self.tiles.search.metric)
+        distances = signed(floats_of(state.values), self.tiles.search.metric)
         for output, values in zip(self.outputs, (distances, state.indices), strict=True):
             # A native job is lent views of any size, which only a plain copy may touch.
             room = tile.write(output)

@@ -21,7 +21,7 @@ from torch_tiled.tiling import Axis, Input, Temporary, Tile
 class Needs(NamedTuple):
     """What a backend's kernels add to a job."""
 
-    cost: int
+    cost: int  # As `Job.cost`.
     temporaries: Sequence[Temporary] = ()
     fixed_scratch_bytes: int = 0
 
