@@ -107,6 +107,8 @@ def quantiles(draw):
         values[0, 0] = math.nan if shape[1] > 1 else 0
         found = torch_tiled.nanquantile(values.requires_grad_(), q.to(dtype), -1)
         results += _with_gradients(draw, found, values)
+        integers = draw.tensor(*shape, dtype=draw.choice([torch.int32, torch.int64]))
+        results.append(torch_tiled.quantile(integers, q, -1, interpolation="lower"))
     return results
 
 
