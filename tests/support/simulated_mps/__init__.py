@@ -1,28 +1,37 @@
 """A simulated `mps` device for a CPU build of torch.
 
 It has the real dispatch keys, so production code runs on it unchanged, and it refuses whatever is
-known to fail on a Mac (rules.py), at limits that a test can shrink. The arithmetic is the CPU's.
-It proves obedience to that model and no more: nothing of Apple's runs here.
+known to fail on a Mac, at limits that a test can shrink. The arithmetic is the CPU's. It proves
+obedience to that model and no more: nothing of Apple's runs here.
+
+The model is written from the evidence and shares nothing with the product's table, so that each
+can catch the other. families.py gives each op a way to launch its work, launches.py says where each
+way breaks, and faults.py has what breaks at ordinary sizes.
 """
 
 import contextlib
 
 import torch
 
-from .errors import Violation, skip_if_stock_lacks_a_kernel
-from .loading import is_loaded, load
+from .errors import Violation, forget_violations, skip_if_stock_lacks_a_kernel, violations
+from .loading import is_loaded, load, play
 from .state import state
+from .versions import parse_torch, played
 from .watching import watch as _watch
 
 __all__ = [
     "Violation",
     "fail_allocation",
+    "forget_violations",
     "host_view",
     "is_loaded",
     "limits",
     "load",
+    "played",
+    "playing",
     "skip_if_stock_lacks_a_kernel",
     "tiny",
+    "violations",
     "watch",
 ]
 
@@ -64,6 +73,21 @@ def tiny(max_elements, max_inner=None):
         settings["max_inner"] = max_inner
     with limits(**settings), torch_tiled.config(**settings):
         yield
+
+
+@contextlib.contextmanager
+def playing(torch: str | None = None, macos: tuple[int, ...] | None = None):
+    """Take the rules and routing of another torch, such as "2.10", or macOS, such as (15, 1).
+
+    The ops that have a kernel stay those of the installed torch.
+    """
+    _state()
+    before = played()
+    play(before.torch if torch is None else parse_torch(torch), tuple(macos or before.macos))
+    try:
+        yield
+    finally:
+        play(*before)
 
 
 def watch():

@@ -1,5 +1,7 @@
 // The mechanism of the simulated `mps` device: memory, hooks, and one kernel that runs any op on
 // host aliases of its tensors. What the device refuses is decided in rules.py.
+#pragma GCC optimize("O2,inline")  // Every op of every test passes through here.
+
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -9,14 +11,18 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
 
+#include <algorithm>
+#include <chrono>
 #include <cstdlib>
 #include <cstring>
+#include <map>
 #include <mutex>
 
 // Shared with Python through ctypes: keep in step with `State` in state.py.
 struct State {
   int64_t max_elements, max_inner, max_buffer_bytes, max_total_bytes;
   int64_t live_bytes, peak_bytes, allocations, synchronizations, allocations_until_failure;
+  int64_t watchers, macos_major, macos_minor;
 };
 extern "C" {
 State state;
@@ -32,49 +38,63 @@ using torch::jit::Stack;
 const c10::Device kDevice(c10::kMPS, 0);
 const c10::DispatchKeySet kDeviceKeys(DispatchKey::MPS), kHostKeys(DispatchKey::CPU);
 
-void call_python(const char* name, Stack arguments) {
-  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").redispatchBoxed(kHostKeys, &arguments);
+c10::OperatorHandle callback(const char* name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
+}
+
+void call_python(const c10::OperatorHandle& function, Stack arguments) {
+  function.redispatchBoxed(kHostKeys, &arguments);
 }
 
 // ---- Memory
 
-struct Buffer {
-  void* data;
-  int64_t bytes;
-};
-
 struct Allocator final : c10::Allocator {
   // Larger buffers stay untouched, so that real sizes cost only the pages that a test writes.
-  static constexpr int64_t kLargestPoisoned = 64 << 20;
+  static constexpr size_t kLargestPoisoned = 64 << 20;
   static inline std::mutex mutex;
 
-  static bool reserve(int64_t bytes) {
+  // Host memory that counts as the device's for as long as it lives. It is found by its address,
+  // since torch makes copy-on-write clones only of pointers that have no other context.
+  struct Buffer {
+    c10::DataPtr memory;
+    int64_t bytes;
+  };
+  static inline auto& buffers = *new std::map<void*, Buffer>;
+
+  static bool try_adopt(c10::DataPtr& memory, int64_t bytes) {
     std::lock_guard<std::mutex> lock(mutex);
     if (state.allocations_until_failure > 0 && --state.allocations_until_failure == 0) return false;
     if (bytes >= state.max_buffer_bytes) return false;
     if (state.live_bytes + bytes > state.max_total_bytes) return false;
+    void* data = memory.get();
+    if (!data) throw std::bad_alloc();
+    buffers[data] = {std::move(memory), bytes};
     state.live_bytes += bytes;
     state.peak_bytes = std::max(state.peak_bytes, state.live_bytes);
     ++state.allocations;
     return true;
   }
 
-  static void release(void* context) {
-    std::unique_ptr<Buffer> buffer(static_cast<Buffer*>(context));
-    std::free(buffer->data);
-    std::lock_guard<std::mutex> lock(mutex);
-    state.live_bytes -= buffer->bytes;
+  static void release(void* data) {
+    std::unique_lock<std::mutex> lock(mutex);
+    const auto buffer = buffers.extract(data);
+    state.live_bytes -= buffer.mapped().bytes;
+    lock.unlock();  // Freeing it may release another.
+  }
+
+  static c10::DataPtr adopt(c10::DataPtr memory, int64_t bytes) {
+    if (bytes == 0) return {nullptr, kDevice};
+    void* data = memory.get();
+    if (!try_adopt(memory, bytes))
+      call_python(callback("simulated_mps::refuse_allocation"), {bytes});
+    return {data, data, &release, kDevice};
   }
 
   c10::DataPtr allocate(size_t size) override {
-    const auto bytes = static_cast<int64_t>(size);
-    if (bytes == 0) return {nullptr, kDevice};
-    if (!reserve(bytes)) call_python("simulated_mps::refuse_allocation", {bytes});
     void* data = std::aligned_alloc(64, (size + 63) / 64 * 64);
-    c10::DataPtr owner(data, new Buffer{data, bytes}, &release, kDevice);
-    if (!data) throw std::bad_alloc();
-    if (bytes <= kLargestPoisoned) std::memset(data, 0xFF, size);  // NaN in every float type
-    return owner;
+    c10::DataPtr buffer = adopt({data, data, &std::free, c10::kCPU}, size);
+    if (size && size <= kLargestPoisoned) std::memset(data, 0xFF, size);  // NaN in every float type
+    return buffer;
   }
 
   void copy_data(void* to, const void* from, size_t bytes) const override {
@@ -84,10 +104,10 @@ struct Allocator final : c10::Allocator {
 
 void check_dtype(c10::ScalarType dtype) {
   if (dtype == at::kDouble || dtype == at::kComplexDouble)
-    call_python("simulated_mps::refuse_float64", {});
+    call_python(callback("simulated_mps::refuse_float64"), {});
 }
 
-// ---- Random numbers, hooks and the device guard
+// ---- Random numbers, events, hooks and the device guard
 
 struct Generator final : c10::GeneratorImpl {
   at::Generator host = at::detail::createCPUGenerator();
@@ -116,6 +136,12 @@ const at::Generator& default_generator() {
   return *generator;
 }
 
+// Work is done when its call returns, so an event is only the time at which it was recorded.
+double milliseconds_now() {
+  const auto now = std::chrono::steady_clock::now().time_since_epoch();
+  return std::chrono::duration<double, std::milli>(now).count();
+}
+
 // No `override` here: the set of hooks differs between torch versions.
 struct Hooks final : at::MPSHooksInterface {
   template <typename... Unused>
@@ -125,7 +151,10 @@ struct Hooks final : at::MPSHooksInterface {
   bool isAvailable() const { return true; }
   bool hasMPS() const { return true; }
   bool hasPrimaryContext(c10::DeviceIndex) const { return true; }
-  bool isOnMacOSorNewer(unsigned major, unsigned) const { return major <= 15; }
+  bool isOnMacOSorNewer(unsigned major, unsigned minor) const {
+    return std::pair<int64_t, int64_t>(major, minor) <=
+           std::pair(state.macos_major, state.macos_minor);
+  }
   const at::Generator& getDefaultGenerator(c10::DeviceIndex) const { return default_generator(); }
   at::Generator getNewGenerator(c10::DeviceIndex) const { return at::make_generator<Generator>(); }
   c10::Allocator* getMPSDeviceAllocator() const { return &allocator; }
@@ -136,6 +165,16 @@ struct Hooks final : at::MPSHooksInterface {
   size_t getDriverAllocatedMemory() const { return state.live_bytes; }
   size_t getRecommendedMaxMemory() const { return state.max_total_bytes / 1.7; }
   size_t getMaxBufferLength() const { return state.max_buffer_bytes; }
+
+  // Only Python calls these, with the GIL held.
+  mutable std::vector<double> events{0};  // Ids start at 1.
+  uint32_t acquireEvent(bool) const { return events.push_back(0), events.size() - 1; }
+  void releaseEvent(uint32_t) const {}
+  void recordEvent(uint32_t id) const { events[id] = milliseconds_now(); }
+  void waitForEvent(uint32_t) const {}
+  void synchronizeEvent(uint32_t) const { ++state.synchronizations; }
+  bool queryEvent(uint32_t) const { return true; }
+  double elapsedTimeOfEvents(uint32_t from, uint32_t to) const { return events[to] - events[from]; }
 };
 
 struct Guard final : c10::impl::NoOpDeviceGuardImpl<c10::kMPS> {
@@ -143,10 +182,22 @@ struct Guard final : c10::impl::NoOpDeviceGuardImpl<c10::kMPS> {
   c10::Device getDevice() const { return kDevice; }
   c10::Stream getStream(c10::Device) const noexcept { return stream(); }
   c10::Stream getDefaultStream(c10::Device) const { return stream(); }
+  c10::Stream getNewStream(c10::Device, int) const { return stream(); }
   c10::Stream exchangeStream(c10::Stream) const noexcept { return stream(); }
-  void record(void**, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const {}
+  void record(void** event, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const {
+    if (!*event) *event = new double;
+    time(*event) = milliseconds_now();
+  }
+  void destroyEvent(void* event, c10::DeviceIndex) const noexcept {
+    delete static_cast<double*>(event);
+  }
   void block(void*, const c10::Stream&) const {}
+  bool queryEvent(void*) const { return true; }
+  double elapsedTime(void* from, void* to, c10::DeviceIndex) const { return time(to) - time(from); }
+  void synchronizeEvent(void*) const { ++state.synchronizations; }
+  void synchronizeStream(const c10::Stream&) const { ++state.synchronizations; }
   void synchronizeDevice(c10::DeviceIndex) const { ++state.synchronizations; }
+  static double& time(void* event) { return *static_cast<double*>(event); }
   static c10::Stream stream() { return c10::Stream(c10::Stream::DEFAULT, kDevice); }
 };
 
@@ -165,10 +216,10 @@ Tensor laid_out_like(const Tensor& model, c10::Storage storage, c10::DispatchKey
   return tensor;
 }
 
-c10::DataPtr upload(const c10::Storage& host) {
-  c10::DataPtr data = allocator.allocate(host.nbytes());
-  if (host.nbytes()) std::memcpy(data.get(), host.data(), host.nbytes());
-  return data;
+// The memory of `storage`, which stays alive as long as the pointer does.
+c10::DataPtr borrow(const c10::Storage& storage) {
+  return {storage.mutable_data(), new c10::Storage(storage),
+          [](void* owner) { delete static_cast<c10::Storage*>(owner); }, c10::kCPU};
 }
 
 // The aliases of one call. Tensors that share a storage still do, so overlap checks work.
@@ -182,24 +233,25 @@ class Aliases {
     return pairs_.back().second;
   }
 
-  Tensor to_device(const Tensor& tensor) const {
+  Tensor to_device(const Tensor& tensor) {
     if (!tensor.defined()) return tensor;
     for (const auto& [device, host] : pairs_)
       if (host.is_same(tensor)) return device;
     check_dtype(tensor.scalar_type());
     const c10::Storage& host = tensor.storage();
-    if (tensor._is_zerotensor())  // It has no memory to upload.
+    if (tensor._is_zerotensor())  // It has no memory.
       return laid_out_like(tensor, {{}, host.nbytes(), {nullptr, kDevice}, &allocator, true},
                            kDeviceKeys.add(DispatchKey::ZeroTensor));
-    return laid_out_like(tensor, {{}, host.nbytes(), upload(host), &allocator, true}, kDeviceKeys);
+    return laid_out_like(tensor, {{}, host.nbytes(), take(host), &allocator, true}, kDeviceKeys);
   }
 
   // An `out=` tensor that the kernel resized.
   void write_back_resized() const {
     for (const auto& [device, host] : pairs_) {
-      if (host.storage().data() != device.storage().data()) {
-        device.storage().set_data_ptr_noswap(upload(host.storage()));
-        device.storage().set_nbytes(host.storage().nbytes());
+      const c10::Storage &from = host.storage(), &to = device.storage();
+      if (from.data() != to.data()) {
+        to.set_data_ptr_noswap(Allocator::adopt(borrow(from), from.nbytes()));
+        to.set_nbytes(from.nbytes());
       }
       if (host.sizes() != device.sizes() || host.strides() != device.strides())
         copy_layout(host, device);
@@ -207,25 +259,43 @@ class Aliases {
   }
 
  private:
-  c10::Storage host_storage(const c10::Storage& storage) const {
+  c10::Storage host_storage(const c10::Storage& storage) {
     for (const auto& [device, host] : pairs_)
       if (device.storage().is_alias_of(storage)) return host.storage();
-    c10::DataPtr data(
-        storage.mutable_data(), new c10::Storage(storage),
-        [](void* owner) { delete static_cast<c10::Storage*>(owner); }, c10::kCPU);
-    return {{}, storage.nbytes(), std::move(data), c10::GetCPUAllocator(), true};
+    c10::Storage host({}, storage.nbytes(), borrow(storage), c10::GetCPUAllocator(), true);
+    in_use_.push_back(host.data());
+    return host;
   }
 
+  // A result keeps the memory that the host gave it, unless an operand or another result has it.
+  c10::DataPtr take(const c10::Storage& host) {
+    if (std::find(in_use_.begin(), in_use_.end(), host.data()) != in_use_.end())
+      return allocator.clone(host.data(), host.nbytes());
+    in_use_.push_back(host.data());
+    return Allocator::adopt(borrow(host), host.nbytes());
+  }
+
+  std::vector<const void*> in_use_;
   std::vector<std::pair<Tensor, Tensor>> pairs_;
 };
 
+bool holds_tensors(const IValue& value) {
+  if (!value.isList() || value.toListRef().empty()) return false;
+  return value.toListRef()[0].isTensor() || value.toListRef()[0].isNone();
+}
+
 template <typename Convert>
-IValue map_tensors(const IValue& value, const Convert& convert) {
-  if (value.isTensor()) return convert(value.toTensor());
-  if (!value.isTensorList() && !value.isOptionalTensorList()) return value;
-  c10::impl::GenericList mapped(value.toList().elementType());
-  for (const IValue& item : value.toListRef()) mapped.push_back(map_tensors(item, convert));
-  return mapped;
+void replace_tensors(IValue& value, const Convert& convert) {
+  if (value.isTensor()) {
+    value = convert(value.toTensor());
+  } else if (holds_tensors(value)) {
+    c10::impl::GenericList replaced(value.toList().elementType());
+    for (IValue item : value.toListRef()) {
+      replace_tensors(item, convert);
+      replaced.push_back(std::move(item));
+    }
+    value = std::move(replaced);
+  }
 }
 
 at::Generator host_generator(const IValue& given) {
@@ -237,39 +307,118 @@ at::Generator host_generator(const IValue& given) {
 
 // ---- Kernels
 
-void run_on_host(const c10::OperatorHandle& op, Stack* stack) {
-  c10::impl::ExcludeDispatchKeyGuard plain_kernels(
-      c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
-  const c10::FunctionSchema& schema = op.schema();
-  const std::string name = schema.name().substr(std::strlen("aten::"));
-  const size_t first = stack->size() - schema.arguments().size();
+// Whether no rule on sizes can object: the lowest that they set is `max_elements` bytes.
+bool are_small(c10::ArrayRef<IValue> values) {
+  for (const IValue& value : values) {
+    if (holds_tensors(value) && !are_small(value.toListRef())) return false;
+    if (!value.isTensor() || !value.toTensor().defined()) continue;
+    const Tensor& tensor = value.toTensor();
+    if (!tensor.is_mps() && tensor.dim() > 0) return false;
+    if (int64_t(std::max(tensor.nbytes(), tensor.storage().nbytes())) > state.max_elements)
+      return false;
+  }
+  return true;
+}
 
-  c10::impl::GenericList arguments(c10::AnyType::get());
-  for (size_t i = first; i < stack->size(); ++i) arguments.push_back((*stack)[i]);
-  call_python("simulated_mps::check_call", {name, schema.overload_name(), arguments});
+IValue as_list(c10::ArrayRef<IValue> values) {
+  c10::impl::GenericList list(c10::AnyType::get());
+  for (const IValue& value : values) list.push_back(value);
+  return list;
+}
 
-  Aliases aliases;
-  for (size_t i = first; i < stack->size(); ++i) {
-    IValue& value = (*stack)[i];
-    if (schema.arguments()[i - first].name() == "generator")
-      value = host_generator(value);
-    else if (value.isDevice())
-      value = c10::Device(c10::kCPU);
-    else
-      value = map_tensors(value, [&](const Tensor& tensor) { return aliases.to_host(tensor); });
+// Asks rules.py about a call, and about its results if it has run.
+void check(const c10::OperatorHandle& op, c10::ArrayRef<IValue> arguments, bool is_small,
+           IValue results = {}) {
+  static const c10::OperatorHandle check_call = callback("simulated_mps::check_call");
+  const c10::OperatorName& name = op.operator_name();
+  call_python(check_call, {name.name, name.overload_name, as_list(arguments), is_small, results});
+}
+
+// The Python function that loading.py defined for `op` in another namespace, if it did.
+std::optional<c10::OperatorHandle> twin(const c10::OperatorHandle& op, const std::string& space) {
+  const std::string name = op.schema().name().substr(std::strlen("aten"));
+  return c10::Dispatcher::singleton().findSchema({space + name, op.schema().overload_name()});
+}
+
+struct PlainKernels : c10::impl::ExcludeDispatchKeyGuard {
+  PlainKernels()
+      : ExcludeDispatchKeyGuard(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                                c10::autocast_dispatch_keyset) {}
+};
+
+struct Kernel final : c10::OperatorKernel {
+  Kernel(const c10::OperatorHandle& op, bool has_fault)
+      : on_host(twin(op, "simulated_mps_host").value_or(op)),
+        in_parts(twin(op, "simulated_mps_parts")),
+        generator(op.schema().argumentIndexWithName("generator")),
+        has_fault(has_fault) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, Stack* stack) {
+    PlainKernels guard;
+    if (is_made_of_parts) return in_parts.value().redispatchBoxed(kHostKeys, stack);
+
+    const size_t first = stack->size() - op.schema().arguments().size();
+    const Stack arguments(stack->begin() + first, stack->end());
+    const bool is_small = are_small(arguments);
+    if (has_fault || state.watchers || !is_small) check(op, arguments, is_small);
+
+    Aliases aliases;
+    for (size_t i = first; i < stack->size(); ++i) {
+      if ((*stack)[i].isDevice()) (*stack)[i] = c10::Device(c10::kCPU);
+      replace_tensors((*stack)[i], [&](const Tensor& tensor) { return aliases.to_host(tensor); });
+    }
+    if (generator) (*stack)[first + *generator] = host_generator(arguments[*generator]);
+    on_host.redispatchBoxed(kHostKeys, stack);
+
+    aliases.write_back_resized();
+    for (size_t i = first; i < stack->size(); ++i)
+      replace_tensors((*stack)[i], [&](const Tensor& result) { return aliases.to_device(result); });
+    const auto results = c10::ArrayRef<IValue>(*stack).slice(first);
+    if (!are_small(results)) check(op, arguments, false, as_list(results));
   }
 
-  const auto stand_in = c10::Dispatcher::singleton().findSchema({"simulated_mps::" + name, ""});
-  stand_in.value_or(op).redispatchBoxed(kHostKeys, stack);
+  const c10::OperatorHandle on_host;
+  const std::optional<c10::OperatorHandle> in_parts;
+  const std::optional<int> generator;
+  const bool has_fault;  // which does not depend on size, so that Python sees every call
+  bool is_made_of_parts = false;
+};
 
-  aliases.write_back_resized();
-  for (size_t i = first; i < stack->size(); ++i)
-    (*stack)[i] = map_tensors((*stack)[i], [&](const Tensor& result) {
-      if (name == "copy_") return arguments.get(0).toTensor();  // which may be on the host
-      if (result.defined() && result.numel() > state.max_elements)
-        call_python("simulated_mps::check_result", {name, result.numel()});
-      return aliases.to_device(result);
-    });
+std::map<std::string, Kernel*> kernels;
+
+// The rules for copies bear on the device's side alone, and on it only if it is not small.
+bool is_small_copy(const Tensor& one, const Tensor& other) {
+  return (!one.is_mps() || are_small({one})) && (!other.is_mps() || are_small({other}));
+}
+
+// _copy_from(self, dst, non_blocking) and _copy_from_and_resize(self, dst)
+void copy_from(const c10::OperatorHandle& op, Stack* stack) {
+  PlainKernels guard;
+  const Stack arguments = torch::jit::pop(*stack, op.schema().arguments().size());
+  const Tensor &source = arguments[0].toTensor(), &target = arguments[1].toTensor();
+  if (arguments.size() == 2) target.resize_(source.sizes());
+  const bool is_small = is_small_copy(source, target);
+  if (state.watchers || !is_small) check(op, arguments, is_small);
+  Aliases aliases;
+  aliases.to_host(target).copy_(aliases.to_host(source));
+  stack->emplace_back(target);
+}
+
+// A Mac's `copy_` shares the code of `_copy_from` but does not dispatch to it. So it is checked
+// here too: a guard in front of `_copy_from` alone protects nothing.
+void copy(const c10::OperatorHandle& op, Stack* stack) {
+  static const c10::OperatorHandle copy_from = callback("aten::_copy_from");
+  PlainKernels guard;
+  const Stack arguments = torch::jit::pop(*stack, 3);
+  const Tensor &target = arguments[0].toTensor(), &source = arguments[1].toTensor();
+  if (source._is_zerotensor()) {
+    target.zero_();
+  } else if (!target.is_same(source)) {
+    if (!is_small_copy(source, target)) check(op, arguments, false);
+    Stack swapped{source, target, arguments[2]};
+    copy_from.redispatchBoxed(kDeviceKeys, &swapped);
+  }
+  stack->emplace_back(target);
 }
 
 // Views and resizing touch no element, so the CPU's kernels serve as they are.
@@ -280,10 +429,7 @@ void run_in_place(const c10::OperatorHandle& op, Stack* stack) {
 // Under a dispatch mode torch finds a Python kernel by its op and key, and so would call the patch
 // in place of a Python kernel beneath it. A Mac's are C++, as this one is.
 void route(const c10::OperatorHandle& op, Stack* stack) {
-  const std::string name = "simulated_mps::" + op.schema().name().substr(std::strlen("aten::"));
-  c10::Dispatcher::singleton()
-      .findSchemaOrThrow(name.c_str(), "")
-      .redispatchBoxed(kHostKeys, stack);
+  twin(op, "simulated_mps_route")->redispatchBoxed(kHostKeys, stack);
 }
 
 // empty(size, dtype, ..., memory_format) and empty_strided(size, stride, dtype, ...)
@@ -301,11 +447,15 @@ void empty(const c10::OperatorHandle& op, Stack* stack) {
 }
 
 void refuse_op(const c10::OperatorHandle& op, Stack*) {
-  call_python("simulated_mps::refuse_op", {c10::toString(op.operator_name())});
+  call_python(callback("simulated_mps::refuse_op"), {c10::toString(op.operator_name())});
 }
 
 void host_view(const c10::OperatorHandle&, Stack* stack) {
   stack->back() = Aliases().to_host(stack->back().toTensor());
+}
+
+void default_host_generator(const c10::OperatorHandle&, Stack* stack) {
+  stack->emplace_back(host_generator({}));
 }
 
 template <c10::BoxedKernel::BoxedKernelFunction* kernel>
@@ -333,15 +483,32 @@ extern "C" void install() {
   c10::impl::DeviceGuardImplRegistrar(c10::kMPS, new Guard);
   aten.impl("empty.memory_format", boxed<empty>());
   aten.impl("empty_strided", boxed<empty>());
+  aten.impl("copy_", boxed<copy>());
+  aten.impl("_copy_from", boxed<copy_from>());
+  aten.impl("_copy_from_and_resize", boxed<copy_from>());
   library("simulated_mps").impl("host_view", boxed<host_view>());
+  library("simulated_mps", DispatchKey::CompositeExplicitAutograd)
+      .impl("host_generator", boxed<default_host_generator>());
   library("_").fallback(boxed<refuse_op>());
 }
 
-extern "C" void add_kernel(const char* op) { aten.impl(op, boxed<run_on_host>()); }
+extern "C" void add_kernel(const char* name, bool has_fault) {
+  const std::string op = name;
+  const size_t dot = std::min(op.find('.'), op.size());
+  const auto handle = c10::Dispatcher::singleton().findSchemaOrThrow(
+      ("aten::" + op.substr(0, dot)).c_str(), dot < op.size() ? name + dot + 1 : "");
+  auto kernel = std::make_unique<Kernel>(handle, has_fault);
+  kernels[op] = kernel.get();
+  aten.impl(name, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
+}
+
+extern "C" void set_made_of_parts(const char* op, bool is_so) {
+  kernels.at(op)->is_made_of_parts = is_so;
+}
 
 extern "C" void add_view(const char* op) { aten.impl(op, boxed<run_in_place>()); }
 
-extern "C" void add_composite(const char* op) {
+extern "C" void add_route(const char* op, bool is_above_autograd) {
   aten.impl(op, boxed<route>());
-  library("aten", DispatchKey::AutogradMPS).impl(op, boxed<route>());
+  if (is_above_autograd) library("aten", DispatchKey::AutogradMPS).impl(op, boxed<route>());
 }

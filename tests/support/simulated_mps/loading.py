@@ -1,12 +1,18 @@
 """Gives torch an `mps` device on a machine without a GPU."""
 
+import functools
 import importlib.resources
 import re
 
 import torch
 
-from . import mac_kernels, rules, watching
+from . import rules, versions, watching
+from .compositions import KERNEL_ROUTES, PARTS, ROUTES
 from .errors import Float64Violation, MissingKernel, Violation
+from .families import launch_of
+from .faults import FAULTS
+from .launches import other_ops
+from .mac_kernels import HOST_KERNELS
 from .state import library, state
 
 GIB = 2**30
@@ -18,14 +24,13 @@ REAL_LIMITS = {
     "max_total_bytes": int(1.7 * 17.8 * GIB),
 }
 
-# One kernel on a Mac, where a CPU build would decompose them or not know the device.
-WHOLE_OPS = {"copy_", "linear", "convolution", "_convolution", "convolution_backward"}
-COMPOSITES = {"scaled_dot_product_attention": mac_kernels.route_attention}
-WRITTEN_ELSEWHERE = {"empty.memory_format", "empty_strided", "native_dropout"}
-LAYOUT_OPS = re.compile(
-    r"(as_strided|view|view_as_real|view_as_complex|_reshape_alias|unfold|resize_|set_|is_set_to)"
-    r"(\..*)?"
-)
+# MPSFallback.mm sends these to the CPU, so they work on a Mac although the table has no kernel.
+FALL_BACK = {"embedding_renorm_", "_linalg_svd", "_linalg_svd.U"}
+IN_DEVICE_CPP = {"empty.memory_format", "empty_strided", "_copy_from", "_copy_from_and_resize"}
+LAYOUT_OPS = {
+    *("as_strided", "permute", "unfold", "view", "view_as_complex", "view_as_real"),
+    *("_reshape_alias", "is_set_to", "resize", "set"),
+}
 
 _libraries = []  # a Library that is collected takes its kernels with it
 
@@ -46,6 +51,8 @@ def load():
     _define_callbacks()
     library().install()
     _register_kernels()
+    play(*versions.played())
+    _allow_new_storages()
     torch._C._has_mps = True
     torch._C._mps_get_name = lambda: "Simulated MPS device"
     torch.backends.mps.is_available.cache_clear()
@@ -56,49 +63,78 @@ def load():
     return True
 
 
-def _ops_with_a_mac_kernel():
+def play(torch_version, macos):
+    versions.set_played(versions.Versions(torch_version, macos))
+    state().macos_major, state().macos_minor = (*macos, 0)[:2]
+    torch.backends.mps.is_macos_or_newer.cache_clear()
+    for op in PARTS.keys() & ops_with_a_mac_kernel():
+        library().set_made_of_parts(op.encode(), launch_of(rules.base_name(op)) is other_ops)
+
+
+@functools.cache
+def ops_with_a_mac_kernel():
     """Read from torch's own table of kernels, which every wheel ships."""
     table = importlib.resources.files("torchgen") / "packaged/ATen/native/native_functions.yaml"
     entries = table.read_text(encoding="utf-8").split("\n- func: ")[1:]
     bodies = {entry.partition("(")[0]: entry for entry in entries}
     direct = {op for op, body in bodies.items() if re.search(r"\n {4}(\w+, *)*MPS[,:]", body)}
-    for op, body in bodies.items():
-        delegate = re.search(r"\n  structured_delegate: (\S+)", body)
-        if op in direct or (delegate and delegate[1] in direct):
-            yield op
+    delegates = {op: re.search(r"\n  structured_delegate: (\S+)", bodies[op]) for op in bodies}
+    return direct | {op for op, found in delegates.items() if found and found[1] in direct}
 
 
 def _register_kernels():
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    ops = {op for op in _ops_with_a_mac_kernel() if has_kernel(f"aten::{op}", "CPU")}
-    for op in (ops | WHOLE_OPS | set(mac_kernels.HOST_KERNELS)) - WRITTEN_ELSEWHERE:
-        add = library().add_view if LAYOUT_OPS.fullmatch(op) else library().add_kernel
-        add(op.encode())
+    for op in (ops_with_a_mac_kernel() | FALL_BACK) - IN_DEVICE_CPP - KERNEL_ROUTES.keys():
+        if (name := rules.base_name(op)) in LAYOUT_OPS:
+            library().add_view(op.encode())
+        else:
+            library().add_kernel(op.encode(), name in FAULTS)
+    for op in ROUTES | KERNEL_ROUTES:
+        library().add_route(op.encode(), op in ROUTES)
 
-    aten = torch.library.Library("aten", "IMPL")
-    _libraries.append(aten)
-    aten.impl("native_dropout", _hidden_from_dynamo(mac_kernels.native_dropout), "MPS")
-    for op in COMPOSITES:
-        library().add_composite(op.encode())
+
+def _allow_new_storages():
+    """`torch.load` and `deepcopy` ask for a storage on the device, which a CPU build refuses."""
+    stock = torch.UntypedStorage.__new__
+
+    def new(cls, *contents, **options):
+        if torch.device(options.get("device") or "cpu").type != "mps":
+            return stock(cls, *contents, **options)
+        if contents and not isinstance(contents[0], int):
+            return torch.tensor(contents[0], dtype=torch.uint8, device="mps").untyped_storage()
+        return torch.empty(contents or 0, dtype=torch.uint8, device="mps").untyped_storage()
+
+    torch.UntypedStorage.__new__ = new
 
 
 def _define_callbacks():
     """device.cpp reaches Python through these ops, and so needs no Python headers."""
     callbacks = {
-        "check_call(str op, str overload, Any[] arguments) -> ()": _check_call,
-        "check_result(str op, int elements) -> ()": rules.check_result,
+        "check_call(str op, str overload, Any[] values, bool small, Any[]? out) -> ()": _check_call,
         "refuse_allocation(int size) -> ()": _refuse_allocation,
         "refuse_float64() -> ()": _refuse_float64,
         "refuse_op(str op) -> ()": _refuse_op,
     }
-    for op, kernel in (mac_kernels.HOST_KERNELS | COMPOSITES).items():
-        callbacks[str(torch._C._get_schema(f"aten::{op}", "")).removeprefix("aten::")] = kernel
-    ours = torch.library.Library("simulated_mps", "DEF")
-    _libraries.append(ours)
+    ours = _define("simulated_mps", callbacks)
+    ours.define("host_generator() -> Generator")
     ours.define("host_view(Tensor tensor) -> Tensor")
     ours.impl("host_view", torch.library.fallthrough_kernel, "Autograd")
-    for schema, callback in callbacks.items():
-        ours.impl(ours.define(schema), _hidden_from_dynamo(callback), "CPU")
+    twins = {"host": HOST_KERNELS, "parts": PARTS, "route": ROUTES | KERNEL_ROUTES}
+    for kind, functions in twins.items():
+        _define(f"simulated_mps_{kind}", {_schema(op): functions[op] for op in functions})
+
+
+def _schema(op):
+    name, _, overload = op.partition(".")
+    return str(torch._C._get_schema(f"aten::{name}", overload)).removeprefix("aten::")
+
+
+def _define(namespace, functions):
+    ops = torch.library.Library(namespace, "DEF")
+    _libraries.append(ops)
+    for schema, function in functions.items():
+        ops.define(schema)
+        ops.impl(schema.partition("(")[0], _hidden_from_dynamo(function), "CPU")
+    return ops
 
 
 def _hidden_from_dynamo(function):
@@ -109,10 +145,12 @@ def _hidden_from_dynamo(function):
     return function
 
 
-def _check_call(op, overload, arguments):
+def _check_call(op, overload, arguments, is_small, results):
+    op = op.removeprefix("aten::")
     with torch._C.DisableTorchFunction():
-        rules.check_call(op, overload, arguments)
-        watching.record(op, arguments)
+        rules.check_call(op, overload, arguments, is_small, results)
+        if results is None:
+            watching.record(op, arguments)
 
 
 def _format_size(size):

@@ -1,6 +1,11 @@
-"""Kernels and routing that only a macOS build of torch has."""
+"""Kernels that only a macOS build of torch has. They run on the host aliases of their operands."""
+
+import contextlib
 
 import torch
+
+from .errors import MissingKernel
+from .versions import torch_from
 
 aten = torch.ops.aten
 
@@ -19,9 +24,31 @@ def linear_backward(input, grad_output, weight, output_mask):
     return grad_input, grad_weight, grad_bias
 
 
+def native_dropout(input, p, train):
+    """The CPU's kernel would draw from the CPU's generator."""
+    if train is False:
+        return input.clone(), torch.ones_like(input, dtype=torch.bool)
+    generator = None if input.is_mps else torch.ops.simulated_mps.host_generator()
+    keep = torch.empty_like(input, dtype=torch.bool).bernoulli_(1 - p, generator=generator)
+    return input * keep * (0.0 if p == 1 else 1 / (1 - p)), keep
+
+
+def max_pool2d_backward(grad_output, input, kernel, stride=(), padding=0, dilation=1, ceil=False):
+    window = kernel, stride, padding, dilation, ceil
+    indices = aten.max_pool2d_with_indices(input, *window)[1]
+    return aten.max_pool2d_with_indices_backward(grad_output, input, *window, indices)
+
+
+def to_sparse(*arguments, **options):
+    raise MissingKernel("The simulated MPS device has no sparse tensors.")
+
+
+# ---- Attention
+
+
 def has_fused_attention(query, key, value, attn_mask, is_causal):
     """Whether Attention.mm picks a Metal kernel, and not the graph that builds the scores."""
-    has_flash = torch.__version__ >= "2.13"
+    has_flash = torch_from(13)
     (queries, width), keys = query.shape[-2:], key.shape[-2]
     if query.dim() < 3 or width != value.shape[-1]:
         return False
@@ -34,44 +61,127 @@ def has_fused_attention(query, key, value, attn_mask, is_causal):
     return is_known and queries <= keys and masks <= has_flash
 
 
-def attention_kernel(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
-    inputs = query, key, value, _additive(attn_mask, query.dtype), dropout_p, is_causal
+def attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
+    inputs = query, key, value, additive_mask(attn_mask, query.dtype), dropout_p, is_causal
     if not has_fused_attention(query, key, value, attn_mask, is_causal):
         return aten._scaled_dot_product_attention_math(*inputs, **options)
     result = aten.scaled_dot_product_attention(*inputs, **options).contiguous()
     return result, result
 
 
-def route_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
-    """The choice that attention.cpp makes under USE_MPS."""
-    inputs = (query, key, value)
-    if len({tensor.dtype for tensor in inputs}) > 1 or min(t.dim() for t in inputs) < 2:
-        # Malformed: let torch's checks word the error.
-        return aten.scaled_dot_product_attention(*(t.to("meta") for t in inputs))
-    needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
-    kernel = aten._scaled_dot_product_attention_math_for_mps
-    is_unknown = any(name not in str(kernel.default._schema) for name in options)  # Older torch.
-    if needs_grad or dropout_p > 0 or is_unknown:
-        kernel = aten._scaled_dot_product_attention_math
-    return kernel(*inputs, _additive(attn_mask, query.dtype), dropout_p, is_causal, **options)[0]
-
-
-def native_dropout(input, p, train):
-    """The CPU's kernel would draw from the CPU's generator."""
-    if train is False:
-        return input.clone(), torch.ones_like(input, dtype=torch.bool)
-    keep = torch.empty_like(input, dtype=torch.bool).bernoulli_(1 - p)
-    return input * keep * (0.0 if p == 1 else 1 / (1 - p)), keep
-
-
-def _additive(mask, dtype):
+def additive_mask(mask, dtype):
     if mask is None or mask.dtype != torch.bool:
         return mask
-    return torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, -torch.inf)
+    return torch.where(mask, 0.0, torch.scalar_tensor(-torch.inf, dtype=dtype, device=mask.device))
 
 
-# Run on host aliases in place of a CPU kernel, so they reach neither mm nor bmm on the device.
+# ---- Convolution
+
+
+def convolution(input, weight, bias, padding, stride, dilation, groups):
+    return aten.convolution(input, weight, bias, stride, padding, dilation, False, [0], groups)
+
+
+def convolution_transpose(input, weight, padding, extra, stride, dilation, groups):
+    return aten.convolution(input, weight, None, stride, padding, dilation, True, extra, groups)
+
+
+def convolution_backward(input, grad, weight, padding, stride, dilation, groups, wanted):
+    """Torch sums the gradient of the bias itself."""
+    geometry = stride, padding, dilation, False, [0], groups
+    return aten.convolution_backward(grad, input, weight, None, *geometry, [*wanted[:2], False])
+
+
+def convolution_transpose_backward(
+    input, grad, weight, padding, extra, stride, dilation, groups, wanted
+):
+    geometry = stride, padding, dilation, True, extra, groups
+    return aten.convolution_backward(grad, input, weight, None, *geometry, [*wanted, False])[:2]
+
+
+# ---- LSTM
+
+
+def lstm(input, hx, params, has_biases, layers, dropout, train, bidirectional, batch_first):
+    """The last three results are for the backward kernel. Here the first two only take up room,
+    as a Mac's gates and cells do, and the third holds the dropout masks."""
+    width = hx[0].shape[-1] * (1 + bidirectional)
+    masks = input.new_ones(layers - 1, *input.shape[:2], width)
+    if train and dropout > 0:
+        masks = native_dropout(masks, dropout, True)[0]
+    results = _lstm_layers(input, hx, params, masks, has_biases, bidirectional, batch_first)
+    gates, cells = (input.new_empty(layers, *input.shape[:2], n * width) for n in (4, 1))
+    return *results, gates, cells, masks
+
+
+def lstm_backward(grad_y, grad_hy, grad_cy, gates, cells, input, masks, hx, params, *options):
+    has_biases, *_, bidirectional, batch_first = options
+    with _autograd():
+        leaves = [tensor.detach().requires_grad_() for tensor in (input, *hx, *params)]
+        results = _lstm_layers(
+            leaves[0], leaves[1:3], leaves[3:], masks, has_biases, bidirectional, batch_first
+        )
+        given = zip(results, (grad_y, grad_hy, grad_cy), strict=True)
+        cotangents = [torch.zeros_like(result) if grad is None else grad for result, grad in given]
+        grads = torch.autograd.grad(results, leaves, cotangents)
+    return grads[0], grads[1:3], grads[3:]
+
+
+def _lstm_layers(input, hx, params, masks, has_biases, bidirectional, batch_first):
+    layers, states = len(masks) + 1, []
+    count = len(params) // layers
+    for layer in range(layers):
+        first = [state.chunk(layers)[layer] for state in hx]
+        weights = params[layer * count : (layer + 1) * count]
+        input = input * masks[layer - 1] if layer else input
+        options = has_biases, 1, 0.0, True, bidirectional, batch_first
+        input, *last = torch.lstm(input, first, weights, *options)
+        states.append(last)
+    return input, *map(torch.cat, zip(*states, strict=True))
+
+
+@contextlib.contextmanager
+def _autograd():
+    """A kernel runs with autograd's keys switched off."""
+    keys = torch.DispatchKey.AutogradFunctionality, torch.DispatchKey.ADInplaceOrView
+    with contextlib.ExitStack() as restore:
+        for key in keys:
+            restore.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        restore.enter_context(torch.enable_grad())
+        yield
+
+
+# ---- 4-bit weights. The order of the packed codes is private to these two kernels.
+
+
+def pack_int4(pairs, inner_tiles):
+    rows, columns = pairs.shape[0], 2 * pairs.shape[1]
+    shape = rows // 8, columns // (16 * inner_tiles), 32, inner_tiles // 2
+    return pairs.contiguous().view(torch.int32).view(shape)
+
+
+def multiply_int4(input, packed, group_size, scales_and_zeros):
+    pairs = packed.flatten().view(torch.uint8)
+    codes = torch.stack([pairs >> 4, pairs & 15], -1).view(8 * len(packed), -1, group_size)
+    scales, zeros = scales_and_zeros.transpose(0, 1).float().split(1, -1)
+    weight = ((codes.float() - 8) * scales + zeros).flatten(1)
+    return (input.float() @ weight.T).to(input.dtype)
+
+
 HOST_KERNELS = {
+    "_convert_weight_to_int4pack": pack_int4,
+    "_lstm_mps": lstm,
+    "_mps_convolution": convolution,
+    "_mps_convolution_transpose": convolution_transpose,
+    "_scaled_dot_product_attention_math_for_mps": attention,
+    "_to_sparse": to_sparse,
+    "_to_sparse.sparse_dim": to_sparse,
+    "_weight_int4pack_mm": multiply_int4,
     "linear_backward": linear_backward,
-    "_scaled_dot_product_attention_math_for_mps": attention_kernel,
+    "lstm_mps_backward": lstm_backward,
+    "max_pool2d_backward": max_pool2d_backward,
+    "mps_convolution_backward": convolution_backward,
+    "mps_convolution_transpose_backward": convolution_transpose_backward,
+    "native_dropout": native_dropout,
+    "record_stream": lambda tensor, stream: None,
 }

@@ -20,6 +20,9 @@ class State(ctypes.Structure):
             "allocations",
             "synchronizations",
             "allocations_until_failure",
+            "watchers",  # while there are any, Python sees every call
+            "macos_major",
+            "macos_minor",
         )
     )
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from .state import state
 
 # Their result, or its size, is needed on the host, which must therefore wait for the device.
-READ_ON_HOST = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2", "bincount"}
+READ_ON_HOST = {"_local_scalar_dense", "equal", "nonzero", "_unique2", "bincount"}
 
 
 @dataclass(eq=False)
@@ -24,9 +24,12 @@ _watchers = []
 
 
 def record(op, arguments):
+    if op == "copy_":
+        return  # `_copy_from` follows.
+    is_copy = op.startswith("_copy_from")
     for seen in _watchers:
-        seen.ops.append(op)
-        seen.host_reads += op in READ_ON_HOST or (op == "copy_" and not arguments[0].is_mps)
+        seen.ops.append("copy_" if is_copy else op)
+        seen.host_reads += not arguments[1].is_mps if is_copy else op in READ_ON_HOST
 
 
 @contextlib.contextmanager
@@ -37,10 +40,12 @@ def watch():
     now.peak_bytes = now.live_bytes
     seen = Seen()
     _watchers.append(seen)
+    now.watchers = len(_watchers)
     try:
         yield seen
     finally:
         _watchers.remove(seen)
+        now.watchers = len(_watchers)
         seen.peak_bytes = now.peak_bytes - start.live_bytes
         seen.allocations = now.allocations - start.allocations
         seen.synchronizations = now.synchronizations - start.synchronizations
