@@ -1,12 +1,12 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
+import runpy
 
 import pytest
 
 import torch_tiled
 from tests.support.processes import ROOT
-from torch_tiled.overrides.families import OVERRIDES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -50,6 +50,6 @@ def test_every_public_name_is_listed():
     assert [name for name in names if f"`{name}`" not in listed] == ["quant"]
 
 
-def test_every_patched_op_is_listed():
-    listed = (ROOT / "docs/patch.md").read_text()
-    assert {entry.name for entry in OVERRIDES if f"`{entry.name}`" not in listed} == set()
+def test_the_list_of_guarded_ops_is_current():
+    tool = runpy.run_path(str(ROOT / "tools" / "list_ops.py"))
+    assert tool["PAGE"].read_text() == tool["page"](), "run tools/list_ops.py"

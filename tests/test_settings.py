@@ -1,3 +1,4 @@
+import itertools
 import threading
 
 import pytest
@@ -17,6 +18,8 @@ from torch_tiled.tiling import inside_op, limits_for
         ("512MB", 512 * 10**6),
         ("1.5 GiB", 3 * 2**29),
         (" 2kib ", 2048),
+        (" 1e9", 10**9),
+        ("2**30", 2**30),
     ],
 )
 def test_budget_forms(given, expected):
@@ -32,6 +35,7 @@ def test_budget_forms(given, expected):
         ("max_inner", -1),
         ("backend", "metal"),
         ("progress", "sometimes"),
+        ("fallback", "cpu"),
     ],
 )
 def test_a_malformed_setting_changes_nothing(name, value):
@@ -59,6 +63,22 @@ def test_applies_at_once_to_every_thread_and_restores_on_error():
         raise KeyError
     assert seen == [5, None, 5]
     assert torch_tiled.config().max_inner is None
+
+
+@pytest.mark.parametrize("order", [*itertools.permutations(range(3))])
+def test_overlapping_blocks_may_end_in_any_order(order):
+    """As those of several threads do."""
+    blocks = {n: torch_tiled.config(memory_budget=n + 1).__enter__() for n in range(3)}
+    for number in order:
+        blocks.pop(number).__exit__()
+        assert torch_tiled.config().memory_budget == (max(blocks) + 1 if blocks else None)
+
+
+@pytest.mark.parametrize("text", ["1e9", " 1E9 ", "1_000_000_000", "10**9", "1.0e+9"])
+def test_numbers_as_people_type_them(text, monkeypatch):
+    monkeypatch.setenv("TORCH_TILED_MAX_ELEMENTS", text)
+    monkeypatch.setenv("TORCH_TILED_MEMORY_BUDGET", text)
+    assert settings._from_environment() == settings.Settings(10**9, None, 10**9)
 
 
 def test_environment(monkeypatch):

@@ -9,6 +9,10 @@ class ResultTooLargeError(torch.OutOfMemoryError):
     __module__ = "torch_tiled"
 
 
+class NoTileFits(ValueError):
+    """Even the smallest tile would break a limit or the budget."""
+
+
 # A message means "too big" if it holds every fragment of one entry.
 _TOO_BIG_MESSAGES = (
     ("std::bad_alloc",),
@@ -22,6 +26,7 @@ _TOO_BIG_MESSAGES = (
     ("Can't be indexed using 32-bit iterator",),
     ("CUDA error: out of memory",),
     ("CUBLAS_STATUS_ALLOC_FAILED",),
+    ('torch_tiled.config(fallback="host")',),
     ("nonzero is not supported for tensors with more than INT_MAX",),
 )
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 _SENT_FROM_OUTSIDE = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)
 _MOST_QUOTED_CHARACTERS = 600
@@ -16,6 +17,13 @@ class Outcome:
     output: str = ""
     failure: str | None = None  # Completes a sentence about the program: "hung for 120 s".
     may_be_chance: bool = False  # It never started, or was stopped from outside.
+
+
+def cache_folder() -> Path:
+    """Where what a child process found or built is kept."""
+    caches = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    default = Path(os.environ.get("XDG_CACHE_HOME") or caches, "torch_tiled")
+    return Path(os.path.expanduser(os.environ.get("TORCH_TILED_CACHE_DIR") or default))
 
 
 def is_possible() -> bool:

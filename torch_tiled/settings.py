@@ -2,12 +2,13 @@
 
 import operator
 import os
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from torch_tiled.locks import fork_safe_lock
-from torch_tiled.units import parse_bytes
+from torch_tiled.units import parse_bytes, parse_count
 
 
 @dataclass(frozen=True)
@@ -19,11 +20,12 @@ class Settings:
     memory_budget: int | None = None
     backend: Literal["auto", "portable"] = "auto"
     progress: Literal["auto"] | bool = "auto"
+    fallback: Literal["host", "error"] = "host"
     # What follows from these values, such as each device's limits. A change starts a new one.
     cache: dict[Any, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
 
-def _limit(value: Any, parse_text: Callable[[str], int] = int) -> int | None:
+def _limit(value: Any, parse_text: Callable[[str], int] = parse_count) -> int | None:
     if value is None:
         return None
     if isinstance(value, bool):
@@ -36,8 +38,9 @@ def _limit(value: Any, parse_text: Callable[[str], int] = int) -> int | None:
     return number
 
 
-def _backend(value: Any) -> str:
-    return {"auto": "auto", "portable": "portable"}[str(value).strip().lower()]
+def _one_of(*words: str) -> tuple[Callable[[Any], str], str]:
+    choices = {word: word for word in words}
+    return lambda value: choices[str(value).strip().lower()], " or ".join(f'"{w}"' for w in words)
 
 
 def _progress(value: Any) -> str | bool:
@@ -54,8 +57,9 @@ _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
         lambda value: _limit(value, parse_bytes),
         'a positive number of bytes, or a size such as "512MB" or "1.5 GiB"',
     ),
-    "backend": (_backend, '"auto" or "portable"'),
+    "backend": _one_of("auto", "portable"),
     "progress": (_progress, '"auto", True or False'),
+    "fallback": _one_of("host", "error"),
 }
 
 
@@ -80,19 +84,56 @@ def _from_environment() -> Settings:
 
 _current = _from_environment()
 _lock = fork_safe_lock()
+_listeners: list[Callable[[], None]] = []
+
+
+@dataclass(eq=False)
+class _Change:
+    earlier: Any  # The value that it replaced.
+    is_open: bool = False  # Its `with` block is running.
+
+
+# For each setting, the changes that may yet be undone, oldest first. Only `config` holds them.
+_changes: dict[str, list[weakref.ref[_Change]]] = {name: [] for name in _PARSERS}
 
 
 def current() -> Settings:
     return _current
 
 
-def _apply(changes: dict[str, Any]) -> dict[str, Any]:
-    """Returns the values that `changes` replaced."""
+def on_change(listener: Callable[[], None]) -> None:
+    _listeners.append(listener)
+
+
+def _set(values: dict[str, Any]) -> None:
     global _current
+    _current = replace(_current, **values)
+    for listener in _listeners:
+        listener()
+
+
+def _apply(values: dict[str, Any]) -> dict[str, _Change]:
     with _lock:
-        earlier = {name: getattr(_current, name) for name in changes}
-        _current = replace(_current, **changes)
-    return earlier
+        changes = {name: _Change(getattr(_current, name)) for name in values}
+        for name, change in changes.items():
+            _changes[name] = [*(ref for ref in _changes[name] if ref()), weakref.ref(change)]
+        _set(values)
+    return changes
+
+
+def _undo(changes: dict[str, _Change]) -> None:
+    """Blocks of different threads may end in any order. The latest open one stays in force."""
+    with _lock:
+        values = {}
+        for name, change in changes.items():
+            still_open = [each for ref in _changes[name] if (each := ref()) and each.is_open]
+            later = still_open[still_open.index(change) + 1 :] if change in still_open else []
+            change.is_open = False
+            if later:
+                later[0].earlier = change.earlier
+            else:
+                values[name] = change.earlier
+        _set(values)
 
 
 class config:
@@ -104,6 +145,7 @@ class config:
         memory_budget: Most scratch memory, in bytes or as "512MB" or "1.5 GiB".
         backend: "auto", or "portable" for plain torch ops only.
         progress: "auto", True or False.
+        fallback: What a patched op does with a call that cannot be tiled: "host" or "error".
 
     None returns a limit to the device's default. The values in force are attributes:
     `config().memory_budget`.
@@ -111,13 +153,15 @@ class config:
 
     def __init__(self, **changes: int | float | str | None) -> None:
         parsed = {name: _parse(name, value, f"config: {name}") for name, value in changes.items()}
-        self._earlier = _apply(parsed)
+        self._changes = _apply(parsed)
 
     def __enter__(self) -> "config":
+        for change in self._changes.values():
+            change.is_open = True
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _apply(self._earlier)
+        _undo(self._changes)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(_current, name)

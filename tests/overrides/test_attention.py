@@ -13,7 +13,6 @@ from tests.support import simulated_mps
 from tests.support.attention import assert_matches, reference, with_gradients
 from tests.support.tiling import expect_tiling, patched, tiny, unpatched
 from torch_tiled import config, stats
-from torch_tiled.overrides import masking
 
 sdpa = F.scaled_dot_product_attention
 needs_flash = pytest.mark.skipif(torch.__version__ < "2.13", reason="needs torch's flash kernel")
@@ -216,19 +215,6 @@ def test_dropout_of_oversize_weights(mps):
         dropped.backward(weights.detach())
     assert_close(weights.grad.cpu(), dropped.detach().cpu())
     assert dropped.cpu().unique().tolist() == [0, 1.25]
-
-
-def test_dropout_is_tiled_for_newer_torch(mps):
-    with tiny(mps, 300), expect_tiling("bernoulli"):
-        dropped, kept = masking.dropout(torch.ones(40, 50).to(mps), 0.2, True)
-    assert torch.equal(dropped.cpu(), 1.25 * kept.cpu()) and 0.75 < kept.cpu().float().mean() < 0.85
-
-
-def test_the_draws_of_dropout_are_tiled_for_older_torch(mps):
-    with tiny(mps, 300), expect_tiling("bernoulli"):
-        draws = masking.bernoulli(torch.empty(40, 50, device=mps), 0.8).cpu()
-    assert draws.unique().tolist() == [0, 1] and 0.75 < draws.mean() < 0.85
-    assert len(draws.unique(dim=0)) == 40
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])

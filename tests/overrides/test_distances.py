@@ -25,7 +25,7 @@ def test_stock_cdist_needs_its_override(p, rows, columns, dims, mps):
     x1, x2, grad = torch.randn(rows, dims), torch.randn(columns, dims), torch.randn(rows, columns)
     arguments = x1.to(mps), x2.to(mps), p, grad.to(mps)
     with simulated_mps.tiny(2000):
-        with unpatched("cdist"), pytest.raises(simulated_mps.Violation):
+        with unpatched(), pytest.raises(simulated_mps.Violation):
             with_gradients(torch.cdist, *arguments)
         with expect_tiling("cdist", "cdist_backward"):
             found = with_gradients(torch.cdist, *arguments)

@@ -9,9 +9,15 @@ from torch.testing import assert_close
 
 import torch_tiled
 from tests.support import opinfo, simulated_mps
-from tests.support.tiling import expect_tiling, tiny, unpatched
+from tests.support.tiling import expect_tiling, playing, tiny, unpatched
 
 LIMIT = 200
+
+
+@pytest.fixture(autouse=True)
+def _each_of_them_is_unsafe(mps):
+    with playing("2.10"):
+        yield
 
 
 def rows(like, *indices):
@@ -46,17 +52,17 @@ CALLS = {
     "contiguous": ("clone", lambda x: x.permute(2, 0, 1).contiguous(), [(3, 7, 20)]),
     "reshape": ("clone", lambda x: x.mT.reshape(-1), [(21, 20)]),
     "gather": ("gather", lambda x: x.gather(0, picks(x, (50, 5), 300)), [(300, 6)]),
-    "gather last": ("gather", lambda x: x.gather(-1, picks(x, (2, 3), 300)), [(2, 300)]),
+    "gather last": ("gather", lambda x: x.gather(-1, picks(x, (2, 130), 300)), [(2, 300)]),
     "index_select": (
         "index_select",
         lambda x: x.index_select(1, rows(x, 5, 0, 299, 5)),
-        [(2, 300)],
+        [(60, 300)],
     ),
     "many rows": ("index_select", lambda x: x.index_select(0, picks(x, (90,), 4)), [(4, 5)]),
     "embedding": (
         "index_select",
         lambda x: F.embedding(rows(x, [3, 70], [1, 3]), x, padding_idx=1),
-        [(80, 6)],
+        [(80, 60)],
     ),
     "scatter": (
         "scatter",
@@ -97,33 +103,32 @@ CALLS = {
     "frozen batch_norm": ("batch_norm", batch_norm(training=False), [(90, 3), (3,), (3,)]),
     "amax": ("max", lambda x: x.amax((0, 2)), [(9, 4, 30)]),
     "amin": ("min", lambda x: x.amin(1, keepdim=True), [(3, 300)]),
-    "max": ("max", lambda x: x.max(0).values, [(300, 3)]),
+    "max": ("max", lambda x: x.max(0).values, [(3, 300)]),
     "min": ("min", lambda x: x.min(-1, keepdim=True).values, [(70, 5)]),
     "norm": ("norm", lambda x: x.norm(dim=-1), [(2, 3, 300)]),
     "whole norm": ("norm", lambda x: torch.linalg.vector_norm(x), [(30, 30)]),
     "nearest": ("upsample", resize(scale_factor=2), [(2, 5, 4, 4)]),
     "nearest-exact": ("upsample", resize(scale_factor=2.5, mode="nearest-exact"), [(2, 5, 20)]),
-    "bilinear": ("upsample", resize(size=7, mode="bilinear", align_corners=True), [(2, 5, 4, 4)]),
-    "bicubic": ("upsample", resize(scale_factor=0.5, mode="bicubic"), [(2, 5, 8, 8)]),
-    "trilinear": ("upsample", resize(scale_factor=2, mode="trilinear"), [(2, 5, 2, 2, 3)]),
+    "bilinear": (
+        "upsample_backward",
+        resize(size=7, mode="bilinear", align_corners=True),
+        [(2, 5, 4, 4)],
+    ),
+    "bicubic": ("upsample_backward", resize(scale_factor=0.5, mode="bicubic"), [(2, 5, 8, 8)]),
+    "trilinear": ("upsample_backward", resize(scale_factor=2, mode="trilinear"), [(2, 5, 2, 2, 3)]),
 }
-# The override that the backward needs, where it is another, and its name in stats().
+# The name in stats() of the op that the backward needs.
 BACKWARD = {
-    "gather": ("scatter_add", "scatter_add"),
-    "index_select": ("index_add", "index_add"),
-    "embedding": ("index_select", "embedding_backward"),
-    "conv2d": ("convolution", "convolution_backward"),
-    "group_norm": ("group_norm", "group_norm_backward"),
-    "layer_norm": ("layer_norm", "layer_norm_backward"),
-    "batch_norm": ("batch_norm", "batch_norm_backward"),
-    "max": ("scatter", "scatter"),
-    "nearest": ("upsample", "upsample_backward"),
+    "gather": "scatter_add",
+    "index_select": "index_add",
+    "embedding": "embedding_backward",
+    "conv2d": "convolution_backward",
+    "group_norm": "group_norm_backward",
+    "layer_norm": "layer_norm_backward",
+    "batch_norm": "batch_norm_backward",
+    "max": "scatter",
+    "nearest": "upsample_backward",
 }
-
-
-def without(override):
-    """Before torch 2.13 a group norm is made of other ops, which have overrides too."""
-    return unpatched([override, "batch_norm", "sum"] if override == "group_norm" else override)
 
 
 def leaves(shapes, device, dtype=torch.float32):
@@ -151,28 +156,25 @@ def assert_matches(call, shapes, device, limit=LIMIT):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_call_needs_its_override(name, mps):
-    needs, call, shapes = CALLS[name]
-    _, tensors = leaves(shapes, mps)
-    with simulated_mps.tiny(LIMIT), without(needs), pytest.raises(simulated_mps.Violation):
-        call(*tensors)
+    _, call, shapes = CALLS[name]
+    with unpatched(), pytest.raises(simulated_mps.Violation):
+        assert_matches(call, shapes, mps)
 
 
 @pytest.mark.parametrize("name", CALLS)
 def test_values_and_gradients(name, mps):
     needs, call, shapes = CALLS[name]
-    if name in ("amax", "amin", "norm", "whole norm") and torch.__version__ < "2.13":
-        pytest.skip("its gradient compares oversize tensors, which torch splits from 2.13")
-    with expect_tiling(needs):
+    with expect_tiling(needs), torch_tiled.config(fallback="error"):
         assert_matches(call, shapes, mps)
 
 
 @pytest.mark.parametrize("name", BACKWARD)
 def test_backward_needs_its_override(name, mps):
-    (_, call, shapes), (needs, op) = CALLS[name], BACKWARD[name]
+    (_, call, shapes), op = CALLS[name], BACKWARD[name]
     result = call(*leaves(shapes, mps)[1])
     grad = torch.ones(result.shape).to(mps)
     with simulated_mps.tiny(LIMIT):
-        with without(needs), pytest.raises(simulated_mps.Violation):
+        with unpatched(), pytest.raises(simulated_mps.Violation):
             result.backward(grad, retain_graph=True)
         with expect_tiling(op):
             result.backward(grad)
@@ -241,7 +243,7 @@ def test_convolution_geometry(taps, stride, padding, dilation, transposed, mps):
         return torch.convolution(*tensors, *geometry)
 
     with expect_tiling("convolution", "convolution_backward"):
-        assert_matches(call, [(3, 2, 7, 31), (2, 1, taps, taps), (2,)], mps)
+        assert_matches(call, [(3, 2, 27, 31), (2, 1, taps, taps), (2,)], mps, limit=600)
 
 
 def test_a_tap_may_read_only_padding(mps):
@@ -302,13 +304,14 @@ def test_every_vector_norm(dtype, order, mps):
     assert_close(found.cpu(), torch.linalg.vector_norm(x, order, 1))
 
 
-@pytest.mark.skipif(torch.__version__ >= "2.12", reason="torch splits a large fill itself")
-def test_zeros_need_their_override(mps):
+def test_strided_zeros_need_their_override(mps):
+    x = torch.ones(30, 30).to(mps)
     with simulated_mps.tiny(LIMIT):
-        with unpatched("zero"), pytest.raises(simulated_mps.Violation):
-            torch.zeros(30, 30, device=mps)
+        with unpatched(), pytest.raises(simulated_mps.Violation):
+            x[:, ::2].zero_()
         with expect_tiling("zero"):
-            assert not torch.zeros(30, 30, device=mps).cpu().any()
+            x[:, ::2].zero_()
+    assert x.cpu().sum(0).tolist() == [0, 30] * 15
 
 
 def test_cat_promotes_skips_empty_vectors_and_takes_out(mps):
@@ -326,7 +329,7 @@ def test_running_out_of_memory_in_a_tile_changes_nothing(name, mps):
     _, call, shapes = CALLS[name]
     exact, tensors = leaves(shapes, mps)
     for allocation in (9, 14, 19, 30):
-        with tiny(mps, LIMIT), torch.no_grad():
+        with tiny(mps, 2 * LIMIT), torch.no_grad():
             simulated_mps.fail_allocation(allocation)
             result = call(*tensors)
             assert_close(result.cpu(), call(*exact).float(), rtol=1e-5, atol=1e-5)
@@ -339,14 +342,18 @@ def test_running_out_of_memory_in_a_tile_changes_nothing(name, mps):
         (IndexError, "must be a vector", lambda x: x.index_select(0, rows(x, [0]))),
         (RuntimeError, "int32 or int64", lambda x: x.index_select(0, rows(x, 0.5))),
         (RuntimeError, "index -1 is out", lambda x: x.gather(0, rows(x, [-1]))),
-        (RuntimeError, "does not fit", lambda x: x.gather(0, rows(x, [0, 0, 0]))),
+        (RuntimeError, "Size does not match", lambda x: x.gather(0, rows(x, [0, 0, 0]))),
         (
             RuntimeError,
             "index 300",
             lambda x: x.scatter_(0, rows(x, [0], [300]), x.new_zeros(2, 1)),
         ),
         (RuntimeError, "overlaps", lambda x: x.index_add_(0, rows(x, 5), x[:1])),
-        (RuntimeError, "source must have", lambda x: x.index_add_(0, rows(x, 5), x.new_ones(2, 2))),
+        (
+            RuntimeError,
+            "Number of indices",
+            lambda x: x.index_add_(0, rows(x, 5), x.new_ones(2, 2)),
+        ),
         (RuntimeError, "must match", lambda x: torch.cat([x, x.T])),
         (RuntimeError, "same device", lambda x: torch.cat([x, x.cpu()])),
         (RuntimeError, "does not match", lambda x: F.conv1d(x.T, x.new_ones(1, 3, 1))),

@@ -5,7 +5,6 @@ from torch.testing import assert_close
 import torch_tiled
 from tests.support import simulated_mps
 from tests.support.tiling import expect_tiling, patched, tiny, unpatched
-from torch_tiled.overrides import quantiles
 
 
 @pytest.mark.parametrize("name", ["quantile", "nanquantile"])
@@ -18,7 +17,7 @@ def test_each_stock_overload_needs_its_override(name, q, mps):
     arguments = ours, q.to(mps) if isinstance(q, torch.Tensor) else q, 0, True
     with tiny(mps, 200):
         if simulated_mps.is_loaded():
-            with unpatched(name), pytest.raises(simulated_mps.Violation):
+            with unpatched(), pytest.raises(simulated_mps.Violation):
                 function(*arguments)
         with expect_tiling(name, f"{name}_backward"):
             result = function(*arguments, interpolation="midpoint")
@@ -56,15 +55,15 @@ def test_under_torch_func(transform, max_elements, device):
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("dim", [0, 1, -2])
-def test_under_vmap_dim_is_that_of_a_sample(dim, monkeypatch):
-    monkeypatch.setattr(quantiles, "_LONGEST_ROW", 10)
-    x = torch.randn(3, 20, 4)
-    function = torch.vmap(lambda sample: sample.quantile(0.3, dim))
+def test_under_vmap_dim_is_that_of_a_sample(dim):
+    x, q = torch.randn(3, 20, 4), torch.linspace(0, 1, 4)
+    function = torch.vmap(lambda sample: sample.quantile(q, dim))
     expected = function(x)
     torch_tiled.stats(reset=True)
-    with patched("cpu", "quantile"):
+    # Short rows give more results, whose temporaries pass the budget.
+    with patched("cpu", "quantile"), torch_tiled.config(memory_budget=12_000):
         assert_close(function(x), expected)
-    assert ("quantile" in torch_tiled.stats()) == (dim != 1)
+    assert ("quantile" in torch_tiled.stats()) == (dim == 1)
 
 
 def test_half_types_on_the_device(mps):

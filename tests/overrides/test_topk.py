@@ -55,7 +55,7 @@ def test_views_and_out(mps):
 def test_cdist_then_topk_with_gradients(mps):
     host = [torch.randn(count, 4, requires_grad=True) for count in (30, 70)]
     moved = [each.detach().to(mps).requires_grad_() for each in host]
-    with tiny(mps, 400), expect_tiling("cdist", "topk", "scatter"):
+    with tiny(mps, 400), expect_tiling("cdist", "topk", "cdist_backward"):
         values, indices = torch.cdist(*moved).topk(3, largest=False)
         values.sum().backward()
     expected = torch.cdist(*(each.double() for each in host)).topk(3, largest=False)

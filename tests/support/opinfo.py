@@ -34,7 +34,7 @@ def samples(name, device="cpu", dtype=torch.float32, *, requires_grad=False):
 
 @functools.cache
 def _on_host(name, dtype):
-    variants = [info for info in _database() if info.name == name]
+    variants = [info for info in database() if info.name == name]
     if not variants:
         raise KeyError(f"torch has no OpInfo named {name!r}")
     with torch.random.fork_rng(devices=[]):
@@ -46,7 +46,7 @@ def _on_host(name, dtype):
 
 
 @functools.cache
-def _database():
+def database():
     from torch.testing._internal.common_methods_invocations import op_db
 
     # The import freezes the flags of torch.backends, which other tests set.

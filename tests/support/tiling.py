@@ -1,9 +1,14 @@
 """Forces tiling, and checks that it happened."""
 
 import contextlib
+import dataclasses
+from unittest import mock
 
 import torch_tiled
 from tests.support import simulated_mps
+from torch_tiled import internals
+from torch_tiled.backends.fused import conditions
+from torch_tiled.tiling import devices, limits
 
 
 def tiny(device, max_elements, max_inner=None):
@@ -11,6 +16,28 @@ def tiny(device, max_elements, max_inner=None):
     if str(device).startswith("mps") and simulated_mps.is_loaded():
         return simulated_mps.tiny(max_elements, max_inner)
     return torch_tiled.config(max_elements=max_elements, max_inner=max_inner)
+
+
+@contextlib.contextmanager
+def playing(torch=None, macos=None):
+    """Another torch or macOS, for the simulated device and for torch_tiled alike."""
+
+    def facts_for(device):
+        facts = devices.facts_for(device)
+        return dataclasses.replace(facts, macos=macos) if device.type == "mps" else facts
+
+    def look_again():
+        torch_tiled.config()  # Empties the cache of limits.
+        torch_tiled.patch("mps", ops=[])
+        conditions.mps_kernels.cache_clear()
+
+    with simulated_mps.playing(torch, macos), contextlib.ExitStack() as stack:
+        stack.callback(look_again)
+        version = simulated_mps.played().torch
+        stack.enter_context(mock.patch.object(internals, "TORCH_VERSION", version))
+        stack.enter_context(mock.patch.object(limits, "facts_for", facts_for))
+        look_again()
+        yield
 
 
 @contextlib.contextmanager

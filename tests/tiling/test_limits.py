@@ -2,6 +2,8 @@ import pytest
 import torch
 
 import torch_tiled
+from torch_tiled.internals import TORCH_VERSION
+from torch_tiled.table import Platform, faults
 from torch_tiled.tiling import UNLIMITED, host, limits
 from torch_tiled.tiling.devices import DeviceFacts
 
@@ -27,10 +29,9 @@ def mps_limits(monkeypatch, **facts):
 )
 def test_faults_follow_the_macos_version(macos, expanded, strided_out, monkeypatch):
     found = mps_limits(monkeypatch, macos=macos)
-    assert (found.has_expanded_operand_fault, found.has_strided_out_fault) == (
-        expanded,
-        strided_out,
-    )
+    platform = Platform(TORCH_VERSION, macos=macos)
+    assert faults.EXPANDED_FACTOR.affects(platform) == expanded
+    assert faults.STRIDED_OUT.affects(platform) == strided_out
     assert (found.max_elements, found.max_bytes, found.budget) == (2**31 - 1, 2**32 - 1, 2 * GIB)
 
 

@@ -37,8 +37,8 @@ def prepare(
 
 
 def _check_resize(op: str, out: Tensor, shape: Sequence[int], arguments: Sequence[Any]) -> None:
-    if any(isinstance(each, Tensor) and _overlap(out, each) for each in arguments):
-        raise _overlap_error(op)
+    if any(isinstance(each, Tensor) and overlap(out, each) for each in arguments):
+        raise overlap_error(op)
     if math.prod(shape) > layout.storage_behind(out) and not out.is_meta:
         if not out.untyped_storage().resizable():
             raise RuntimeError(
@@ -58,13 +58,13 @@ def check_memory(op: str, out: Tensor, arguments: Sequence[Any]) -> None:
     """Checks what only real tensors show."""
     if out.numel() == 0 or state.rehearsal_device is not None:
         return
-    if layout.is_expanded(out):
+    if _overlaps_itself(out):
         raise RuntimeError(
             f"{op}: more than one element of out refers to a single memory location (its strides "
-            f"are {out.stride()}). Pass a tensor that is not expanded."
+            f"are {out.stride()}). Pass a tensor that is not expanded or unfolded."
         )
-    if any(isinstance(each, Tensor) and _overlap(out, each) for each in arguments):
-        raise _overlap_error(op)
+    if any(isinstance(each, Tensor) and overlap(out, each) for each in arguments):
+        raise overlap_error(op)
     if out.is_cpu and not out.untyped_storage().resizable() and not _is_writable(out):
         raise RuntimeError(
             f"{op}: out is mapped read-only, or its file is shorter than the mapping. Map it with "
@@ -72,14 +72,24 @@ def check_memory(op: str, out: Tensor, arguments: Sequence[Any]) -> None:
         )
 
 
-def _overlap_error(op: str) -> RuntimeError:
+def _overlaps_itself(tensor: Tensor) -> bool:
+    """Whether one dimension's steps fall within what the shorter steps cover."""
+    covered = 1
+    for stride, length in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if length > 1 and stride < covered:
+            return True
+        covered += (length - 1) * stride
+    return False
+
+
+def overlap_error(op: str) -> RuntimeError:
     return RuntimeError(
         f"{op}: out overlaps an input in memory, so tiles would read what others wrote. "
         "Pass a separate tensor."
     )
 
 
-def _overlap(first: Tensor, second: Tensor) -> bool:
+def overlap(first: Tensor, second: Tensor) -> bool:
     if first.device != second.device or first.is_meta or 0 in (first.numel(), second.numel()):
         return False
     # An MPS pointer names a buffer and is no address, so only offsets in one buffer compare.

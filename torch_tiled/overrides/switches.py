@@ -1,90 +1,128 @@
-"""Turns the overrides on and off."""
+"""Turns the guards on and off."""
 
 import os
 from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import TYPE_CHECKING
 
 import torch
 
-from torch_tiled import lazy
+from torch_tiled import internals, lazy, settings, table
 from torch_tiled.locks import fork_safe_lock
-from torch_tiled.overrides.registry import DISPATCH_KEYS, Override, Switch, install
+from torch_tiled.table.entries import EVERY_DEVICE
+from torch_tiled.tiling import limits_for
 from torch_tiled.tiling.devices import is_present
+from torch_tiled.tiling.limits import platform_of
+
+if TYPE_CHECKING:
+    from torch_tiled.overrides.guards import Guard
 
 Device = str | torch.device
 Names = str | Iterable[str] | None
 
 _lock = fork_safe_lock()
-_switches: dict[tuple[str, str], Switch] = {}
+_switched_on: dict[str, set[str]] = {}  # The overloads, on each device that was ever patched.
+_guards: dict[tuple[str, str], "Guard"] = {}
 
 
 def patch(*devices: Device, ops: Names = None) -> None:
     """Makes torch's own ops safe on `devices`: "mps" (the default), "cpu" or "cuda".
 
-    `ops` names the ops to patch, by default all. A device that is not present is skipped.
+    `ops` names the ops to patch. By default they are all on MPS, and elsewhere those that may need
+    more memory than the budget. A device that is not present is skipped.
     """
     kinds, names = _kinds("patch", devices or ("mps",)), _names("patch", ops)
-    with _lock:
-        for kind in filter(is_present, kinds):
-            for name in names:
-                _switch_for(kind, name).on = True
+    for kind in filter(is_present, kinds):
+        _switch(kind, on=_usual(kind) if ops is None else _called(kind, names))
 
 
 def unpatch(*devices: Device, ops: Names = None) -> None:
     """Gives `ops` (by default all) back to torch on `devices` (by default all)."""
-    kinds, names = _kinds("unpatch", devices or tuple(DISPATCH_KEYS)), _names("unpatch", ops)
-    with _lock:
-        for (kind, name), switch in _switches.items():
-            if kind in kinds and name in names:
-                switch.on = False
+    kinds, names = _kinds("unpatch", devices or EVERY_DEVICE), _names("unpatch", ops)
+    for kind in _switched_on.keys() & kinds:
+        _switch(kind, off=_overloads(kind) if ops is None else _called(kind, names))
 
 
 def is_patched(device: Device = "mps") -> bool:
     """Whether any op is patched on `device`."""
-    kinds = _kinds("is_patched", [device])
-    with _lock:
-        return any(switch.on for (kind, _), switch in _switches.items() if kind in kinds)
+    return bool(_switched_on.get(*_kinds("is_patched", [device])))
 
 
 def patch_from_environment() -> None:
     """What importing the package does."""
     devices = _listed("TORCH_TILED_DEVICES") or ["mps"]
     kinds = [] if devices == ["none"] else _kinds("TORCH_TILED_DEVICES", devices)
-    if excluded := _listed("TORCH_TILED_EXCLUDE"):
-        _names("TORCH_TILED_EXCLUDE", excluded)
-    if any(map(is_present, kinds)):
-        patch(*kinds, ops=[name for name in _names("patch", None) if name not in excluded])
+    excluded = _names("TORCH_TILED_EXCLUDE", _listed("TORCH_TILED_EXCLUDE"))
+    for kind in filter(is_present, kinds):
+        _switch(kind, on=_usual(kind) - _called(kind, excluded))
 
 
-def _overrides() -> list[Override]:
-    return lazy.load("torch_tiled.overrides.families").OVERRIDES
+def _switch(kind: str, *, on: Iterable[str] = (), off: Iterable[str] = ()) -> None:
+    """Brings every guard of the device in line with the switches, the table and the platform."""
+    guards, hazards = (lazy.load(f"{__package__}.{name}") for name in ("guards", "hazards"))
+    platform = platform_of(torch.device(kind))
+    with _lock:
+        if not _switched_on:
+            settings.on_change(_publish_limits)
+        chosen = _switched_on[kind] = _switched_on.get(kind, set()).union(on).difference(off)
+        _publish_limits()
+        for overload, row in _overloads(kind).items():
+            found = hazards.hazards_of(row, platform) if overload in chosen else []
+            if found and (kind, overload) not in _guards:
+                _guards[kind, overload] = guards.Guard(overload, kind)
+            if guard := _guards.get((kind, overload)):
+                guard.watch_for(found)
+
+
+def _publish_limits() -> None:
+    kernels, _ = lazy.load(f"{__package__}.guards").kernels()
+    for kind in tuple(_switched_on):
+        kernels.set_limits(kind, limits_for(torch.device(kind), settings.current()))
+
+
+@cache
+def _overloads(kind: str) -> dict[str, table.Row]:
+    """All that could be guarded on a device."""
+    named = [
+        op.removesuffix(".default") for row in table.ROWS for op in row.ops.split() if "." in op
+    ]
+    rows = {op: table.row_of(op) for op in [*internals.overloads_with_kernel(kind.upper()), *named]}
+    if kind == "mps":
+        return {
+            op: r for op, r in rows.items() if r is not table.UNKNOWN or not internals.is_view(op)
+        }
+    return {op: row for op, row in rows.items() if row.rules and row is not table.UNKNOWN}
+
+
+def _usual(kind: str) -> set[str]:
+    return {overload for overload, row in _overloads(kind).items() if kind in row.devices}
+
+
+def _called(kind: str, names: set[str]) -> set[str]:
+    rows = _overloads(kind).items() if names else ()
+    return {op for op, row in rows if not names.isdisjoint(table.names_of(op, row))}
 
 
 def _listed(variable: str) -> list[str]:
     return os.environ.get(variable, "").lower().replace(",", " ").split()
 
 
-def _switch_for(kind: str, name: str) -> Switch:
-    if (kind, name) not in _switches:
-        switch = _switches[kind, name] = Switch()
-        for entry in _overrides():
-            if entry.name == name and kind in entry.devices:
-                install(entry, kind, switch)
-    return _switches[kind, name]
-
-
 def _kinds(source: str, devices: Sequence[Device]) -> list[str]:
     kinds = [str(device).partition(":")[0] for device in devices]
     for device, kind in zip(devices, kinds, strict=True):
-        if kind not in DISPATCH_KEYS:
-            choices = ", ".join(DISPATCH_KEYS)
+        if kind not in EVERY_DEVICE:
+            choices = ", ".join(EVERY_DEVICE)
             raise ValueError(f"{source}: unknown device {device!r}; use one of {choices}.")
     return kinds
 
 
-def _names(source: str, ops: Names) -> list[str]:
-    known = sorted({entry.name for entry in _overrides()})
-    names = known if ops is None else [ops] if isinstance(ops, str) else list(ops)
-    for name in names:
-        if name not in known:
-            raise ValueError(f"{source}: unknown op {name!r}; use some of {', '.join(known)}.")
+def _names(source: str, ops: Names) -> set[str]:
+    names = {ops} if isinstance(ops, str) else set(ops or ())
+    for name in sorted(names):
+        if name not in table.all_names():
+            import difflib
+
+            similar = difflib.get_close_matches(str(name), table.all_names(), n=5)
+            hint = f"did you mean {', '.join(similar)}?" if similar else "docs/ops.md lists all."
+            raise ValueError(f"{source}: unknown op {name!r}; {hint}")
     return names

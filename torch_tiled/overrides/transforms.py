@@ -1,40 +1,31 @@
 """Shows a safety check the tensors that a call under `torch.func` will really work on."""
 
-import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch._C import _functorch as functorch
 
-# Where a call meets `torch.func`, which takes a composite op apart before any device sees it.
-DISPATCH_KEY = "FuncTorchDynamicLayerFrontMode"
+Verdict = TypeVar("Verdict")
 
 
-def for_all_samples(is_safe: Callable[..., bool], device: str) -> Callable[..., bool]:
-    """`is_safe` with each vmap as one more batch dimension. Other devices count as safe.
+def for_all_samples(
+    judge: Callable[[dict[str, Any]], Verdict], arguments: dict[str, Any], device: str
+) -> Verdict | None:
+    """The verdict with each vmap as one more batch dimension, or None on another device."""
+    tensors = [each for each in arguments.values() if isinstance(each, Tensor)]
+    if tensors[0].device.type != device:
+        return None
+    levels, ranks = vmap_levels(), [tensor.dim() for tensor in tensors]
 
-    Its parameter `dim`, if it has one, is counted from the end, where the batch cannot shift it.
-    """
-    names = list(inspect.signature(is_safe).parameters)
+    def plain(name: str, value: Any) -> Any:
+        if name == "dim" and value is not None and 0 <= value < ranks[0]:
+            return value - ranks[0]  # From the end, where the batch cannot shift it.
+        return _unwrapped(value, levels, max(ranks)) if isinstance(value, Tensor) else value
 
-    def is_safe_when_transformed(*args: Any, **kwargs: Any) -> bool:
-        tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
-        if tensors[0].device.type != device:
-            return True
-        levels, ranks = vmap_levels(), [tensor.dim() for tensor in tensors]
-
-        def plain(name: str, value: Any) -> Any:
-            if name == "dim" and value is not None and 0 <= value < ranks[0]:
-                return value - ranks[0]
-            return _unwrapped(value, levels, max(ranks)) if isinstance(value, Tensor) else value
-
-        with torch._C._DisableFuncTorch():
-            options = {name: plain(name, value) for name, value in kwargs.items()}
-            return is_safe(*map(plain, names, args), **options)
-
-    return is_safe_when_transformed
+    with torch._C._DisableFuncTorch():
+        return judge({name: plain(name, value) for name, value in arguments.items()})
 
 
 def vmap_levels() -> list[int]:

@@ -11,7 +11,7 @@ def batch_of(*matrices: str) -> str:
     """A formula for how many matrices these batches broadcast to."""
     sizes = ", ".join(f"size({each}, -3 - d)" for each in matrices)
     ranks = ", ".join(f"rank({each})" for each in matrices)
-    return f"prod(max({sizes}) for d in range(max({ranks}) - 2))"
+    return f"prod(max({sizes}, 1) for d in range(max({ranks}, 2) - 2))"
 
 
 # ---- Products. The blanks are the two factors, and the lengths of one product.

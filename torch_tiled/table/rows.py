@@ -62,7 +62,7 @@ POINTWISE = [
     _pointwise("logical_not mish mish_backward nan_to_num sigmoid_backward", "graph, 2.14 safe"),
     _pointwise(
         """acosh addcdiv addcmul asinh atanh ceil conj_physical floor frac hardtanh_backward
-        isneginf isposinf logical_and logical_or logical_xor logit logit_backward mvlgamma pow sgn
+        isneginf isposinf logical_and logical_or logical_xor logit logit_backward pow sgn
         sign signbit softplus softplus_backward tanh_backward threshold threshold_backward trunc
         where""",
         "graph",
@@ -208,7 +208,7 @@ SLICES = [
         "slices.matrices",
         UNTESTED,
         # One factor may be square.
-        "numel(first) * max(size(first, -2) / size(first, -1), size(first, -1) / size(first, -2))",
+        f"{f.batch_of('first')} * prod(max(size(first, -2), size(first, -1)) for d in range(2))",
     ),
     Row(
         "addr",
@@ -328,12 +328,8 @@ WINDOWS = [
             ("max_pool3d_with_indices", 3, "8"),
         ]
     ),
-    Row(
-        _gradients("avg_pool2d avg_pool3d max_pool2d"),
-        "graph",
-        "slices.planes pooling.gradient",
-        _POOLING,
-    ),
+    Row(_gradients("avg_pool2d avg_pool3d"), "graph", "slices.planes pooling.gradient", _POOLING),
+    Row("max_pool2d_backward", "graph", "pooling.gradient pooling.by_indices", _POOLING),
     Row(
         _gradients("max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d"),
         "graph",
@@ -666,7 +662,7 @@ ON_THE_HOST = [
         "graph",
         "",
         "pytorch#192164",
-        "numel(self) * (numel(bins) if rank(bins) else bins)",
+        "numel(self) * (1 + (numel(bins) if rank(bins) else bins))",
         names="histogram",
     ),
     Row(
@@ -718,7 +714,7 @@ NO_WORK_OF_THEIR_OWN = [
         "",
         SOURCE,
     ),
-    Row("_to_sparse", "safe", "", HOST_CODE),  # Made of nonzero and indexing.
+    Row("_to_sparse mvlgamma", "safe", "", HOST_CODE),  # Made of other ops.
     Row("embedding_renorm linalg_svd _slow_conv2d_forward", "safe", "", SOURCE),  # On the CPU.
     # Reached only through copy_, convolution, attention and lstm, which are guarded.
     Row(

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -13,11 +13,14 @@ from torch_tiled import _C, settings
 from torch_tiled.settings import Settings
 from torch_tiled.tiling.ledger import Ledger
 
+if TYPE_CHECKING:
+    from torch_tiled.tiling.statistics import Tally
+
 
 class _State(threading.local):
     inside_op = False  # Computing one of our ops: the patch and autograd stand aside.
     settings: Settings | None = None  # The op's own, whatever other threads change meanwhile.
-    via_patch = False  # The user called a stock op, and expects no progress bar.
+    taken_over: "Tally | None" = None  # The stock call that the patch is computing.
     showing_progress = False
     rehearsal_device: torch.device | None = None  # Set by `explain`: plan, but run nothing.
     ledger: Ledger | None = None  # Set by `auto_batch`: results and scratch must fit it.
@@ -44,17 +47,20 @@ def flagged(name: str, value: Any = True) -> Context:
     return scope(flag(name, value))
 
 
-def inside_op() -> Context:
-    """A context in which torch ops mean just what they say: no autograd, autocast or patch."""
-    if state.inside_op:
-        return nullcontext()
+def plain_ops(*changes: Change) -> Context:
+    """A context without autograd or autocast, in which the settings stay as they are."""
     no_autocast, set_grad = torch._C._DisableAutocast(), torch._C._set_grad_enabled
     return scope(
         (no_autocast.__enter__, partial(no_autocast.__exit__, None, None, None)),
         (partial(set_grad, False), partial(set_grad, torch.is_grad_enabled())),
-        flag("inside_op"),
-        flag("settings", settings.current()),
+        flag("settings", state.settings or settings.current()),
+        *changes,
     )
+
+
+def inside_op() -> Context:
+    """A context in which torch ops mean just what they say: no autograd, autocast or patch."""
+    return nullcontext() if state.inside_op else plain_ops(flag("inside_op"))
 
 
 def device_of(tensor: Tensor) -> torch.device:

@@ -18,6 +18,11 @@ def is_plain(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and tensor.storage_offset() == 0
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Contiguous in some order of its dimensions."""
+    return tensor.permute(storage_order(tensor)).is_contiguous()
+
+
 def storage_behind(tensor: Tensor) -> int:
     """Elements from the tensor's first to the end of its storage."""
     return tensor.untyped_storage().nbytes() // tensor.itemsize - int(tensor.storage_offset())

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from torch_tiled import _C, settings
+from torch_tiled.errors import NoTileFits
 from torch_tiled.tiling import staging
 from torch_tiled.tiling.context import state
 from torch_tiled.tiling.job import UNLIMITED, Axis, Job
@@ -168,12 +169,12 @@ def require_tiling(op: str, job: Job, limits: Limits) -> Tiling:
     footprints = _footprints(job, limits, whole=False)
     needed = _C.scratch_bytes(smallest, footprints)
     if needed > limits.budget:
-        raise ValueError(
+        raise NoTileFits(
             f"{op}: the smallest tile needs {needed:,} bytes of scratch, but memory_budget is "
             f"{limits.budget:,}. Raise it with torch_tiled.config(memory_budget=...)."
         )
     elements = max(footprint.size(smallest) for footprint in footprints)
-    raise ValueError(
+    raise NoTileFits(
         f"{op}: the smallest tile has {elements:,} elements, which is over the device's limits "
         f"(max_elements is {limits.max_elements:,}). Use a smaller input, or raise the limits "
         "with torch_tiled.config."

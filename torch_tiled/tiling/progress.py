@@ -44,7 +44,8 @@ class Progress:
         wanted = settings.current().progress
         if wanted != "auto":
             return 0.0 if wanted else None
-        return None if state.via_patch else time.monotonic() + _PATIENCE_SECONDS
+        # Who calls a stock op expects no bar.
+        return None if state.taken_over else time.monotonic() + _PATIENCE_SECONDS
 
     def _show(self) -> None:
         done = self._completed + self._stepped

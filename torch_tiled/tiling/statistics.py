@@ -4,14 +4,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from torch_tiled.locks import fork_safe_lock
+from torch_tiled.tiling.context import state
 
 
 @dataclass(frozen=True)
 class OpStats:
-    calls: int  # That reached the executor. Safe calls of patched ops do not.
+    calls: int  # Safe calls of patched ops do not count.
     calls_tiled: int  # That were cut into several tiles.
     tiles: int
     route: str  # Of the latest call.
+    calls_on_host: int = 0  # That no rule could cut small enough.
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,9 +33,10 @@ class Stats(Mapping[str, OpStats]):
 
     def __str__(self) -> str:
         width = max(map(len, ["op", *self]))
-        rows = [f"{'op':{width}} {'calls':>8} {'tiled':>8} {'tiles':>10}  route"]
+        rows = [f"{'op':{width}} {'calls':>8} {'tiled':>8} {'on host':>8} {'tiles':>10}  route"]
         rows += [
-            f"{op:{width}} {each.calls:8,} {each.calls_tiled:8,} {each.tiles:10,}  {each.route}"
+            f"{op:{width}} {each.calls:8,} {each.calls_tiled:8,} {each.calls_on_host:8,} "
+            f"{each.tiles:10,}  {each.route}"
             for op, each in self.items()
         ]
         return "\n".join(rows)
@@ -44,10 +47,33 @@ _counts: dict[str, OpStats] = {}
 _NONE = OpStats(0, 0, 0, "")
 
 
+@dataclass(slots=True)
+class Tally:
+    """Adds up the jobs of one stock call, which then count as one call of its op."""
+
+    op: str
+    route: str = "stock"  # Until a job runs.
+    tiles: int = 0
+    jobs: int = 0
+    was_cut: bool = False
+
+
 def record(op: str, route: str, tiles: int, was_cut: bool) -> None:
+    """Counts a job."""
+    if tally := state.taken_over:
+        tally.was_cut |= was_cut
+        tally.route, tally.tiles, tally.jobs = route, tally.tiles + tiles, tally.jobs + 1
+    else:
+        count_call(op, route, tiles, was_cut)
+
+
+def count_call(op: str, route: str, tiles: int = 0, was_cut: bool = False) -> None:
     with _lock:
         old = _counts.get(op, _NONE)
-        _counts[op] = OpStats(old.calls + 1, old.calls_tiled + was_cut, old.tiles + tiles, route)
+        on_host = old.calls_on_host + (route == "host")
+        _counts[op] = OpStats(
+            old.calls + 1, old.calls_tiled + was_cut, old.tiles + tiles, route, on_host
+        )
 
 
 def stats(*, reset: bool = False) -> Stats:

@@ -9,7 +9,9 @@ import torch
 import torch_tiled
 from tests.support import simulated_mps
 from torch_tiled import _C
+from torch_tiled.table.faults import EXPANDED_FACTOR
 from torch_tiled.tiling import devices, limits_for
+from torch_tiled.tiling.limits import platform_of
 
 GIB = 2**30
 
@@ -46,7 +48,8 @@ def test_only_a_gpu_newer_than_m2_takes_a_long_inner_dimension(pretend, family, 
 
 @pytest.mark.parametrize(("macos", "has_fault"), [("", True), ("26.3", True), ("26.4", False)])
 def test_the_macos_version_selects_faults(pretend, macos, has_fault):
-    assert pretend(macos=macos).has_expanded_operand_fault == has_fault
+    pretend(macos=macos)
+    assert EXPANDED_FACTOR.affects(platform_of(torch.device("mps"))) == has_fault
 
 
 def test_a_result_over_one_buffer_is_refused_with_the_facts(pretend):

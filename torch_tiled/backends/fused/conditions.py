@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+from torch_tiled import internals
 from torch_tiled.backends.dtypes import HALF_TYPES
 from torch_tiled.backends.shared.attention import Attention
+from torch_tiled.table import Platform, faults
 
 MOST_DECODED_QUERIES = 8  # On MPS, longer calls go to the flash kernel.
 _FEWEST_CPU_KEYS = 16  # With less than a vector of them, the CPU's kernel turns NaN into 0.
@@ -30,8 +32,9 @@ class _MpsKernels(NamedTuple):
 
 @cache
 def mps_kernels() -> _MpsKernels:
-    if torch.__version__ < "2.13.0.dev":
-        is_sound = torch.__version__ >= "2.11.0.dev"  # pytorch#174861
+    platform = Platform(internals.TORCH_VERSION)
+    if faults.NO_FLASH_ATTENTION.affects(platform):
+        is_sound = not faults.HALF_DECODING.affects(platform)
         return _MpsKernels((), (64, 96, 128), is_sound, decodes_with_masks=False)
     has_flash = os.environ.get("PYTORCH_MPS_DISABLE_PREFILL_ATTENTION", "0") == "0"
     flash_widths = (32, 64, 72, 80, 96, 128, 256) if has_flash else ()

@@ -1,0 +1,177 @@
+"""One call of an aten op, seen in the same way whether it is functional, in place or `out=`."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache, cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from torch_tiled import internals, table
+from torch_tiled.errors import NoTileFits
+from torch_tiled.overrides.formulas import tensors_in
+from torch_tiled.tiling import allocate, device_of, layout
+from torch_tiled.tiling.results import require_room
+
+_WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+
+
+class Signature:
+    """What an overload's schema says."""
+
+    def __init__(self, op: OpOverload) -> None:
+        schema = internals.schema_of(op)
+        arguments = schema.arguments
+        self.names = [each.name for each in arguments]
+        self.defaults = {each.name: each.default_value for each in arguments}
+        self.positional = [each.name for each in arguments if not each.kwarg_only]
+        self.outs = [each.name for each in arguments if each.is_out]
+        self.inputs = [(each.name, str(each.type)) for each in arguments if not each.is_out]
+        self.tensors = [name for name, kind in self.inputs if kind == "Tensor"]
+        self.first = next((each.name for each in arguments if "Tensor" in str(each.type)), "")
+        self.written = [a.name for a in arguments if a.alias_info and a.alias_info.is_write]
+        self.is_in_place = self.written[:1] == self.names[:1]
+        self.result_names = [each.name for each in schema.returns]
+        # The arguments that are its results, if it allocates none.
+        self.destinations = self.outs or self.names[: self.is_in_place and len(schema.returns)]
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        return self.defaults | dict(zip(self.names, args, strict=False)) | dict(kwargs)
+
+    def for_formulas(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        others = {"operands": list(arguments.values()), "first": arguments.get(self.first)}
+        return arguments | others | ({"out": arguments[self.first]} if self.is_in_place else {})
+
+
+signature_of = cache(Signature)
+
+
+def with_numbers_as_tensors(op: OpOverload, args: Sequence[Any]) -> Sequence[Any]:
+    """Torch shows Python the 0.5 of `x * 0.5` as a number, but takes only a tensor back.
+
+    Each becomes a tensor on the host that promotes as the number would, as precisely as it can.
+    """
+    signature = signature_of(op)
+    pairs = list(zip(signature.names, args, strict=False))
+    if not any(type(value) in _WIDEST and name in signature.tensors for name, value in pairs):
+        return args
+    like = max(tensors_in(args), key=Tensor.dim, default=0)
+
+    def as_tensor(number: complex) -> Tensor:
+        dtype, precise = (
+            torch.result_type(like, number),
+            torch.tensor(number, dtype=_WIDEST[type(number)], device="cpu"),
+        )
+        return precise if torch.result_type(like, precise) == dtype else precise.to(dtype)
+
+    return [as_tensor(v) if type(v) in _WIDEST and n in signature.tensors else v for n, v in pairs]
+
+
+@cache
+def _form_of(op: OpOverload, *, with_outs: bool) -> OpOverload | None:
+    """The functional or `out=` overload that takes the same inputs."""
+    packet = getattr(torch.ops.aten, table.base_name(internals.name_of(op)), None)
+    for name in packet.overloads() if packet else ():
+        other = getattr(packet, name)
+        found = signature_of(other)
+        if found.inputs == signature_of(op).inputs and bool(found.outs) == with_outs:
+            return other
+    return None
+
+
+class Call:
+    def __init__(self, op: OpOverload, arguments: dict[str, Any], label: str) -> None:
+        self.op, self.signature, self.arguments = op, signature_of(op), arguments
+        self.name = table.base_name(internals.name_of(op))
+        self.label = label  # For messages and `stats()`.
+
+    def __getitem__(self, name: str) -> Any:
+        return self.arguments[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.arguments.get(name, default)
+
+    @property
+    def inputs(self) -> list[Any]:
+        """The arguments in their order, without those of `out=`."""
+        return [self.arguments[name] for name, _ in self.signature.inputs]
+
+    @property
+    def device(self) -> torch.device:
+        """Scalars on the host may come along to a GPU, and so may one side of a copy."""
+        devices = [device_of(each) for each in tensors_in(list(self.arguments.values()))]
+        return next(
+            (each for each in devices if each.type != "cpu"), self.get("device") or devices[0]
+        )
+
+    def stock(self, /, **changes: Any) -> Any:
+        """Calls the same overload again."""
+        return self._invoke(self.op, changes)
+
+    def functional(self, /, **changes: Any) -> Any:
+        """Calls the overload that allocates its results."""
+        return self._invoke(self.functional_form, changes)
+
+    @property
+    def functional_form(self) -> OpOverload:
+        return _form_of(self.op, with_outs=False) or self.op
+
+    def replace(self, /, **changes: Any) -> "Call":
+        """The same call with other inputs, and the same results."""
+        other = Call(self.op, self.arguments | changes, self.label)
+        other.results = self.results
+        return other
+
+    def compute_into(self, results: Sequence[Tensor | None], /, **changes: Any) -> None:
+        """Calls the op so that `results` get its results, with no copy if it can."""
+        into = self.op if self.signature.destinations else self._direct_form
+        if into is not None and len(results) == 1 and results[0] is not None:
+            self._invoke(into, {**changes, signature_of(into).destinations[0]: results[0]})
+            return
+        found = self.functional(**changes)
+        for result, values in zip(results, found if len(results) > 1 else [found], strict=True):
+            if result is not None:
+                result.copy_(values)
+
+    @cached_property
+    def _direct_form(self) -> OpOverload | None:
+        form = _form_of(self.op, with_outs=True)
+        return form if form and internals.has_kernel(form, self.device.type.upper()) else None
+
+    def _invoke(self, op: OpOverload, changes: Mapping[str, Any]) -> Any:
+        signature, given = signature_of(op), {**self.arguments, **changes}
+        keywords = {name: given[name] for name in signature.names[len(signature.positional) :]}
+        return op(*(given[name] for name in signature.positional), **keywords)
+
+    @cached_property
+    def results(self) -> list[Any]:
+        """Where the results go, as torch's meta kernel lays them out after checking the call."""
+        try:
+            found = self.stock(**{name: _on_meta(each) for name, each in self.arguments.items()})
+        except NotImplementedError:
+            raise NoTileFits("torch cannot tell the shape of its result") from None
+        models = found if isinstance(found, (tuple, list)) else [found]
+        if not self.signature.destinations:
+            return [None if model is None else self.allocate(model) for model in models]
+        destinations = [self[name] for name in self.signature.destinations]
+        for out, model in zip(destinations, models, strict=True):
+            if out.shape != model.shape:
+                require_room(self.label, model.shape, out.dtype, self.device)
+                out.resize_(model.shape).as_strided_(model.shape, model.stride())
+        return destinations
+
+    def allocate(self, model: Tensor) -> Tensor:
+        """An uninitialized tensor with the shape, dtype and order in memory of `model`."""
+        order = layout.storage_order(model)
+        dense = allocate(self.label, [model.shape[dim] for dim in order], model.dtype, self.device)
+        strides = [dense.stride(order.index(dim)) for dim in range(model.dim())]
+        return dense.as_strided_(model.shape, model.stride() if layout.is_dense(model) else strides)
+
+
+def _on_meta(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_on_meta(each) for each in value]
+    if isinstance(value, Tensor):
+        return layout.on_meta(value)
+    return None if isinstance(value, torch.Generator) else value

@@ -1,0 +1,132 @@
+"""Compiles the gate, and checks it in a child process before any other process loads it."""
+
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from torch_tiled import isolation
+
+SOURCES = Path(__file__).parent
+_TORCH = Path(torch.__file__).parent
+_PATIENCE_SECONDS = 300.0  # For the compiler, for the child, and for another process's build.
+_CHILD_PROGRAM = "from torch_tiled.overrides.gate import library; library.check({!r})"
+_MOST_QUOTED_CHARACTERS = 300
+
+
+class Unavailable(Exception):
+    """Why there is no gate, as a clause."""
+
+    def __init__(self, reason: str, *, would_recur: bool = False) -> None:
+        super().__init__(reason)
+        self.would_recur = would_recur
+
+
+def checked_library(*, retry: bool = False) -> Path:
+    """From the cache, if it is there. A failure is cached too, until `retry`."""
+    binary = isolation.cache_folder() / f"gate-{_fingerprint()}.so"
+    if binary.exists():
+        return binary
+    compiler = _compiler()
+    failure = binary.with_suffix(f".{_digest(str(compiler))}.failed")
+    from filelock import FileLock, Timeout
+
+    try:
+        binary.parent.mkdir(parents=True, exist_ok=True)
+        # The system frees the lock of a process that is killed.
+        with FileLock(binary.with_suffix(".lock"), timeout=_PATIENCE_SECONDS):
+            if failure.exists() and not retry:
+                raise Unavailable(failure.read_text("utf-8"))
+            if not binary.exists():
+                _build(compiler, binary, failure)
+    except Timeout:
+        raise Unavailable("another process has been building it for minutes") from None
+    except OSError as error:
+        raise Unavailable(f"its cache cannot be written: {error}") from None
+    return binary
+
+
+def command(compiler: list[str], output: Path, platform: str = sys.platform) -> list[str]:
+    options = ["-std=c++20", "-O2", "-shared", "-fPIC", "-fvisibility=hidden"]
+    if platform == "linux":
+        options.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
+    files = ["-isystem", str(_TORCH / "include"), str(SOURCES / "gate.cpp"), "-o", str(output)]
+    libraries = [f"-L{_TORCH / 'lib'}", f"-Wl,-rpath,{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu"]
+    return [*compiler, *options, *files, *libraries]
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode("utf-8", "replace")).hexdigest()[:16]
+
+
+def _fingerprint() -> str:
+    sources = [(SOURCES / name).read_text("utf-8") for name in ("gate.cpp", "formula.h")]
+    return _digest(repr([sources, torch.__version__, torch.version.git_version, _TORCH]))
+
+
+def _compiler() -> list[str]:
+    name, *options = shlex.split(os.environ.get("CXX", "").strip() or "c++")
+    if not (found := shutil.which(name)):
+        raise Unavailable(f"there is no C++ compiler called {name}")
+    if not isolation.is_possible():
+        raise Unavailable("there is no Python interpreter to check it")
+    return [found, *options]
+
+
+def _build(compiler: list[str], binary: Path, failure: Path) -> None:
+    if sys.stderr:
+        print(
+            f"torch_tiled: building its check for torch {torch.__version__}, once.", file=sys.stderr
+        )
+    for left_over in binary.parent.glob(f"{binary.stem}.*.partial"):
+        left_over.unlink()
+    # A name of its own, since the compiler of a killed build may still be writing.
+    partial = binary.with_suffix(f".{os.getpid()}.partial")
+    try:
+        _compile(compiler, partial)
+        _check(partial)
+        partial.replace(binary)
+    except Unavailable as error:
+        if error.would_recur:
+            failure.write_text(str(error), "utf-8")
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _compile(compiler: list[str], output: Path) -> None:
+    try:
+        done = subprocess.run(
+            command(compiler, output),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_PATIENCE_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise Unavailable("its compiler hung", would_recur=True) from None
+    except OSError as error:
+        raise Unavailable(f"its compiler could not start: {error}") from None
+    if done.returncode:
+        lines = [line for line in done.stderr.splitlines() if "error" in line] or [done.stderr]
+        words = " ".join(lines[0].split())[:_MOST_QUOTED_CHARACTERS]
+        raise Unavailable(f"its build failed: {words}", would_recur=done.returncode > 0)
+
+
+def _check(binary: Path) -> None:
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("TORCH_TILED_")}
+    outcome = isolation.run(
+        _CHILD_PROGRAM.format(str(binary)),
+        seconds=_PATIENCE_SECONDS,
+        environment={**environment, "TORCH_TILED_DEVICES": "none"},
+    )
+    if outcome.failure:
+        raise Unavailable(
+            f"its self-check {outcome.failure}", would_recur=not outcome.may_be_chance
+        )

@@ -1,0 +1,103 @@
+"""Drives the compiled gate."""
+
+import ctypes
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torch_tiled import internals
+from torch_tiled.locks import fork_safe_lock
+from torch_tiled.overrides import formulas
+from torch_tiled.table.entries import EVERY_DEVICE
+from torch_tiled.tiling import Limits
+from torch_tiled.tiling.context import hide_from_dynamo
+
+# Given an op's arguments, it returns None to leave the call to torch, or else what computes it.
+Judge = Callable[..., Callable[[], Any] | None]
+SetFormulas = Callable[[list[str]], None]  # None at all switch the kernel off.
+
+
+class Gates:
+    """Puts C++ kernels in front of torch's. A process has at most one of these."""
+
+    def __init__(self, binary: Path) -> None:
+        self._native = ctypes.CDLL(str(binary))
+        self._native.make_gate.restype = self._native.set_formula.restype = ctypes.c_char_p
+        self._judges: list[tuple[str, Judge] | None] = []
+        self._lock = fork_safe_lock()
+        self._twins = torch.library.Library("torch_tiled_gate", "DEF")
+        self._define("define_twin(int number) -> ()", self._define_twin)
+
+    def prepare(self, overload: str, device: str, key: str, judge: Judge) -> SetFormulas:
+        """Notes the kernel that is at `key` now. The first formulas put the gate in front of it."""
+        name, _, variant = overload.partition(".")
+        gate, number = ctypes.c_void_p(), ctypes.c_int64(len(self._judges))
+        self._judges.append((overload, judge))
+        texts = [text.encode() for text in (f"aten::{name}", variant, key)]
+        _raise(
+            self._native.make_gate(*texts, EVERY_DEVICE.index(device), number, ctypes.byref(gate))
+        )
+
+        def set_formulas(suspicions: list[str]) -> None:
+            program = formulas.for_gate(suspicions) if suspicions else ""
+            _raise(self._native.set_formula(gate, program.encode()))
+
+        return set_formulas
+
+    def set_limits(self, device: str, limits: Limits) -> None:
+        for index, name in enumerate(formulas.LIMITS):
+            value = ctypes.c_double(getattr(limits, name))
+            self._native.set_limit(EVERY_DEVICE.index(device), index, value)
+
+    def _define(self, schema: str, kernel: Callable[..., Any]) -> None:
+        hide_from_dynamo(kernel)
+        self._twins.impl(self._twins.define(schema), kernel, "CPU")
+
+    def _define_twin(self, number: int) -> None:
+        """At an op's first suspect call, since defining all would slow the import."""
+        with self._lock:
+            if (entry := self._judges[number]) is None:
+                return
+            overload, judge = entry
+            schema = internals.schema_of(internals.find_op(overload))
+            count = len(schema.returns)
+
+            def twin(*args: Any, **kwargs: Any) -> Any:
+                compute = judge(*args, **kwargs)
+                results = (None,) * count if compute is None else compute()
+                if compute is not None and count == 1:
+                    results = (results,)
+                return (compute is not None, *results) if count else compute is not None
+
+            parameters = str(schema).partition("(")[2].rpartition(") ->")[0]
+            types = [str(each.type).replace("List[Tensor]", "Tensor[]") for each in schema.returns]
+            returns = ", ".join(["bool", *(f"{each}?" for each in types)])
+            self._define(f"twin_{number}({parameters}) -> ({returns})", twin)
+            self._judges[number] = None
+
+
+def _raise(error: bytes | None) -> None:
+    if error is not None:
+        raise RuntimeError(error.decode(errors="replace"))
+
+
+def check(binary: str) -> None:
+    """What the child process runs: each way through a gate, on the CPU."""
+    gates, seen = Gates(Path(binary)), []
+
+    def judge(x: torch.Tensor, other: Any) -> Callable[[], Any] | None:
+        seen.append(len(x))
+        return {3: None, 4: lambda: -x, 5: lambda: 1 // 0}[len(x)]
+
+    gates.set_limits("cpu", Limits(max_elements=2, max_bytes=2, budget=2))
+    gates.prepare("mul.Tensor", "cpu", "CPU", judge)(["reach(operands) > max_elements"])
+    halves = [torch.ones(count, dtype=torch.float16) for count in range(6)]
+    results = [(x * 0.5).tolist() for x in halves[2:5]]
+    try:
+        halves[5] * 2
+    except ZeroDivisionError:
+        results.append([])
+    if results != [[0.5] * 2, [0.5] * 3, [-1.0] * 4, []] or seen != [3, 4, 5]:
+        raise RuntimeError(f"the gate gave {results}, and referred {seen}")

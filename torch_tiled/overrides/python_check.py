@@ -1,0 +1,57 @@
+"""Puts Python kernels in front of torch's, where the native gate cannot be had."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_tiled import internals
+from torch_tiled.overrides.call import with_numbers_as_tensors
+from torch_tiled.overrides.gate.library import Judge, SetFormulas
+from torch_tiled.tiling import Limits
+from torch_tiled.tiling.context import hide_from_dynamo
+
+
+class PythonKernels:
+    """As `Gates`, but every call goes to the judge."""
+
+    def __init__(self) -> None:
+        self._library = torch.library.Library("aten", "IMPL")
+
+    def prepare(self, overload: str, device: str, key: str, judge: Judge) -> SetFormulas:
+        op, stock = internals.find_op(overload), _kernel_at(overload, key)
+        is_on = is_registered = False
+
+        def guarded_kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+            if is_on and (compute := judge(*args, **kwargs)):
+                return compute()
+            return stock(keyset, *with_numbers_as_tensors(op, args), **kwargs)
+
+        def set_formulas(suspicions: list[str]) -> None:
+            nonlocal is_on, is_registered
+            is_on = bool(suspicions)
+            if not is_registered:
+                is_registered = True
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered")
+                    self._library.impl(
+                        op, guarded_kernel, key, with_keyset=True, allow_override=True
+                    )
+
+        hide_from_dynamo(guarded_kernel)
+        return set_formulas
+
+    def set_limits(self, device: str, limits: Limits) -> None:
+        """The judge reads them itself."""
+
+
+def _kernel_at(overload: str, key: str) -> Callable[..., Any]:
+    try:
+        return torch.library.get_kernel(f"aten::{overload}", key).call_boxed
+    except RuntimeError:
+
+        def missing(*args: Any, **kwargs: Any) -> Any:
+            raise NotImplementedError(f"The operator 'aten::{overload}' has no {key} kernel.")
+
+        return missing

@@ -1,0 +1,198 @@
+"""Convolutions, plain or transposed, cut along the batch, the groups, space and the channels."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+
+from torch_tiled.errors import NoTileFits
+from torch_tiled.ops import checks
+from torch_tiled.overrides.call import Call
+from torch_tiled.overrides.rules.nest import Nest, wide, with_halo
+from torch_tiled.overrides.rules.sliding import Halo, Slide, each_dim
+from torch_tiled.table.faults import LONGEST_CONVOLUTION
+from torch_tiled.tiling import Axis, Input, Tile
+
+_LONGEST_SIDE = LONGEST_CONVOLUTION // 2  # Of a tile, so that its halo fits too.
+
+
+def _lists(call: Call, *names: str) -> list[list[int]]:
+    return [each_dim(call[name], call["weight"].dim() - 2) for name in names]
+
+
+def _like(call: Call, shape: Sequence[int]) -> Tensor:
+    """An uninitialized result, which has its channels last if the input or the weight has."""
+    forms = {suggest_memory_format(call[name]) for name in ("input", "weight")}
+    form = next(iter(forms - {torch.contiguous_format}), torch.contiguous_format)
+    dtype = call["input"].dtype
+    return call.allocate(torch.empty(shape, dtype=dtype, device="meta", memory_format=form))
+
+
+class _Loops:
+    """A job's axes, and the tensors of a convolution as they run along them."""
+
+    def __init__(self, call: Call, fine: Tensor, coarse: Tensor, side: int, of_fine: bool) -> None:
+        weight, count = call["weight"], call["groups"]
+        lists = _lists(call, "stride", "padding", "dilation")
+        rows = zip(fine.shape[2:], coarse.shape[2:], weight.shape[2:], *lists, strict=True)
+        self.slides = [Slide(*row) for row in rows]
+        most = _LONGEST_SIDE // max(lists[0])
+        self.halo = Halo(self.slides, side, of_fine=of_fine, most=most)
+        self.batch = Axis("batch", len(fine), most=_LONGEST_SIDE)
+        self.groups = Axis("groups", count, most=_LONGEST_SIDE)
+        self.fine, self.coarse = (
+            Axis(name, each.shape[1] // count, most=max(_LONGEST_SIDE // count, 1))
+            for name, each in [("fine channels", fine), ("coarse channels", coarse)]
+        )
+        self.geometry = dict(zip(("stride", "padding", "dilation"), lists, strict=True))
+        self.of_weight = [self.groups, self.coarse, self.fine, *[None] * len(self.slides)]
+        self.dtype = wide(fine)
+
+    def images(self, channels: Axis) -> list[Axis]:
+        return [self.batch, self.groups, channels, *self.halo.axes]
+
+    def grouped(self, tensor: Tensor, dim: int = 1) -> Tensor:
+        return tensor.unflatten(dim, (self.groups.extent, -1))
+
+
+def _convolve(call: Call, source: Tensor, out: Tensor, bias: Tensor | None, to_fine: bool) -> None:
+    def attempt(side: int) -> None:
+        loops = _Loops(call, *((out, source) if to_fine else (source, out)), side, to_fine)
+        halo, dtype = loops.halo, loops.dtype
+        made, taken = (loops.fine, loops.coarse) if to_fine else (loops.coarse, loops.fine)
+        reads, makes = (halo.coarse, halo.fine) if to_fine else (halo.fine, halo.coarse)
+        nest = Nest(call.device, [loops.batch, loops.groups, *halo.axes, made, taken])
+        windows = nest.read_windows(loops.grouped(source), reads, dtype, loops.images(taken))
+        weights = nest.read(loops.grouped(call["weight"], 0), dtype, loops.of_weight)
+        biases = (
+            None if bias is None else nest.read(loops.grouped(bias, 0), dtype, [loops.groups, made])
+        )
+        output = nest.write(loops.grouped(out), dtype, loops.images(made))
+        nest.allocates(output, 2, reaches=makes)
+        nest.allocates(windows, times=windows.pace.most_entries if windows.pace else 1)
+
+        def kernel(tile: Tile) -> None:
+            total = tile.write(output)
+            unread = [
+                fine.stop
+                - fine.start
+                + 2 * s.padding
+                - s.width
+                - (coarse.stop - coarse.start - 1) * s.stride
+                for s, (fine, coarse) in zip(loops.slides, halo.windows(tile), strict=True)
+            ]
+            for number, step in enumerate(tile.steps()):
+                term = torch.convolution(
+                    step.read(windows).flatten(1, 2),
+                    step.read(weights).flatten(0, 1),
+                    _flat(step, biases) if number == 0 else None,
+                    transposed=to_fine,
+                    output_padding=unread if to_fine else [0] * len(unread),
+                    groups=tile.length(loops.groups),
+                    **loops.geometry,
+                )[halo.inside(tile)].unflatten(1, total.shape[1:3])
+                total.add_(term) if number else total.copy_(term)
+                del term
+
+        nest.run(kernel, walked=[taken])
+
+    if not source.numel():
+        raise NoTileFits("its input is empty")
+    with_halo(attempt)
+
+
+def _flat(tile: Tile, operand: Input | None) -> Tensor | None:
+    return tile.read(operand).flatten() if operand else None
+
+
+def _weight_gradient(call: Call, fine: Tensor, coarse: Tensor, out: Tensor) -> None:
+    def attempt(side: int) -> None:
+        loops = _Loops(call, fine, coarse, side, of_fine=False)
+        halo, dtype, walked = loops.halo, loops.dtype, [loops.batch, *loops.halo.axes]
+        nest = Nest(call.device, [loops.batch, loops.groups, *halo.axes, loops.coarse, loops.fine])
+        windows = nest.read_windows(loops.grouped(fine), halo.fine, dtype, loops.images(loops.fine))
+        grads = nest.read(loops.grouped(coarse), dtype, loops.images(loops.coarse))
+        output = nest.write(loops.grouped(out, 0), dtype, loops.of_weight)
+        nest.allocates(grads, reaches=halo.coarse)
+        nest.allocates(windows, times=windows.pace.most_entries if windows.pace else 1)
+        nest.allocates(output, 2)
+
+        def kernel(tile: Tile) -> None:
+            total = tile.write(output).zero_()
+            for step in tile.steps():
+                window, grad = (step.read(each).flatten(1, 2) for each in (windows, grads))
+                lengths = map(Slide.coarse_length, loops.slides, window.shape[2:])
+                padded = grad.new_zeros(*grad.shape[:2], *lengths)  # The halo is another tile's.
+                padded[halo.inside(step)] = grad
+                total += torch.ops.aten.convolution_backward(
+                    padded,
+                    window,
+                    total.flatten(0, 1),  # Only the weight's shape matters.
+                    None,
+                    transposed=False,
+                    output_padding=[0] * len(loops.slides),
+                    groups=tile.length(loops.groups),
+                    output_mask=[False, True, False],
+                    **loops.geometry,
+                )[1].view(total.shape)
+
+        nest.run(kernel, walked=walked)
+
+    with_halo(attempt)
+
+
+def _result_shape(call: Call) -> list[int]:
+    """Also checks the call."""
+    input, weight, bias, groups = (call[name] for name in ("input", "weight", "bias", "groups"))
+    tensors = {"input": input, "weight": weight} | ({} if bias is None else {"bias": bias})
+    checks.same_dtype(call.label, **tensors)
+    taken, made = len(weight), weight.shape[1] * groups
+    taken, made = (taken, made) if call["transposed"] else (made, taken)
+    if groups < 1 or len(weight) % groups or input.dim() != weight.dim() or input.shape[1] != taken:
+        raise RuntimeError(
+            f"{call.label}: an input of shape {list(input.shape)} does not match a weight of shape "
+            f"{list(weight.shape)} in {groups} groups."
+        )
+    if bias is not None and bias.shape != (made,):
+        raise RuntimeError(
+            f"{call.label}: the bias must have shape [{made}], not {list(bias.shape)}."
+        )
+    lists = _lists(call, "stride", "padding", "dilation", "output_padding")
+    shape = [len(input), made]
+    if min(lists[0] + lists[2]) > 0 <= min(lists[1]):
+        for length, *numbers, extra in zip(input.shape[2:], weight.shape[2:], *lists, strict=True):
+            slide = Slide(length, length, *numbers)
+            grown = (length - 1) * slide.stride - 2 * slide.padding + slide.width + extra
+            shape.append(grown if call["transposed"] else slide.coarse_length(length))
+    if min(shape[2:], default=0) <= 0:
+        raise RuntimeError(
+            f"{call.label}: stride, padding and dilation of {lists[:3]} give no output for an "
+            f"input of shape {list(input.shape)} and a weight of shape {list(weight.shape)}."
+        )
+    return shape
+
+
+def convolve(call: Call) -> Tensor:
+    out = _like(call, _result_shape(call))
+    if out.numel():
+        _convolve(call, call["input"], out, call["bias"], to_fine=call["transposed"])
+    return out
+
+
+def gradients(call: Call) -> tuple[Any, ...]:
+    grad, input, weight = call.inputs[:3]
+    wanted, is_transposed = call["output_mask"], call["transposed"]
+    of_input, of_weight = (
+        _like(call, like.shape) if is_wanted else None
+        for like, is_wanted in zip((input, weight), wanted, strict=False)
+    )
+    if not math.prod(grad.shape):
+        raise NoTileFits("its gradient is empty")
+    if of_input is not None:
+        _convolve(call, grad, of_input, None, to_fine=not is_transposed)
+    if of_weight is not None:
+        _weight_gradient(call, *((grad, input) if is_transposed else (input, grad)), of_weight)
+    return of_input, of_weight, grad.sum([0, *range(2, grad.dim())]) if wanted[2] else None

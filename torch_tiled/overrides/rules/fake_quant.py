@@ -1,0 +1,69 @@
+"""Torch's fake-quant ops, which have no MPS kernels. Their autograd formulas stay torch's."""
+
+import torch
+from torch import Tensor
+
+from torch_tiled.backends.shared.fake_quant import Grid
+from torch_tiled.ops import checks, fake_quant, moving_range
+from torch_tiled.ops.quant_grid import make_grid
+from torch_tiled.overrides.call import Call
+from torch_tiled.tiling import inside_op
+
+
+def _grid(call: Call, zero_point: Tensor | int, axis: int | None) -> Grid:
+    bounds = call["quant_min"], call["quant_max"]
+    return make_grid(call.label, call["self"], call["scale"], zero_point, *bounds, axis)
+
+
+def _run(
+    call: Call, grid: Grid, enabled: Tensor | None, fractional: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    switch = None if enabled is None else enabled.view(1)
+    options = {"mask": True, "enabled": switch, "fractional": fractional}
+    out = fake_quant.run_forward(call.label, call["self"], grid, **options)  # type: ignore[arg-type]
+    return out.values, out.mask
+
+
+def with_mask(call: Call) -> tuple[Tensor, Tensor | None]:
+    zero_point, axis, enabled = call["zero_point"], call.get("axis"), call.get("fake_quant_enabled")
+    with inside_op():
+        if enabled is not None:
+            zero_point = zero_point.int()  # Here torch truncates.
+        fractional = axis is not None and zero_point.is_floating_point()
+        return _run(call, _grid(call, zero_point, axis), enabled, fractional)
+
+
+def learnable(call: Call) -> Tensor:
+    with inside_op():
+        grid = _grid(call, call["zero_point"].float(), call.get("axis"))
+        return fake_quant.run_forward(call.label, call["self"], grid).values
+
+
+def learnable_gradients(call: Call) -> tuple[Tensor, ...]:
+    grad, x, scale, zero_point = call.inputs[:4]
+    if grad.shape != x.shape:
+        raise RuntimeError(
+            f"{call.label}: `X` and `dY` are not the same size: {list(x.shape)} and "
+            f"{list(grad.shape)}."
+        )
+    with inside_op():
+        grid = _grid(call, zero_point, call.get("axis"))
+        by_x, *by_grid = fake_quant.gradients(call.label, x, *grid, call["grad_factor"], grad)
+        return by_x, by_grid[0].to(scale.device), by_grid[1].to(zero_point.device)
+
+
+def observe(call: Call) -> tuple[Tensor, Tensor | None]:
+    x, observer_on, fake_quant_on, least, most, scale, zero_point, averaging = call.inputs[:8]
+    op, running = call.label, (least, most)
+    checks.same_device(op, x=x, running_min=least, running_max=most, scale=scale)
+    axis = checks.dimension(op, call["ch_axis"], x) if call["per_row_fake_quant"] else None
+    with inside_op():
+        if axis is not None and least.numel() == 0:  # The first call tells how many channels.
+            starts = zip((*running, scale, zero_point), (torch.inf, -torch.inf, 1, 0), strict=True)
+            for tensor, start in starts:
+                tensor.resize_(x.shape[axis]).fill_(start)
+        _grid(call, zero_point, axis)  # It checks the call before any state changes.
+        grid = Grid(scale.view(-1), zero_point.view(-1), call["quant_min"], call["quant_max"], axis)
+        moving_range.update_range(op, x, axis, running, averaging, observer_on.to(x.device))
+        moving_range.update_grid(grid, running, call["symmetric_quant"], fake_quant_on.to(x.device))
+        return _run(call, grid, fake_quant_on)

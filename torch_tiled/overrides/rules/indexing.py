@@ -1,0 +1,202 @@
+"""Gathers and scatters along one dimension.
+
+`table[indices]` and assigning to it are safe at any size, so only the indices need tiles. A scatter
+that combines values goes through windows of the table instead, in which half types are float32.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_tiled.ops import checks, destination
+from torch_tiled.overrides.call import Call
+from torch_tiled.overrides.rules.moves import copy
+from torch_tiled.overrides.rules.nest import Axes, Nest, loops, new, positions, start_of, wide
+from torch_tiled.tiling import Axis, Tile, device_of, layout
+
+_COALESCED_RUN = 32  # Elements in a row that are worth copying together.
+_REDUCTIONS = {"add": "sum", "multiply": "prod", "max": "amax", "min": "amin"}  # Other spellings.
+
+
+def check_range(call: Call, index: Tensor, table: Tensor, dim: int) -> None:
+    """Before anything is written. On MPS a bad index may pass in silence."""
+    if index.dtype not in (torch.int32, torch.int64):
+        raise RuntimeError(f"{call.label}: the index must be int32 or int64, but is {index.dtype}.")
+    values, length = layout.as_bag(index), table.shape[dim]
+    nest = Nest(device_of(index), loops(values.shape))
+    source, ignored = nest.read(values), call.get("ignore_index", 0)
+    nest.allocates(source, 2)
+
+    def kernel(tile: Tile) -> None:
+        counted = tile.read(source).masked_fill(tile.read(source) == ignored, 0)
+        for value in map(int, (counted.min(), counted.max())):
+            if not (-length if call.name == "index_fill" else 0) <= value < length:
+                error = RuntimeError if call.name.startswith(("gather", "scatter")) else IndexError
+                raise error(
+                    f"{call.label}: index {value} is out of bounds for dimension {dim} with size "
+                    f"{length}."
+                )
+
+    if index.numel():
+        nest.run(kernel, passes=4, preparatory=True)
+
+
+def coordinates(tile: Tile, axes: Axes, index: Tensor, dim: int, like: Any = None) -> Any:
+    """Where in a table the elements of a tile lie, whose shape is that of `like` or `index`."""
+    like = index if like is None else like
+    return tuple(index if d == dim else positions(tile, a, like, d) for d, a in enumerate(axes))
+
+
+def _as_index(call: Call, table: Tensor, dim: int) -> tuple[Tensor, list[int]]:
+    """The index with the table's rank, and the shape of the elements that it picks."""
+    index = torch.atleast_1d(call["index"])
+    if call.name.startswith("index"):
+        if index.dim() > 1:
+            raise IndexError(f"{call.label}: the index must be a vector, not {list(index.shape)}.")
+        shape = [len(index) if d == dim else n for d, n in enumerate(table.shape)]
+        return index[tuple(slice(None) if d == dim else None for d in range(table.dim()))], shape
+    return index, list(index.shape)
+
+
+def gather(call: Call) -> None:
+    out, table = torch.atleast_1d(call.results[0], call["self"])
+    dim = checks.dimension(call.label, call["dim"], table)
+    index, shape = _as_index(call, table, dim)
+    destination.check_memory(call.label, out, [table])
+    if not out.numel():
+        return
+    check_range(call, index, table, dim)
+    nest = Nest(call.device, axes := loops(shape))
+    source, output = nest.read(index, torch.int64), nest.write(out)
+    nest.allocates(output)
+    nest.allocates(source, len(shape))
+
+    def kernel(tile: Tile) -> None:
+        result, picks = tile.write(output), tile.read(source)
+        if call.name == "gather":
+            where: Any = coordinates(tile, axes, picks, dim)
+        else:  # Slices are faster than indices.
+            where = [picks.flatten() if d == dim else tile.span(a) for d, a in enumerate(axes) if a]
+        result.copy_(table[tuple(where)])
+
+    nest.run(kernel, passes=4)
+
+
+def scatter(call: Call) -> None:
+    (result,) = call.results
+    table = torch.atleast_1d(result)
+    dim = checks.dimension(call.label, call["dim"], table)
+    index, shape = _as_index(call, table, dim)
+    values = next(call[name] for name in ("src", "source", "value") if name in call.arguments)
+    if "value" in call.arguments:
+        values = (
+            torch.as_tensor(values, device="cpu", dtype=table.dtype).to(table.device).expand(shape)
+        )
+    values = torch.atleast_1d(values)
+    if call.name.startswith("index") and list(values.shape) != shape:
+        raise RuntimeError(
+            f"{call.label}: source must have shape {shape}, not {list(values.shape)}."
+        )
+    checks.same_dtype(call.label, input=table, source=values)
+    destination.check_memory(call.label, table, [index, values])
+    check_range(call, index, table, dim)
+    copy(result, call["self"])
+    if index.numel() and values.numel():
+        values = values[tuple(map(slice, shape))]
+        table = table[tuple(slice(None if d == dim else n) for d, n in enumerate(shape))]
+        how = "sum" if call.name.endswith("_add") else call.get("reduce")
+        scale, keeps = call.get("alpha", 1), call.get("include_self", True)
+        put(table, dim, index, values, how and _REDUCTIONS.get(how, how), scale, keeps)
+
+
+def put(
+    table: Tensor,
+    dim: int,
+    index: Tensor,
+    values: Tensor,
+    how: str | None,
+    scale: Any = 1,
+    includes_self: bool = True,
+) -> None:
+    """Writes `values` into `table`, or combines them with it as `scatter_reduce_` does."""
+    if not values.numel():
+        return
+    if how is not None:
+        return _combine(table, dim, index, values, how, scale, includes_self)
+    nest = Nest(device_of(table), axes := loops(values.shape))
+    picks, source = nest.read(index, torch.int64), nest.read(values)
+    nest.allocates(picks, values.dim())
+
+    def kernel(tile: Tile) -> None:
+        part = tile.read(source)
+        table.index_put_(coordinates(tile, axes, tile.read(picks), dim, part), part)
+
+    nest.run(kernel, passes=4)
+
+
+def _neutral(how: str, dtype: torch.dtype) -> Any:
+    if how not in ("amax", "amin"):
+        return int(how == "prod")
+    if dtype == torch.bool:
+        return how == "amin"
+    if dtype.is_floating_point:
+        return torch.inf if how == "amin" else -torch.inf
+    return torch.iinfo(dtype).max if how == "amin" else torch.iinfo(dtype).min
+
+
+def _combine(
+    table: Tensor, dim: int, index: Tensor, values: Tensor, how: str, scale: Any, keeps: bool
+) -> None:
+    of_values, window = loops(values.shape), Axis("window", table.shape[dim])
+    picked = of_values[dim] = Axis("positions", values.shape[dim], efficient=2**16)
+    if (last := of_values[-1]) and last is not picked:
+        last.efficient = _COALESCED_RUN
+    # The others are split first: each cut of these two repeats a pass over the other.
+    nest = Nest(device_of(table), [*(a for a in of_values if a is not picked), picked, window])
+    dtype, neutral = wide(table), _neutral(how, table.dtype)
+    picks, source = nest.read(index, torch.int64, of_values), nest.read(values, dtype, of_values)
+    target = nest.update(table, dtype, [window if a is picked else a for a in of_values])
+    nest.allocates(source, 2)
+    nest.allocates(source, 3, torch.int64)
+    nest.allocates(target, 3)
+
+    def kernel(tile: Tile) -> None:
+        old = tile.update(target)
+        total = old if keeps else torch.full_like(old, neutral)
+        counts = torch.zeros_like(old, dtype=torch.int32) if how == "mean" or not keeps else None
+        for step in tile.steps():
+            local = step.read(picks) - start_of(tile, window)
+            is_outside = (local < 0) | (local >= old.shape[dim])
+            if is_outside.all():
+                continue
+            part = step.read(source)
+            part = part if scale == 1 else (part * scale).to(dtype)
+            local = local.masked_fill_(is_outside, 0).expand(part.shape)
+            part = part.masked_fill(is_outside, neutral)
+            if how in ("sum", "mean"):
+                total.scatter_add_(dim, local, part)
+            else:
+                total.scatter_reduce_(dim, local, part, how)
+            if counts is not None:
+                counts.scatter_add_(dim, local, (~is_outside).int().expand(part.shape))
+        if counts is not None:
+            if how == "mean":
+                rounding = None if dtype.is_floating_point or dtype.is_complex else "floor"
+                total = total.div((counts + keeps).clamp_(min=1), rounding_mode=rounding)
+            old.copy_(total.where(counts > 0, old))
+
+    nest.run(kernel, walked=[picked], passes=5, untimed=[window])
+
+
+def embedding_gradient(call: Call) -> Tensor:
+    grad, indices, rows, padding, scales_by_frequency = call.inputs
+    table = new((rows, grad.shape[-1]), grad).zero_()
+    index = indices.reshape(-1, 1)
+    check_range(call, index, table, 0)
+    put(table, 0, index, grad.reshape(len(index), table.shape[1]), "sum")
+    if scales_by_frequency:
+        table /= index.view(-1).bincount(minlength=rows).clamp_(min=1)[:, None]
+    if padding >= 0:
+        table[padding].zero_()
+    return table

@@ -1,0 +1,163 @@
+"""Ops that only move elements. Most are copies between two views."""
+
+import itertools
+from collections import Counter
+
+import torch
+from torch import Tensor
+
+from torch_tiled.ops import checks, destination
+from torch_tiled.overrides.call import Call
+from torch_tiled.overrides.rules.nest import Nest, Reach, apply, loops, new, start_of, wide
+from torch_tiled.tiling import Tile, device_of, layout, limits_for, staging
+
+
+def copy(out: Tensor, source: Tensor) -> Tensor:
+    """`out.copy_(source)`, between any devices, dtypes and layouts."""
+    if not out.numel() or (layout.is_same_view(out, source) and out.dtype == source.dtype):
+        return out
+    order = layout.storage_order(out)
+    views = [each.permute(order).squeeze() for each in (source.expand(out.shape), out)]
+    source, view = layout.coalesce(views)
+    on_gpu = source if device_of(out).type == "cpu" else view
+    nest, limits = Nest(device_of(on_gpu), loops(view.shape)), limits_for(device_of(on_gpu))
+    read, written = nest.read(source, on_gpu.dtype), nest.write(view, on_gpu.dtype)
+    is_plain = source.dtype == out.dtype  # Such a copy is safe between any views that span little.
+    nest.run(
+        lambda tile: staging.copy(tile.write(written), tile.read(read), limits),
+        native=is_plain or device_of(on_gpu).type != "mps",
+    )
+    return out
+
+
+def copy_(call: Call) -> Tensor:
+    checks.expands_to(call.label, "src", call["src"], call["self"].shape)
+    return copy(call["self"], call["src"])
+
+
+def clone(call: Call) -> None:
+    copy(call.results[0], call["self"])
+
+
+def cat(call: Call) -> None:
+    tensors, dim = call.inputs
+    (out,) = call.results
+    destination.check_memory(call.label, out, tensors)
+    start = 0
+    for part in filter(Tensor.numel, tensors):
+        copy(out.narrow(dim, start, part.shape[dim]), part)
+        start += part.shape[dim]
+
+
+def roll(call: Call) -> Tensor:
+    x, shifts, dims = call.inputs
+    if len(shifts) != max(len(dims), 1):
+        raise RuntimeError(f"roll: shifts and dims must align, but got {shifts} and {dims}.")
+    result = new(x.shape, x)
+    pairs = [(result, x) if dims and x.dim() else (result.view(-1), x.reshape(-1))]
+    shape, totals = pairs[0][0].shape, Counter[int]()
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        totals[checks.dimension(call.label, dim, x)] += shift
+    for dim, total in totals.items() if x.numel() else ():
+        shift = total % shape[dim]
+        outs = [part for out, _ in pairs for part in out.tensor_split([shift], dim)]
+        halves = [source.tensor_split([shape[dim] - shift], dim) for _, source in pairs]
+        pairs = [*zip(outs, (part for both in halves for part in both[::-1]), strict=True)]
+    for out, source in pairs:
+        copy(out, source)
+    return result
+
+
+def flip(call: Call) -> None:
+    x, dims = call.inputs
+    nest = Nest(call.device, axes := loops(call.results[0].shape))
+
+    def mirror(length: int) -> Reach:
+        return Reach(lambda start, stop: slice(length - stop, length - start))
+
+    reaches = {axis: mirror(axis.extent) for dim in dims if x.dim() and (axis := axes[dim])}
+    source, output = nest.read_windows(x, reaches), nest.write(call.results[0])
+    nest.allocates(output)
+    nest.run(lambda tile: tile.write(output).copy_(tile.read(source).flip(dims)), passes=2)
+
+
+def repeat(call: Call) -> None:
+    x, repeats = call.inputs
+    x, (out,) = x[(None,) * (len(repeats) - x.dim())], call.results
+    interleaved = itertools.chain(*zip(repeats, x.shape, strict=True))
+    copy(out.view([*interleaved]), x[(None, slice(None)) * x.dim()])
+
+
+def shuffle_pixels(call: Call) -> None:
+    (x, factor), (out,) = call.inputs, call.results
+    deep, flat = (x, out) if call.name == "pixel_shuffle" else (out, x)
+    if out.numel():
+        deep = deep.unflatten(-3, (-1, factor, factor)).movedim((-4, -3), (-3, -1))
+        flat = flat.unflatten(-1, (-1, factor)).unflatten(-3, (-1, factor))
+        copy(flat, deep) if call.name == "pixel_shuffle" else copy(deep, flat)
+
+
+def pad(call: Call) -> None:
+    (x, padding, value), (out,) = call.inputs, call.results
+    for dim, before, after in zip(itertools.count(-1, -1), padding[::2], padding[1::2]):
+        length = x.shape[dim] + min(before, 0) + min(after, 0)
+        x = x.narrow(dim, max(-before, 0), length)
+        first, out, last = out.tensor_split([max(before, 0), max(before, 0) + length], dim)
+        first.fill_(value)
+        last.fill_(value)
+    copy(out, x)
+
+
+def triangle(call: Call) -> None:
+    (x, diagonal), (out,) = call.inputs, call.results
+    nest = Nest(call.device, axes := loops(out.shape))
+    source, output = nest.read(x), nest.write(out)
+
+    def kernel(tile: Tile) -> None:
+        shifted = diagonal + start_of(tile, axes[-2]) - start_of(tile, axes[-1])
+        getattr(torch, call.name)(tile.read(source), shifted, out=tile.write(output))
+
+    nest.run(kernel)
+
+
+def count(call: Call) -> None:
+    """arange, range and linspace."""
+    start, end, step = call.inputs
+    (out,) = call.results
+    if call.name == "linspace":
+        step = (end - start) / max(step - 1, 1)
+    is_whole = isinstance(start + step, int) or not (
+        call.name == "linspace" or wide(out).is_floating_point
+    )
+    start, step = (int(start), int(step)) if is_whole else (start, step)
+    nest = Nest(call.device, axes := loops(out.shape))
+    output = nest.write(out)
+    nest.allocates(output, 3, torch.int64)
+
+    def kernel(tile: Tile) -> None:
+        values = tile.write(output)
+        steps = torch.arange(values.numel(), device=values.device)
+        steps = steps if is_whole else steps.to(torch.promote_types(wide(out), torch.float32))
+        values.copy_(steps * step + (start + start_of(tile, axes[0]) * step))
+
+    nest.run(kernel, passes=4)
+    if call.name == "linspace" and len(out) > 1:
+        out[-1:].fill_(end)
+
+
+def eye(call: Call) -> Tensor:
+    out, shape = call["out"], (call["n"], call.get("m", call["n"]))
+    destination.prepare(call.label, out, shape, out.dtype, [])
+    copy(out.zero_().diagonal(), out.new_ones(()))
+    return out
+
+
+def fold_windows(call: Call) -> Tensor:
+    """The gradient of `unfold`. Windows that are far enough apart do not overlap."""
+    grad, shape, dim, size, step = call.inputs
+    total = new(shape, grad, wide(grad)).zero_()
+    windows, apart = total.unfold(dim, size, step), -(-size // step)
+    for first in range(apart if shape else 1):
+        some = (*[slice(None)] * (dim % len(shape)), slice(first, None, apart)) if shape else ...
+        apply(torch.add, [windows[some], grad[some]], windows[some])
+    return total.to(grad.dtype)

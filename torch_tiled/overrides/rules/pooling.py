@@ -1,0 +1,87 @@
+"""Pooling of planes that are too large for one tile, and unpooling."""
+
+import torch
+from torch import Tensor
+
+from torch_tiled.overrides.call import Call
+from torch_tiled.overrides.rules import indexing
+from torch_tiled.overrides.rules.nest import Nest, loops, new, wide, with_halo
+from torch_tiled.overrides.rules.slices import spatial_rank
+from torch_tiled.overrides.rules.sliding import Halo, Slide, each_dim
+from torch_tiled.tiling import Tile
+
+
+def _slides(call: Call, coarse: Tensor) -> list[Slide]:
+    rank = spatial_rank(call)
+    lists = call["kernel_size"], call["stride"] or call["kernel_size"], call["padding"]
+    numbers = [each_dim(each, rank) for each in (*lists, call.get("dilation", [1]))]
+    rows = zip(call["self"].shape[-rank:], coarse.shape[-rank:], *numbers, strict=True)
+    return [Slide(*row, call["ceil_mode"]) for row in rows]  # type: ignore[call-arg]
+
+
+def pool(call: Call) -> None:
+    x, results = call["self"], call.results
+    slides = _slides(call, results[0])
+
+    def attempt(side: int) -> None:
+        halo = Halo(slides, side, of_fine=False)
+        nest = Nest(call.device, [*loops(x.shape[: -len(slides)]), *halo.axes])
+        source, outputs = nest.read_windows(x, halo.fine), [*map(nest.write, results)]
+        nest.allocates(outputs[-1], 4, reaches=halo.coarse)
+
+        def kernel(tile: Tile) -> None:
+            window = tile.read(source)
+            found = call.functional(self=window)
+            values, *indices = [
+                each[halo.inside(tile)] for each in (found if outputs[1:] else [found])
+            ]
+            tile.write(outputs[0]).copy_(values)
+            for local in indices:  # From the window's plane to the whole one.
+                index, stride = tile.write(outputs[1]).zero_(), 1
+                for dim, (fine, _) in enumerate(reversed(halo.windows(tile)), start=1):
+                    index += (local % window.shape[-dim] + fine.start) * stride
+                    local, stride = local // window.shape[-dim], stride * x.shape[-dim]
+
+        nest.run(kernel, passes=10 * slides[0].taps ** len(slides))
+
+    with_halo(attempt)
+
+
+def gradient(call: Call) -> Tensor:
+    grad, x = call.inputs[:2]
+    result, slides = call.allocate(x), _slides(call, grad)
+
+    def attempt(side: int) -> None:
+        halo = Halo(slides, side, of_fine=True)
+        nest = Nest(call.device, [*loops(x.shape[: -len(slides)]), *halo.axes])
+        grads = nest.read_windows(grad, halo.coarse, wide(x))
+        source, output = nest.read_windows(x, halo.fine, wide(x)), nest.write(result)
+        nest.allocates(output, 4, wide(x), reaches=halo.fine)
+
+        def kernel(tile: Tile) -> None:
+            found = call.functional(grad_output=tile.read(grads), self=tile.read(source))
+            tile.write(output).copy_(found[halo.inside(tile)])
+
+        nest.run(kernel, passes=10 * slides[0].taps ** len(slides))
+
+    with_halo(attempt)
+    return result
+
+
+def by_indices(call: Call) -> Tensor:
+    """For the gradient that only MPS has a kernel for, so that the host could not step in."""
+    _, indices = torch.ops.aten.max_pool2d_with_indices(*call.inputs[1:])
+    return torch.ops.aten.max_pool2d_with_indices_backward(*call.inputs, indices)
+
+
+def to_indices(call: Call) -> Tensor:
+    """Unpooling, and the gradient of a max pooling: each value goes to its place in a plane."""
+    values, rank, is_gradient = call.inputs[0], spatial_rank(call), "backward" in call.name
+    if call["indices"].shape != values.shape:
+        raise RuntimeError(f"{call.label}: the indices must have shape {list(values.shape)}.")
+    shape = call["self"].shape if is_gradient else [*values.shape[:-rank], *call["output_size"]]
+    result = new(shape, values).zero_()
+    table, index, values = (each.flatten(-rank) for each in (result, call["indices"], values))
+    indexing.check_range(call, index, table, table.dim() - 1)
+    indexing.put(table, table.dim() - 1, index, values, "sum" if is_gradient else None)
+    return result
