@@ -6,7 +6,7 @@ BIN := $(abspath $(VENV))/bin
 RUN := PATH="$(BIN):$$PATH" $(BIN)/python -m
 INSTALL := $(RUN) pip install --quiet $(TORCH)
 NATIVE := $(shell find csrc cmake -type f) CMakeLists.txt setup.py
-FORMATTED := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.mm')
+FORMATTED := $(shell find csrc tests torch_tiled -name '*.cpp' -o -name '*.h' -o -name '*.mm')
 
 .PHONY: demo test test-native test-slow benchmarks lint lint-workflows clean
 .PRECIOUS: $(VENV)/with-%

@@ -91,7 +91,7 @@ def test_training_a_language_model_and_generating(family, attention, is_autocast
         return found.logits[0] if is_autocast else (found.logits, found.sequences)
 
     model, tolerances = language_model(family, attention), BFLOAT16 if is_autocast else FLOAT32
-    assert_needs_and_matches(train, model, mps, 2500, ["nll_loss"], version, **tolerances)
+    assert_needs_and_matches(train, model, mps, 2500, ["nll_loss_backward"], version, **tolerances)
     assert_needs_and_matches(generate, model, mps, 2500, ["linear"], version, **tolerances)
 
 
@@ -276,7 +276,7 @@ def evaluate_with_pykeen():
         model = getattr(models, name)(
             triples_factory=nations.training, embedding_dim=width, random_seed=0
         )
-        assert_needs_and_matches(evaluate, model, "mps", 70_000, ops, rtol=0, atol=0)
+        assert_needs_and_matches(evaluate, model, "mps", 70_000, ops, "2.10", rtol=0, atol=0)
 
 
 @pytest.mark.skipif(not simulated_mps.is_loaded(), reason="needs the simulated mps device")

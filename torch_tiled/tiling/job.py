@@ -84,6 +84,11 @@ class Operand:
     def working_dtype(self) -> torch.dtype:
         return self.dtype or self.tensor.dtype
 
+    @property
+    def entries_per_point(self) -> int:
+        """The most elements that a tile has for each point of its axes."""
+        return self.pace.most_entries if self.pace else 1
+
     def index(self, box: Mapping[Axis, tuple[int, int]]) -> tuple[slice, ...]:
         """The tensor's part between each axis's start and stop in `box`."""
         if self.pace and (axis := self.cuts[0]) and axis in box:

@@ -81,8 +81,7 @@ def _footprints(job: Job, limits: Limits, *, whole: bool) -> list[_Footprint]:
     footprints = [_Footprint([], 1, 1, job.fixed_scratch_bytes)]
     for operand in job.operands:
         shape = [axis or n for axis, n in zip(operand.cuts, operand.tensor.shape, strict=True)]
-        if operand.pace:
-            shape.append(min(operand.pace.most_entries, operand.tensor.numel()))
+        shape.append(min(operand.entries_per_point, operand.tensor.numel() or 1))
         itemsize = max(operand.tensor.itemsize, operand.working_dtype.itemsize)
         bytes_each = staging.bytes_each(operand, job, limits, whole=whole)
         footprints.append(of_tensor(shape, itemsize, bytes_each))

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import json
 import os
-import sys
 import threading
 import warnings
 from dataclasses import dataclass
@@ -135,10 +134,8 @@ def _cache_file(route: NativeRoute, device: torch.device) -> Path:
     code = [Path(_C.__file__), *sorted(kernels.SOURCES.iterdir())]
     stamps = [file.stat().st_mtime_ns for file in code]
     identity = repr([versions, stamps, [os.environ.get(name) for name in _PRECISION_VARIABLES]])
-    caches = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    folder = os.environ.get("TORCH_TILED_CACHE_DIR") or f"{caches}/torch_tiled"
     name = f"{route.name}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.json"
-    return Path(os.path.expanduser(folder), name)
+    return isolation.cache_folder() / name
 
 
 def _read_cache(route: NativeRoute, device: torch.device) -> Verdict | None:

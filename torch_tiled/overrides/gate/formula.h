@@ -98,8 +98,8 @@ class Subject {
   template <typename Measure>
   double most(const Measure& measure) const {
     double found = 0;
-    for_each_tensor(values_,
-                    [&](const at::Tensor& each) { found = std::max(found, double(measure(each))); });
+    for_each_tensor(
+        values_, [&](const at::Tensor& each) { found = std::max(found, double(measure(each))); });
     return found;
   }
 
@@ -223,11 +223,11 @@ class Formula {
   }
 
   static const std::vector<Word>& words() {
-#define WORD(text, form, ...)                                                              \
-  Word {                                                                                   \
-    text, form, []([[maybe_unused]] const Formula& self, [[maybe_unused]] Call& call) {    \
-      return double(__VA_ARGS__);                                                          \
-    }                                                                                      \
+#define WORD(text, form, ...)                                                           \
+  Word {                                                                                \
+    text, form, []([[maybe_unused]] const Formula& self, [[maybe_unused]] Call& call) { \
+      return double(__VA_ARGS__);                                                       \
+    }                                                                                   \
   }
 #define BINARY(text, ...) \
   WORD(text, kParts, fold(self, call, [](double a, double b) { return double(__VA_ARGS__); }))

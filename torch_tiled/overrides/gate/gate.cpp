@@ -117,7 +117,8 @@ EXPORTED const char* make_gate(const char* name, const char* overload, const cha
                                int64_t number, Gate** made) {
   return error_of([&] {
     const OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
-    Gate* gate = *made = new Gate{number, op, c10::parseDispatchKey(key), limits_of_devices[device]};
+    Gate* gate = *made =
+        new Gate{number, op, c10::parseDispatchKey(key), limits_of_devices[device]};
     if (op.hasComputedKernelForDispatchKey(gate->key))
       gate->stock.emplace(op.getComputedKernelForDispatchKey(gate->key));
   });

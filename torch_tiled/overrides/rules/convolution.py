@@ -72,7 +72,7 @@ def _convolve(call: Call, source: Tensor, out: Tensor, bias: Tensor | None, to_f
         )
         output = nest.write(loops.grouped(out), dtype, loops.images(made))
         nest.allocates(output, 2, reaches=makes)
-        nest.allocates(windows, times=windows.pace.most_entries if windows.pace else 1)
+        nest.allocates(windows, times=windows.entries_per_point)
 
         def kernel(tile: Tile) -> None:
             total = tile.write(output)
@@ -117,7 +117,7 @@ def _weight_gradient(call: Call, fine: Tensor, coarse: Tensor, out: Tensor) -> N
         grads = nest.read(loops.grouped(coarse), dtype, loops.images(loops.coarse))
         output = nest.write(loops.grouped(out, 0), dtype, loops.of_weight)
         nest.allocates(grads, reaches=halo.coarse)
-        nest.allocates(windows, times=windows.pace.most_entries if windows.pace else 1)
+        nest.allocates(windows, times=windows.entries_per_point)
         nest.allocates(output, 2)
 
         def kernel(tile: Tile) -> None:

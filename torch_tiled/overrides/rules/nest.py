@@ -42,15 +42,17 @@ class Reach(NamedTuple):
     spread: float = 0
 
 
-class _MostEntries(NamedTuple):
-    most_entries: int
-
-
 @dataclass(eq=False, slots=True)
 class Window(Input):
     """An input whose tiles overlap, or lie elsewhere than the loops say."""
 
     reaches: Mapping[Axis, Reach] = field(default_factory=dict)
+
+    @property
+    def entries_per_point(self) -> int:
+        pairs = zip(self.cuts, self.tensor.shape, strict=True)
+        ratios = [_ratio(a, self.reaches[a], n) for a, n in pairs if a and a in self.reaches]
+        return math.ceil(math.prod(ratios))
 
     def index(self, box: Mapping[Axis, tuple[int, int]]) -> tuple[slice, ...]:
         parts = {axis: slice(*span) for axis, span in box.items()}
@@ -113,7 +115,6 @@ class Nest:
         axes: Axes | None = None,
     ) -> Window:
         window = Window(tensor, self._along(tensor, axes), dtype, reaches)
-        window.pace = _MostEntries(self._growth(window, reaches))  # type: ignore[assignment]
         self._operands.append(window)
         return window
 
@@ -156,12 +157,6 @@ class Nest:
         if reaches:
             times *= math.ceil(math.prod(max(_ratio(a, r), 1) for a, r in reaches.items()))
         self._temporaries.append(Temporary([*shape, times], dtype or like.working_dtype, copies))
-
-    @staticmethod
-    def _growth(window: Window, reaches: Mapping[Axis, Reach]) -> int:
-        pairs = zip(window.cuts, window.tensor.shape, strict=True)
-        ratios = [_ratio(axis, reaches[axis], n) for axis, n in pairs if axis and axis in reaches]
-        return math.ceil(math.prod(ratios))
 
     def run(
         self,
