@@ -30,6 +30,10 @@ def unsafe_in(row: table.Row) -> str:
     return f"Up to 2.{unsafe[-1]}" if unsafe[0] == OLDEST else f"In 2.{unsafe[0]}"
 
 
+def names_in(row: table.Row) -> set[str]:
+    return {table.names_of(op, row)[0] for op in row.ops.split()}
+
+
 def listed(names: set[str]) -> str:
     return ", ".join(f"`{name}`" for name in sorted(names))
 
@@ -37,14 +41,15 @@ def listed(names: set[str]) -> str:
 def page() -> str:
     groups, on_host = defaultdict[tuple[str, str], set[str]](set), set[str]()
     for row in table.ROWS:
-        names = {*row.names.split()[:1]} or {table.names_of(op, row)[0] for op in row.ops.split()}
+        names = names_in(row)
         faults = ", ".join(dict.fromkeys(fault.name for fault in row.faults))
         if faults or (row.rules and unsafe_in(row) != "Never"):
             groups[faults, unsafe_in(row)] |= names
         if not row.rules and unsafe_in(row) != "Never":
             on_host |= names
+    tiled = {name for row in table.ROWS if row.rules for name in names_in(row)}
     rows = [f"| {listed(groups[key])} | {key[1]} | {key[0]} |\n" for key in sorted(groups)]
-    return f"{INTRODUCTION}{''.join(rows)}{HOST}{listed(on_host)}.\n"
+    return f"{INTRODUCTION}{''.join(rows)}{HOST}{listed(on_host - tiled)}.\n"
 
 
 if __name__ == "__main__":

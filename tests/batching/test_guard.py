@@ -174,7 +174,7 @@ def test_the_devices_own_refusals_are_retried(mps):
     with simulated_mps.limits(max_buffer_bytes=5000):
         assert settle(lambda size: torch.ones(size, device=mps), 4096) == 1024
     with simulated_mps.limits(max_elements=600):
-        assert settle(lambda size: torch.ones(size, device=mps).cumsum(0), 4096) == 512
+        assert settle(lambda size: torch.ones(size, device=mps).flip(0), 4096) == 512
 
 
 def test_other_threads_are_not_held_to_the_budget():

@@ -55,6 +55,13 @@ def test_results_reach_out_and_gradients_come_back(mps):
     assert torch_tiled.stats()["sort"].calls_on_host == 2
 
 
+def test_a_small_view_of_a_large_tensor_stays_on_the_device(mps):
+    x = torch.randint(9, (300,))
+    with tiny(mps, 100), torch_tiled.config(fallback="error"):
+        assert_close(x.to(mps)[5::10].unique().cpu(), x[5::10].unique())
+    assert torch_tiled.stats()["unique"].calls == 1
+
+
 def test_the_error_setting_refuses_instead(mps):
     x = torch.randn(300).to(mps)
     with tiny(mps, 100), torch_tiled.config(fallback="error"):

@@ -243,7 +243,7 @@ def test_convolution_geometry(taps, stride, padding, dilation, transposed, mps):
         return torch.convolution(*tensors, *geometry)
 
     with expect_tiling("convolution", "convolution_backward"):
-        assert_matches(call, [(3, 2, 27, 31), (2, 1, taps, taps), (2,)], mps, limit=600)
+        assert_matches(call, [(2, 2, 27, 31), (2, 1, taps, taps), (2,)], mps, limit=800)
 
 
 def test_a_tap_may_read_only_padding(mps):

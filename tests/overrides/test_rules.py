@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
 import torch_tiled
 from tests.support import simulated_mps
@@ -149,6 +150,37 @@ def test_scratch_keeps_the_budget(call, mps):
     results = found if isinstance(found, tuple) else [found]
     assert seen.peak_bytes <= sum(each.nbytes for each in results) + budget
     assert_close(found, call(x), check_device=False, rtol=1e-5, atol=1e-4)
+
+
+def assert_trains_alike(layer, inputs, op, mps, **options):
+    def train(layer, device):
+        moved = {name: value.to(device) for name, value in options.items()}
+        results = tree_leaves(layer(*(each.to(device) for each in inputs), **moved))
+        loss = sum(each.sin().sum() for each in results)
+        return results, torch.autograd.grad(loss, [*layer.parameters()])
+
+    torch_tiled.stats(reset=True)
+    with tiny(mps, 500):
+        found = train(copy.deepcopy(layer).to(mps), mps)
+    assert_close(found, train(layer, "cpu"), check_device=False)
+    assert op in torch_tiled.stats()
+
+
+@pytest.mark.parametrize("padding", [None, 7, -1, 8])
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_bags_from_a_large_table(mode, padding, mps):
+    layer = torch.nn.EmbeddingBag(300, 4, mode=mode, padding_idx=padding)
+    inputs = torch.tensor([299, 7, 7, 0, 120, 299]), torch.tensor([0, 2, 2, 3])
+    weights = {"per_sample_weights": torch.rand(6)} if mode == "sum" else {}
+    assert_trains_alike(layer, inputs, "embedding_bag", mps, **weights)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [((5, 30, 2), {"bidirectional": True}), ((2, 90, 2), {"batch_first": True})],
+)
+def test_lstm(shape, options, mps):
+    assert_trains_alike(torch.nn.LSTM(2, 3, 2, **options), [torch.randn(shape)], "lstm", mps)
 
 
 def test_printing(mps):

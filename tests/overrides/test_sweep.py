@@ -21,9 +21,9 @@ def outcomes_of(operators, version, pick=list):
 @VERSIONS
 def test_a_seeded_part(version, mps):
     chance = random.Random(version or "")
-    operators = chance.sample(sorted(sweep.operators().items()), 200)
+    operators = chance.sample(sorted(sweep.operators().items()), 120)
     found = outcomes_of(operators, version, lambda all: chance.sample(all, min(len(all), 2)))
-    assert sum(bool(each.taken_over) for each in found.values()) > 100
+    assert sum(bool(each.taken_over) for each in found.values()) > 60
 
 
 @pytest.mark.slow

@@ -31,7 +31,7 @@ def test_an_interrupt_at_any_call_leaves_the_thread_as_it_was():
                 product(x)
                 break
             except KeyboardInterrupt:
-                assert not (state.inside_op or state.via_patch or state.ledger), fatal
+                assert not (state.inside_op or state.taken_over or state.ledger), fatal
                 assert torch.is_grad_enabled() and torch.is_autocast_enabled("cpu")
                 assert not torch._C._len_torch_dispatch_stack()
             finally:

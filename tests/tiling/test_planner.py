@@ -118,7 +118,8 @@ def test_explain_runs_nothing_and_agrees_with_the_run():
         torch_tiled.bmm(a, b)
     counts = torch_tiled.stats()["bmm"]
     assert (counts.calls_tiled, counts.tiles, counts.route) == (1, plan.tile_count, plan.route)
-    assert str(torch_tiled.stats()).split()[5:] == f"bmm 1 1 {plan.tile_count} {plan.route}".split()
+    row = f"bmm 1 1 0 {plan.tile_count} {plan.route}"
+    assert str(torch_tiled.stats()).splitlines()[1].split() == row.split()
 
 
 def test_explain_lists_the_ops():

@@ -149,7 +149,7 @@ def _translations(formula: str) -> tuple[str, str]:
 @cache
 def for_python(formula: str) -> Callable[[Mapping[str, Any], Limits], Any]:
     source = f"lambda arguments, limits: {_translations(formula)[0]}"
-    return eval(source, {**MEASURES, "prod": math.prod})
+    return eval(source, {**MEASURES, "prod": math.prod, "__name__": __name__})
 
 
 def for_gate(formulas: list[str]) -> str:

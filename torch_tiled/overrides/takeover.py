@@ -16,7 +16,7 @@ from torch_tiled.overrides.formulas import tensors_in
 from torch_tiled.overrides.hazards import Hazard, function_named
 from torch_tiled.overrides.rules.moves import copy
 from torch_tiled.table import Row
-from torch_tiled.tiling import statistics
+from torch_tiled.tiling import layout, limits_for, statistics
 from torch_tiled.tiling.context import flagged, plain_ops, state
 
 
@@ -58,7 +58,23 @@ def by_rules(call: Call, row: Row, hazard: Hazard) -> Any:
         if not call.signature.result_names:
             return None
         return _delivered(call, call.results if found is None else found)
+    if copies := _small_views_copied(call):
+        return call.stock(**copies)
     raise NoTileFits(obstacle)
+
+
+def _small_views_copied(call: Call) -> dict[str, Tensor]:
+    """Some inputs are unsafe only for the storage behind them."""
+    limits = limits_for(call.device)
+    views = {
+        name: value
+        for name, value in call.arguments.items()
+        if isinstance(value, Tensor) and name not in call.signature.written
+        if value.numel() <= limits.max_elements < layout.reach(value)
+    }
+    if sum(view.nbytes for view in views.values()) > limits.budget:
+        return {}
+    return {name: view.clone() for name, view in views.items()}
 
 
 def _check_devices(call: Call) -> None:

@@ -208,6 +208,7 @@ STRIDED_ZEROS = Fault(
 STRIDED_TABLE = Fault(
     "strided table", "span(self) > max_elements and not is_contiguous(self)", KERNELS
 )
+LARGE_TABLE = Fault("large table", "span(weight) > max_elements and not sparse", KERNELS)
 WHOLE_CAST = Fault(
     "a cast of the whole input",
     "is_given(dtype) and dtype != dtype_of(self)"

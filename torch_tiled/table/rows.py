@@ -255,6 +255,15 @@ SLICES = [
         "pytorch#185663",
         "others(self, -1) / numel(kernel_size) * numel(output_size)",
     ),
+    Row(
+        "lstm.input",
+        "graph",
+        "layers.lstm",
+        HOST_CODE,
+        # Every gate of every layer and step is kept for the gradient.
+        "others(input, -1) * 4 * size(hx, 0) * size(hx, -1)",
+        is_composite=True,
+    ),
     Row("unfold_backward", "kernel", "moves.fold_windows", HOST_CODE, "numel(input_sizes)"),
 ]
 
@@ -473,6 +482,14 @@ INDEXING = [
         names="unique",
     ),
     Row(
+        "embedding_bag.default embedding_bag.padding_idx",
+        "safe",
+        "layers.embedding_bag",
+        KERNELS,
+        faults=[f.LARGE_TABLE],
+        is_composite=True,
+    ),
+    Row(
         "_embedding_bag _embedding_bag_forward_only",
         "kernel",
         "",
@@ -673,15 +690,7 @@ ON_THE_HOST = [
         "others(self, -1) * prod(numel(bins) for d in range(size(self, -1)))",
         names="histogram",
     ),
-    Row(
-        "lstm.input",
-        "graph",
-        "",
-        HOST_CODE,
-        # Every gate of every layer and step is kept for the gradient.
-        "others(input, -1) * 4 * size(hx, 0) * size(hx, -1)",
-        is_composite=True,
-    ),
+    Row("lstm_mps_backward", "graph", "", HOST_CODE, "0", names="lstm"),
     Row(
         "_ctc_loss _ctc_loss_backward",
         "kernel",
@@ -721,7 +730,7 @@ NO_WORK_OF_THEIR_OWN = [
         """_copy_from _copy_from_and_resize _mps_convolution _mps_convolution_transpose
         mps_convolution_backward mps_convolution_transpose_backward convolution_overrideable
         convolution_backward_overrideable
-        _scaled_dot_product_attention_math_for_mps _lstm_mps lstm_mps_backward""",
+        _scaled_dot_product_attention_math_for_mps _lstm_mps""",
         "safe",
         "",
         SOURCE,

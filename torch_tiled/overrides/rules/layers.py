@@ -1,0 +1,37 @@
+"""Whole layers, replaced above autograd by smaller calls of themselves."""
+
+import torch
+from torch import Tensor
+
+from torch_tiled.errors import NoTileFits
+from torch_tiled.overrides.call import Call
+
+
+def embedding_bag(call: Call) -> tuple[Tensor, ...]:
+    """On a table of only the rows that the call uses."""
+    weight, indices, offsets, *options = call.inputs[:8]
+    rows, places = indices.unique(return_inverse=True)
+    padding = -1
+    if call.get("padding_idx") is not None:
+        matches = (rows == call["padding_idx"] % len(weight)).nonzero()
+        padding = int(matches) if len(matches) else -1
+    table = weight.index_select(0, rows)
+    return torch.ops.aten._embedding_bag(
+        table, places.to(offsets.dtype), offsets, *options, padding
+    )
+
+
+def lstm(call: Call) -> tuple[Tensor, ...]:
+    """In two halves, which meet the check again."""
+    x, states = call["input"], call["hx"]
+    batch, time = (0, 1) if call["batch_first"] else (1, 0)
+    if x.shape[batch] > 1:
+        halves = zip(x.chunk(2, batch), *(each.chunk(2, 1) for each in states), strict=True)
+        found = [call.stock(input=part, hx=its_states) for part, *its_states in halves]
+        return tuple(map(torch.cat, zip(*found, strict=True), (batch, 1, 1)))
+    if x.shape[time] < 2 or call["bidirectional"]:
+        raise NoTileFits("one of its sequences is too large")
+    early, late = x.chunk(2, time)
+    first, *states = call.stock(input=early)
+    second, *states = call.stock(input=late, hx=states)
+    return torch.cat([first, second], time), *states
