@@ -34,6 +34,21 @@ def test_ops_are_switched_one_by_one():
     assert tiled_ops() == []
 
 
+def test_every_name_may_be_patched_on_the_cpu():
+    run_python(
+        """
+        import torch, torch_tiled.table
+        layer = torch.nn.TransformerEncoderLayer(8, 2, 16, dropout=0)
+        x = torch.randn(9, 3, 8, requires_grad=True)
+        expected = torch.autograd.grad(layer(x).sin().sum(), x)
+        torch_tiled.patch("cpu", ops=torch_tiled.table.all_names())
+        with torch_tiled.config(max_elements=100):
+            torch.testing.assert_close(torch.autograd.grad(layer(x).sin().sum(), x), expected)
+        assert torch_tiled.stats()["layer_norm_backward"].calls_tiled
+        """
+    )
+
+
 def test_environment(monkeypatch):
     monkeypatch.setenv("TORCH_TILED_DEVICES", "none")
     with unpatched():

@@ -83,10 +83,12 @@ def _publish_limits() -> None:
 @cache
 def _overloads(kind: str) -> dict[str, table.Row]:
     """All that could be guarded on a device."""
-    named = [
-        op.removesuffix(".default") for row in table.ROWS for op in row.ops.split() if "." in op
-    ]
-    rows = {op: table.row_of(op) for op in [*internals.overloads_with_kernel(kind.upper()), *named]}
+    own = internals.overloads_with_kernel(kind.upper())
+    # A kernel in front of an op that torch takes apart on this device would cut off its gradient.
+    taken_apart = set(internals.overloads_with_kernel("CompositeImplicitAutograd"))
+    named = [(op.removesuffix(".default"), r) for r in table.ROWS for op in r.dotted_ops]
+    rows = {op: row for op, row in named if row.is_composite or op not in taken_apart}
+    rows |= {op: table.row_of(op) for op in own}
     if kind == "mps":
         return {
             op: r for op, r in rows.items() if r is not table.UNKNOWN or not internals.is_view(op)

@@ -68,6 +68,10 @@ class Row(NamedTuple):
     devices: Sequence[str] = ("mps",)  # Where `patch` guards it without being told its name.
     is_composite: bool = False  # It is replaced whole, above autograd, so its rule differentiates.
 
+    @property
+    def dotted_ops(self) -> list[str]:
+        return [op for op in self.ops.split() if "." in op]
+
     def launch(self, platform: Platform) -> Launch:
         if platform.device != "mps":
             return "graph"  # The user's limits stand in for a Mac's.
