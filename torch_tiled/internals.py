@@ -1,11 +1,13 @@
 """Torch's version and its private interfaces, in one place, since any release may change them."""
 
 import re
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
 
 Version = tuple[int, ...]
 Schema = torch.FunctionSchema
@@ -62,3 +64,65 @@ def is_faking_tensors() -> bool:
 def without_function_modes() -> Any:
     """A context in which no `__torch_function__` sees the calls."""
     return torch._C.DisableTorchFunction()
+
+
+class DispatchWatcher(TorchDispatchMode):
+    """A dispatch mode whose first use does not import the compiler."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def hollow_tensor(kind: type[torch.Tensor], like: torch.Tensor, device: torch.device) -> Any:
+    """An instance of a tensor subclass, with the geometry and dtype of `like` and no memory."""
+    geometry = like.shape, like.stride(), like.storage_offset()
+    return torch.Tensor._make_wrapper_subclass(kind, *geometry, dtype=like.dtype, device=device)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It grows when the tensor, or a view of it, is written."""
+    return tensor._version
+
+
+def users_of_storage(tensor: torch.Tensor) -> int:
+    """It grows with each live view of the tensor."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+def copy_on_write(tensor: torch.Tensor) -> torch.Tensor:
+    return torch._lazy_clone(tensor)
+
+
+def is_transforming() -> bool:
+    """Whether `torch.func`, forward-mode autograd or a tracer is at work on this thread."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._get_tracing_state() is not None
+        or is_faking_tensors()
+    )
+
+
+def open_checkpoints() -> list[tuple[Any, str]]:
+    """For each `checkpoint` whose forward this thread is in: where it keeps what it will rerun."""
+    found: list[tuple[Any, str]] = []
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            if frame.f_code.co_name == "forward":
+                found.append((frame.f_locals["ctx"], "run_function"))
+            elif frame.f_code.co_name == "checkpoint" and "gen" in frame.f_locals:
+                found.append((frame.f_locals["gen"].gi_frame.f_locals["new_frame"], "recompute_fn"))
+    return found
+
+
+def keeping_version(tensor: torch.Tensor) -> Any:
+    """A context in which no write to the tensor is counted."""
+    return torch.autograd._unsafe_preserve_version_counter(tensor)
+
+
+def outside_transforms() -> Any:
+    """A context in which `torch.func` sees nothing."""
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+    return temporarily_clear_interpreter_stack()
