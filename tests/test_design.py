@@ -10,7 +10,17 @@ import torch_tiled
 
 PACKAGE = Path(torch_tiled.__file__).parent
 # A layer imports from those before it. Modules at the top of the package belong to none.
-LAYERS = ["table", "tiling", "backends", "ops", "batching", "quant", "overrides", "cli"]
+LAYERS = [
+    "table",
+    "tiling",
+    "backends",
+    "ops",
+    "deferring",
+    "batching",
+    "quant",
+    "overrides",
+    "cli",
+]
 
 
 def signature(name, function):

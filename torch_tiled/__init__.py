@@ -16,6 +16,7 @@ from torch_tiled.tiling.statistics import stats
 
 if TYPE_CHECKING:
     from torch_tiled.batching import auto_batch, map_chunks
+    from torch_tiled.deferring import Deferred, deferred
     from torch_tiled.explanation import explain
     from torch_tiled.ops.attention import attention
     from torch_tiled.ops.distances import cdist, iter_cdist
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Deferred",
     "ResultTooLargeError",
     "addmm",
     "attention",
@@ -36,6 +38,7 @@ __all__ = [
     "bmm",
     "cdist",
     "config",
+    "deferred",
     "explain",
     "histc",
     "is_patched",
@@ -57,12 +60,14 @@ __all__ = [
 ]
 
 _MODULES = {
+    "Deferred": "deferring",
     "addmm": "ops.products",
     "attention": "ops.attention",
     "auto_batch": "batching",
     "baddbmm": "ops.products",
     "bmm": "ops.products",
     "cdist": "ops.distances",
+    "deferred": "deferring",
     "explain": "explanation",
     "histc": "ops.histograms",
     "iter_bmm": "ops.products",

@@ -1,0 +1,379 @@
+"""Writes, autograd's modes and hooks, checkpoints and the context itself behave as in stock."""
+
+import _thread
+import copy
+import io
+import threading
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+import torch_tiled
+from tests.deferring.comparing import (
+    BUDGET,
+    COLUMNS,
+    DIMS,
+    ROWS,
+    assert_like_stock,
+    deferring,
+    materialized,
+    points,
+)
+from tests.support.memory import peak_cpu_bytes
+from torch_tiled import Deferred, ResultTooLargeError, history
+
+
+def inputs():
+    return points(ROWS, DIMS), points(COLUMNS, DIMS)
+
+
+def huge():
+    """Its product with itself would take 4 TB."""
+    return torch.ones(2**20, 1)
+
+
+def test_only_a_result_over_the_budget_and_larger_than_its_inputs_is_deferred():
+    x, y = inputs()
+    with deferring():
+        assert isinstance(x @ y.T, Deferred)
+        assert type(x[:30] @ y.T) is torch.Tensor
+        assert type(torch.ones(ROWS, 100) @ torch.ones(100, COLUMNS)) is torch.Tensor
+    with torch_tiled.config(memory_budget=BUDGET):
+        assert type(x @ y.T) is torch.Tensor
+
+
+def test_it_decorates_nests_and_belongs_to_its_thread():
+    x, y = inputs()
+    kinds = []
+
+    @torch_tiled.deferred()
+    def product(depth):
+        thread = threading.Thread(target=lambda: kinds.append(type(x @ y.T)))
+        thread.start()
+        thread.join()
+        return product(depth - 1) + 1 if depth else x @ y.T
+
+    with torch_tiled.config(memory_budget=BUDGET):
+        result = product(1)
+    assert isinstance(result, Deferred) and kinds == [torch.Tensor] * 2
+    torch.testing.assert_close(result.sum(1), (x @ y.T + 1).sum(1))
+
+
+def test_questions_and_printing_build_nothing():
+    with deferring():
+        d = huge().requires_grad_() @ huge().T
+        assert f"{d}" == str(d) == repr(d) and "[1048576, 1048576]" in repr(d)
+        assert (len(d), d.size(1), d.ndim, d.numel()) == (2**20, 2**20, 2, 2**40)
+        assert d.requires_grad and not d.is_leaf and d.is_floating_point()
+        assert d.new_ones(2).tolist() == torch.ones(2).type_as(d).to(d).tolist() == [1, 1]
+        assert d[5, -3:].tolist() == [1, 1, 1]
+
+
+def test_a_result_that_cannot_be_built_names_the_op_and_stays_usable():
+    with deferring():
+        d = huge() @ huge().T
+    with pytest.raises(ResultTooLargeError, match=r"^sort needs the whole.*4\.0+ TiB"):
+        d.sort()
+    with pytest.raises(ResultTooLargeError, match=r"^materialize"):
+        d.materialize()
+    assert d[0, 0] == 1
+
+
+def test_it_materializes_once_and_says_why(monkeypatch):
+    monkeypatch.setattr(history, "_entries", {})
+    x, y = inputs()
+    torch_tiled.stats(reset=True)
+    with deferring():
+        d = torch.mm(x, y.T)
+        transposed = d.T
+        d.cumsum(0), d.sort(), transposed.sort()
+    assert type(d.materialize()) is torch.Tensor and d.materialize() is d.materialize()
+    assert materialized() == ["cumsum"] and torch_tiled.stats()["cumsum"].calls == 1
+    assert torch_tiled.stats()["mm"].route == "deferred"
+    rows = [(each.op, each.route, each.line.split(":")[0]) for each in history.entries()]
+    here = "test_programs.py"
+    assert rows == [("mm", "deferred", here), ("cumsum", "materialized", here)]
+
+
+def test_other_libraries_get_the_values():
+    x, y = (each.detach() for each in inputs())
+    file = io.BytesIO()
+    with deferring():
+        torch.save(x @ y.T, file)
+        found = [np.asarray(x @ y.T), copy.deepcopy(x @ y.T), torch.nn.Parameter(x @ y.T) * 1]
+        found.append(torch_tiled.mm(x @ y.T, torch.eye(COLUMNS)))
+    found.append(torch.load(io.BytesIO(file.getvalue())))
+    for each in found:
+        torch.testing.assert_close(torch.as_tensor(each), x @ y.T)
+
+
+def _fused_step(x):
+    x.grad = torch.ones_like(x)
+    torch.optim.Adam([x], lr=1, fused=True).step()
+
+
+CHANGES = {
+    "in place": lambda x, array: x.detach().add_(1),
+    ".data in place": lambda x, array: x.data.add_(1),
+    ".data replaced": lambda x, array: setattr(x, "data", x.data + 1),
+    "fused optimizer": lambda x, array: _fused_step(x),
+    "an earlier NumPy view": lambda x, array: array.__iadd__(1),
+    "a later NumPy view": lambda x, array: x.detach().numpy().__iadd__(1),
+}
+
+
+@pytest.mark.parametrize("is_inference", [False, True])
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_later_write_to_an_input_does_not_reach_the_result(name, is_inference):
+    with torch.inference_mode(is_inference):
+        given = [
+            torch.randn(shape) for shape in [(ROWS, DIMS), (COLUMNS, DIMS), (ROWS, COLUMNS), ()]
+        ]
+        x, y, matrix, number = given
+        arrays = [each.numpy() if "earlier" in name else None for each in given]
+        expected = ((x @ y.T + matrix) * number).sum(1)
+        with deferring():
+            d = (x @ y.T + matrix) * number
+        for each, array in zip(given, arrays, strict=True):
+            before = each.clone()
+            CHANGES[name](each, array)
+            assert (each != before).all()
+    torch.testing.assert_close(d.sum(1), expected)
+
+
+def through_a_view(d):
+    view, earlier = d.T, d * 1
+    view.mul_(2)
+    d += 1
+    return d, view, earlier, d[1:].sum(0)
+
+
+def rows_follow_their_matrix(d):
+    row, diagonal = d[3], d.diagonal()
+    d.mul_(2)
+    return row, diagonal
+
+
+def copies_are_their_own(d):
+    for each in d.T.contiguous(), d.clone(), d[:, :3].reshape(-1), d.diagonal().contiguous():
+        each.zero_()
+    d[[1, 2]].zero_()
+    return d.sum(1)
+
+
+def through_a_row(d):
+    d[3].mul_(2)
+    d.diagonal().zero_()
+    return d.sum(1)
+
+
+def through_a_slice(d):
+    view = d.T
+    d[:, 1:] *= 2
+    d[0, 0] = 5
+    return view.sum(1)
+
+
+def through_chunks(d):
+    d = d.detach()
+    for number, chunk in enumerate(d.split(10)):
+        chunk.add_(number)
+    return d.sum(1)
+
+
+def unseen_by_autograd(d):
+    with torch.no_grad():
+        d.mul_(2)
+    d.data.add_(1)
+    return d.sum(1)
+
+
+def after_it_was_built(d):
+    view, row = d.T, d[0]
+    d.sort()
+    d.mul_(3)
+    return view.sum(1), row
+
+
+@pytest.mark.parametrize(
+    ("program", "builds"),
+    [
+        *(
+            (each, False)
+            for each in (through_a_view, rows_follow_their_matrix, copies_are_their_own)
+        ),
+        *((each, True) for each in (through_a_row, through_a_slice, through_chunks)),
+        *((each, True) for each in (unseen_by_autograd, after_it_was_built)),
+    ],
+)
+def test_writes_reach_what_they_reach_in_stock(program, builds, device):
+    assert_like_stock(lambda x, y: program(x @ y.T), *inputs(), builds=builds, device=device)
+
+
+def test_a_random_op_is_drawn_once_and_as_in_stock():
+    def program(x, y):
+        d = F.dropout(x @ y.T, 0.5)
+        return d.sum(0), d.sum(1), (x @ y.T).sigmoid().detach().bernoulli().sum(), torch.rand(3)
+
+    assert_like_stock(program, *inputs(), builds=True)
+
+
+def test_a_learnt_temperature_gets_its_gradient(device):
+    def program(x, y, scale):
+        return (x @ y.T * scale.exp()).logsumexp(1)
+
+    assert_like_stock(program, *inputs(), points(), device=device)
+
+
+def test_grad_modes_act_as_when_each_op_was_called():
+    def program(x, y):
+        d = x @ y.T
+        with torch.no_grad():
+            constant, unrecorded, total = d.exp(), x @ y.T, d.sum(1)
+        with torch.inference_mode():
+            inferred, mean = (x @ y.T).tanh(), d.mean(0)
+        assert mean.is_inference()
+        return (d * constant + unrecorded + inferred - d.detach() ** 2).sum(0), total, mean.clone()
+
+    assert_like_stock(program, *inputs())
+
+
+def test_autocast_acts_as_when_each_op_was_called():
+    def program(x, y):
+        exact = x @ y.T
+        with torch.autocast("cpu", torch.bfloat16):
+            rounded, distances = F.linear(x, y, y[:, 0]), torch.cdist(x, y)
+            loss = F.cross_entropy(rounded, torch.arange(ROWS))
+            inside = exact.sum(1), exact @ y, rounded.softmax(1).amax(0)
+        return loss, inside, rounded.float().mean(1), distances.sum(1)
+
+    assert_like_stock(program, *inputs(), rtol=3e-2)
+    x, y = inputs()
+    with deferring():
+        d = x @ y.T
+        with torch.autocast("cpu", torch.bfloat16):
+            total = d.sum(1)
+    torch.testing.assert_close(total, x @ y.sum(0))
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+@pytest.mark.parametrize("where", ["around", "inside", "nested"])
+def test_a_checkpoint_defers_again_in_backward(where, use_reentrant):
+    def layer(x, y):
+        return (x.sin() @ y.T).softmax(1) @ y
+
+    def own_context(x, y):
+        dense = (x @ y.T).tanh() @ y
+        with deferring():
+            return layer(dense, y)
+
+    def outer(x, y):
+        return checkpoint(layer, layer(x, y), y, use_reentrant=use_reentrant).cos()
+
+    x, y = inputs()
+    function = {"around": layer, "inside": own_context, "nested": outer}[where]
+    function(x, y).sum().backward()
+    expected, x.grad, y.grad = (x.grad, y.grad), None, None
+    torch_tiled.stats(reset=True)
+    with torch.enable_grad() if where == "inside" else deferring():
+        loss = checkpoint(function, x, y, use_reentrant=use_reentrant).sum()
+    loss.backward()
+    assert torch_tiled.stats()["softmax_backward"].route == "deferred" and not materialized()
+    torch.testing.assert_close((x.grad, y.grad), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_deferred_result_may_enter_and_leave_a_checkpoint(use_reentrant):
+    def program(x, y):
+        d = checkpoint(lambda x, y: (x @ y.T).sin(), x, y, use_reentrant=use_reentrant)
+        total = checkpoint(lambda d: d.exp().sum(1).log(), d, use_reentrant=use_reentrant)
+        other = x @ y.T
+        both = checkpoint(lambda d: d.sum(0) * d.sort()[0][0], other, use_reentrant=use_reentrant)
+        return total, d.cumsum(0), both
+
+    assert_like_stock(program, *inputs(), builds=True)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, how):
+        ctx.save_for_backward(x)
+        return how(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad * ctx.saved_tensors[0].cos(), None
+
+
+@pytest.mark.parametrize("how", [torch.sin, lambda x: x, lambda x: x.view_as(x), torch.sum])
+def test_a_custom_function_keeps_its_gradient(how):
+    assert_like_stock(
+        lambda x, y: (Reversed.apply((x @ y.T).mul_(2), how) * 3).sum(), *inputs(), builds=None
+    )
+
+
+def test_second_derivatives():
+    def program(x, y):
+        loss = F.cross_entropy(x @ y.T, torch.arange(ROWS)) + ((x @ y.T).tanh() @ y).sum()
+        return torch.autograd.grad(loss, [x, y], create_graph=True)
+
+    assert_like_stock(program, *inputs(), builds=None)
+
+
+def test_the_gradient_of_a_deferred_result_itself():
+    def program(x, y):
+        d = x @ y.T
+        d.retain_grad()
+        d.sin().sum().backward()
+        return d.grad
+
+    assert_like_stock(program, *inputs(), builds=True)
+    x, y = inputs()
+    with deferring(), pytest.raises(RuntimeError, match=r"materialize\(\) on it before"):
+        d = x @ y.T
+        torch.autograd.grad(d.sum() + d.cumsum(0).sum(), d)
+
+
+def test_transforms_and_the_compiler_give_stocks_values():
+    def loss(x, y):
+        return (x @ y.T).logsumexp(1).sum()
+
+    def program(x, y):
+        d = x @ y.T
+        compiled = torch.compile(loss, backend="eager", fullgraph=True)
+        mapped = torch.vmap(lambda scale: (d * scale).sum())(x[:3, 0])
+        return torch.func.grad(loss)(x, y), compiled(x, y), mapped
+
+    assert_like_stock(program, *inputs(), builds=True)
+
+
+def test_a_long_loop_ends_in_a_plain_tensor():
+    def program(x, y):
+        d = x @ y.T
+        for _ in range(300):
+            d = d * 1.001
+        return d
+
+    assert_like_stock(program, *(each.detach() for each in inputs()), builds=True)
+
+
+def test_memory_stays_within_the_budget_backward_included():
+    x, y, labels = points(2000, 16), points(3000, 16), torch.arange(2000)
+    with deferring(2**21), peak_cpu_bytes() as peak:
+        loss = F.cross_entropy(x @ y.T / 2, labels) + (-(torch.cdist(x, y) ** 2)).exp().sum()
+        loss.backward()
+    assert peak.bytes < 2**21 + 4 * (x.nbytes + y.nbytes)
+
+
+def test_a_long_reduction_shows_progress_and_obeys_ctrl_c(capsys):
+    with deferring("64 MiB"), torch_tiled.config(progress=True):
+        d = huge() @ huge().T
+        timer = threading.Timer(0.3, _thread.interrupt_main)
+        with pytest.raises(KeyboardInterrupt):
+            timer.start()
+            d.logsumexp(1)
+        assert torch.is_grad_enabled() and isinstance(d + 1, Deferred)
+    assert "logsumexp" in capsys.readouterr().err

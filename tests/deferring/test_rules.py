@@ -1,0 +1,275 @@
+"""Each kind of op gives stock's values and gradients, and builds the result only if it must."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torch_tiled
+from tests.deferring.comparing import COLUMNS, DIMS, ROWS, assert_like_stock, deferring, points
+from tests.support.tiling import tiny
+from torch_tiled import Deferred
+
+
+def labels(like, count=ROWS, classes=COLUMNS):
+    return (torch.arange(count) * 13 % classes).to(like.device)
+
+
+def ramp(like, *shape):
+    return torch.linspace(0.5, 2, math.prod(shape)).view(shape).to(like.device)
+
+
+def ignoring(like):
+    return labels(like).masked_fill(labels(like) % 3 == 0, -100)
+
+
+def batched(x):
+    return torch.stack([x, x.flip(0) * 2])
+
+
+SOURCES = {
+    "@": lambda x, y: x @ y.T,
+    "mm": lambda x, y: torch.mm(x, y.T),
+    "bmm": lambda x, y: batched(x).bmm(batched(y).mT),
+    "matmul broadcast": lambda x, y: torch.matmul(batched(x)[:, None], batched(y).mT),
+    "addmm": lambda x, y: torch.addmm(y[:, 0], x, y.T, beta=0.5, alpha=2),
+    "addmm without its input": lambda x, y: torch.addmm(ramp(x, 1) * math.nan, x, y.T, beta=0),
+    "baddbmm": lambda x, y: torch.baddbmm(x[:, :1], batched(x), batched(y).mT),
+    "linear": lambda x, y: F.linear(batched(x), y, y[:, 1]),
+    "einsum": lambda x, y: torch.einsum("id,jd->ji", x, y),
+    "einsum implicit": lambda x, y: torch.einsum("...jd, id", [batched(x), y]),
+    "einsum heads": lambda x, y: torch.einsum(
+        "ihd,jhd->hij", batched(x).transpose(0, 1), y[:, None]
+    ),
+    "einsum outer": lambda x, y: torch.einsum("i,j->ij", x[:, 0], y[:, 0]),
+    "cdist": torch.cdist,
+    "cdist p=1": lambda x, y: torch.cdist(batched(x), y, p=1),
+}
+
+STAYING = {
+    "arithmetic": lambda d: 2 ** (1 - d / 3) * -d + 1 / (d**2 + 1),
+    "aliases": lambda d: torch.special.expit(d).multiply(d).arctan().clip(-1, 0.3).square(),
+    "activations": lambda d: F.gelu(d) + F.leaky_relu(d, 0.2) + F.logsigmoid(d) + F.softplus(d),
+    "comparisons": lambda d: ((d > 0) & ~(d >= 1)) | d.isinf(),
+    "casts": lambda d: d.to(torch.int32) + d.float().type_as(d) + d.bool(),
+    "vectors": lambda d: d * ramp(d, COLUMNS) - ramp(d, ROWS, 1) + torch.tensor(2.0),
+    "dense matrix": lambda d: ramp(d, ROWS, COLUMNS) / d.exp(),
+    "more dimensions": lambda d: d * ramp(d, 3, 1, 1),
+    "where": lambda d: torch.where(d > 0, d, 0.0) + d.where(ramp(d, COLUMNS) > 1, -d),
+    "masked_fill": lambda d: d.masked_fill(d < 0, -3),
+    "in place": lambda d: d.mul_(2).add_(ramp(d, COLUMNS)).masked_fill_(d > 2, 1).sigmoid_(),
+    "relu in place": lambda d: F.relu(d, inplace=True),
+    "like": lambda d: torch.zeros_like(d) + torch.full_like(d, 3) * d.clone(),
+    "dropout at rest": lambda d: F.dropout(d, training=False),
+    "transposes": lambda d: d.T.exp().mT + d.t().transpose(0, 1) + d.permute(1, 0).movedim(0, 1),
+    "slices": lambda d: d[1:, :-1] - d[:-1, 1:] + d.narrow(0, 1, ROWS - 1)[..., 1:],
+    "new dimensions": lambda d: d[None, :, None].expand(2, -1, 3, -1).flatten(0, 1),
+    "leading views": lambda d: (d.view(4, -1, COLUMNS) * ramp(d, 4, 1, 1)).reshape(2, -1, COLUMNS),
+    "shifted": lambda d: d.view(2, -1, COLUMNS)[:, :-1].contiguous().view(-1, COLUMNS),
+    "contiguous": lambda d: d.T.contiguous().view(2, -1, ROWS),
+    "chunks": lambda d: torch.mul(*d.chunk(2, dim=1)),
+    "many rows": lambda d: d[labels(d, 70, ROWS)],
+    "softmax": lambda d: d.softmax(1) + F.log_softmax(d, dim=0) + torch.softmax(d - 1e4, -1) * 0,
+    "softmax under a mask": lambda d: d.masked_fill(ramp(d, ROWS, 1) > 1, -1e9).softmax(1),
+    "triangles": lambda d: d.tril(3) + 2 * d.triu(-2),
+    "fill_diagonal_": lambda d: d.fill_diagonal_(-9),
+    "mask assignment": lambda d: (d.__setitem__(d < 0, 7), d)[1],
+    "unreduced loss": lambda d: F.mse_loss(d, d.tanh(), reduction="none"),
+}
+
+ALONG = {
+    "sum": torch.sum,
+    "mean": torch.mean,
+    "nansum": lambda d, **dim: d.masked_fill(d > 1, math.nan).nansum(**dim),
+    "min": torch.min,
+    "max": torch.max,
+    "amin": torch.amin,
+    "amax with ties": lambda d, **dim: d.clamp(max=1).add(d - d.detach()).amax(**dim),
+    "aminmax": lambda d, **dim: d.detach().aminmax(**dim),
+    "argmin": torch.argmin,
+    "argmax with ties": lambda d, **dim: d.round().argmax(**dim),
+    "logsumexp": lambda d, dim=(0, 1), **keep: d.logsumexp(dim, **keep),
+    "any": lambda d, **dim: (d > 5).any(**dim),
+    "all": lambda d, **dim: (d < 5).all(**dim),
+    "count": lambda d, **dim: (d > 0).sum(**dim),
+    "norm": torch.norm,
+    "norm of 1": lambda d, **dim: d.norm(p=1, **dim),
+    "norm of inf": lambda d, **dim: torch.linalg.vector_norm(d, math.inf, **dim),
+    "norm of zeros": lambda d, **dim: torch.linalg.vector_norm(
+        d * (ramp(d, COLUMNS) > 1), 3, **dim
+    ),
+    "norm of 0": lambda d, **dim: torch.linalg.vector_norm(d.detach().relu(), 0, **dim),
+    "std": torch.std,
+    "var_mean": lambda d, **dim: torch.var_mean(d, correction=0, **dim),
+}
+
+REDUCING = {
+    "topk": lambda d: (d.topk(3), torch.topk(d, k=20, dim=0, largest=False)),
+    "max of NaN": lambda d: d.detach().sqrt().max(1),
+    "logsumexp of infinities": lambda d: (
+        d.detach() + (ramp(d, ROWS, 1) - 1).relu().log()
+    ).logsumexp(1),
+    "cross_entropy": lambda d: F.cross_entropy(d, labels(d)),
+    "cross_entropy of columns": lambda d: F.cross_entropy(d.T, labels(d, COLUMNS, ROWS)),
+    "cross_entropy with options": lambda d: [
+        F.cross_entropy(d, ignoring(d), ramp(d, COLUMNS), reduction=how, label_smoothing=0.1)
+        for how in ("mean", "sum", "none")
+    ],
+    "cross_entropy of sequences": lambda d: torch.nn.CrossEntropyLoss(ignore_index=13)(
+        d.view(4, -1, COLUMNS).mT, labels(d).view(4, -1)
+    ),
+    "cross_entropy of probabilities": lambda d: F.cross_entropy(
+        d, (d * 2).softmax(1), ramp(d, COLUMNS), label_smoothing=0.2
+    ),
+    "nll_loss": lambda d: F.nll_loss(d.log_softmax(1), ignoring(d), ramp(d, COLUMNS)),
+    "binary loss": lambda d: F.binary_cross_entropy_with_logits(d, ramp(d, ROWS, COLUMNS) / 2),
+    "kl_div": lambda d: F.kl_div(d.log_softmax(1), (d / 2).softmax(1), reduction="batchmean"),
+    "product": lambda d: (d.exp() @ ramp(d, COLUMNS, 3), d.sum(1).view(1, -1) @ d),
+    "product with vectors": lambda d: (d @ d.mean(0), ramp(d, ROWS) @ d, d.mv(d[0])),
+    "linear": lambda d: F.linear(d.relu(), d[:3], d[0, :3]),
+    "einsum": lambda d: torch.einsum("ij,jab->bia", d, ramp(d, COLUMNS, 2, 3)),
+    "diagonal": lambda d: (d.diagonal(), d.diagonal(-30), d.diagonal(5, 1, 0), d.diag(), d.trace()),
+    "gather": lambda d: (d.gather(1, labels(d, 60).view(30, 2)), d.gather(0, d.argmax(0)[None])),
+    "rows": lambda d: (d[3], d[-2:], d[:, 7], d[5, 6], d[::20, ::3], d[labels(d)[1]], d[:0]),
+    "chosen rows": lambda d: (d[[1, -1, 1]], d[:, labels(d, 3)], d[ramp(d, ROWS) > 1.8]),
+    "index_select": lambda d: d.index_select(1, labels(d, 4)),
+    "elements": lambda d: (d[torch.arange(ROWS), labels(d)], d[labels(d, 90, 9), labels(d, 90)]),
+    "iteration": lambda d: [row.sum() for row in d],
+}
+
+BUILDING = {
+    "sort": lambda d: d.sort(1),
+    "cumsum": lambda d: d.cumsum(0),
+    "flatten": lambda d: d.flatten().topk(3).values,
+    "cat": lambda d: torch.cat([d, d * 2]),
+    "masked": lambda d: d[d > 1],
+    "square product": lambda d: d @ d.T,
+    "into a tensor": lambda d: ramp(d, ROWS, COLUMNS).add_(d),
+    "out=": lambda d: torch.exp(d.detach(), out=ramp(d, ROWS, COLUMNS)),
+    "tolist": lambda d: d.tolist()[3],
+}
+
+
+def inputs():
+    return points(ROWS, DIMS), points(COLUMNS, DIMS)
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_sources(name, device):
+    def program(x, y):
+        result = SOURCES[name](x, y)
+        return result.tanh().sum(-1), result, result.is_contiguous()
+
+    assert_like_stock(program, *inputs(), device=device)
+
+
+@pytest.mark.parametrize("name", STAYING)
+def test_ops_that_stay_deferred(name, device):
+    def program(x, y):
+        d = x @ y.T
+        result = STAYING[name](d)
+        assert isinstance(result, Deferred) == isinstance(d, Deferred)
+        return result
+
+    assert_like_stock(program, *inputs(), device=device)
+
+
+@pytest.mark.parametrize("name", ALONG)
+def test_reductions_along_rows_columns_and_both(name, device):
+    def program(x, y):
+        ways = {"dim": -1}, {"dim": 0, "keepdim": True}, {}
+        return [ALONG[name](x @ y.T, **way) for way in ways]
+
+    assert_like_stock(program, *inputs(), device=device)
+
+
+@pytest.mark.parametrize("name", REDUCING)
+def test_other_reductions(name, device):
+    def program(x, y):
+        results = REDUCING[name](x @ y.T)
+        assert not any(
+            isinstance(each, Deferred) for each in torch.utils._pytree.tree_leaves(results)
+        )
+        return results
+
+    assert_like_stock(program, *inputs(), device=device)
+
+
+@pytest.mark.parametrize("name", BUILDING)
+def test_anything_else_materializes(name):
+    assert_like_stock(lambda x, y: BUILDING[name](x @ y.T), *inputs(), builds=True)
+
+
+@pytest.mark.parametrize("p", [1, 2, math.inf])
+def test_nearest_distances_come_from_knn(p, device):
+    def program(x, y):
+        d = torch.cdist(x, y, p)
+        return d.topk(3, largest=False), d.min(0), d.T.argmin(1), d.argmin(), d.sum(1)
+
+    assert_like_stock(program, *inputs(), device=device)
+    assert torch_tiled.stats()["knn"].calls == 4
+
+
+def test_a_nan_distance_is_the_least():
+    x, y = (each.detach() for each in inputs())
+    y[7, 0] = math.nan
+    assert_like_stock(lambda x, y: torch.cdist(x, y).min(1), x, y)
+
+
+def test_a_value_that_was_read_equals_itself_in_later_passes():
+    x, y = torch.randn(700, 96), torch.randn(900, 96)
+    with deferring("1 MiB"):
+        scores, distances = x @ y.T, torch.cdist(x, y)
+        for found in scores.diagonal(), scores.amax(1), scores[torch.arange(700), labels(x, 700)]:
+            assert (scores == found[:, None]).any(1).all()
+        fifth = distances.topk(5, largest=False).values[:, -1:]
+        assert (distances <= fifth).sum(1).tolist() == [5] * 700
+
+
+def test_blocks_keep_the_limits_of_the_device(device):
+    def program(x, y):
+        d = torch.cdist(x, y)
+        return F.cross_entropy(x @ y.T, labels(x)), (-d).exp() @ y, d.topk(2), d.diagonal()
+
+    with tiny(device, 300):
+        assert_like_stock(program, *inputs(), device=device)
+    stats = torch_tiled.stats()
+    assert all(stats[op].calls_tiled for op in ("cross_entropy_backward", "matmul", "topk"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.complex64, torch.int64])
+def test_other_dtypes(dtype):
+    x, y = (torch.randint(-3, 4, (n, DIMS)).to(dtype) for n in (80, 90))
+    x.requires_grad_(dtype != torch.int64)
+
+    def program(x, y):
+        d = x @ y.T
+        return d.sum(0), (d * 2).abs().amax(1), d.T @ x, d.diagonal()
+
+    assert_like_stock(program, x, y, rtol=2e-2 if dtype == torch.bfloat16 else 1e-5)
+
+
+MISTAKES = {
+    "shapes": lambda d: d + torch.ones(3),
+    "dim": lambda d: d.sum(2),
+    "k": lambda d: d.topk(COLUMNS + 1),
+    "label": lambda d: F.cross_entropy(d, labels(d) + 30),
+    "count of labels": lambda d: F.cross_entropy(d, labels(d, 5)),
+    "index": lambda d: d.gather(1, labels(d)[:, None] - 1),
+    "row": lambda d: d[[ROWS]],
+    "view": lambda d: d.T.view(-1),
+    "inner": lambda d: d @ torch.ones(3, 2),
+    "dtype": lambda d: d @ torch.ones(COLUMNS, dtype=torch.float64),
+    "cast in place": lambda d: d.long().add_(0.5),
+    "growth in place": lambda d: d.add_(torch.ones(2, 1, 1)),
+}
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_mistakes_raise_what_stock_raises(name):
+    x, y = inputs()
+    with pytest.raises((RuntimeError, IndexError, ValueError)) as stock:
+        MISTAKES[name](x @ y.T)
+    with deferring(), pytest.raises(stock.type):
+        MISTAKES[name](x @ y.T)

@@ -1,0 +1,150 @@
+"""Reading chosen elements, rows and diagonals, and writing through masks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_tiled.deferring import passes, reducers, views
+from torch_tiled.deferring.recipe import Recipe, is_plain
+from torch_tiled.deferring.rules import trials
+from torch_tiled.deferring.rules.calls import Call, Written, rule
+
+
+@rule("gather")
+def gather(call: Call, input: Recipe, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Any:
+    if not is_plain(index) or sparse_grad or not index.numel() or trials.result_of(call) is None:
+        return NotImplemented
+    dim %= len(input.shape)
+    lengths = [input.shape[d] if d == dim else n for d, n in enumerate(index.shape)]
+    outline = views.outline_of(input)[tuple(map(slice, lengths))]
+    part = views.viewed(input, outline)
+    if part is None or list(part.shape) != lengths:
+        return NotImplemented
+    check_range("gather", index, input.shape[dim])
+    return pick("gather", part, dim, index)
+
+
+def pick(op: str, x: Recipe, dim: int, index: Tensor) -> Tensor:
+    """`gather`, for a valid index that is as long as `x` along the other dimensions."""
+    operand = index.long().unsqueeze(-1).transpose(dim, -1)
+    [found] = passes.reduce(op, x, reducers.Gather(dim, index.shape[dim]), operand.clone())
+    return found.transpose(dim, -1).squeeze(-1).clone(memory_format=torch.contiguous_format)
+
+
+def check_range(op: str, index: Tensor, length: int) -> None:
+    is_outside = (index < 0) | (index >= length)
+    if is_outside.any():
+        error = RuntimeError if op == "gather" else IndexError  # As in torch.
+        raise error(
+            f"{op}: index {index[is_outside][0].item()} is out of bounds for a dimension of "
+            f"size {length}."
+        )
+
+
+@rule("diagonal")
+def diagonal(call: Call, input: Recipe, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Any:
+    rank = len(input.shape)
+    outline = views.outline_of(input)
+    length = outline.diagonal(offset, dim1, dim2).shape[-1]
+    rows, columns, first = dim1 % rank, dim2 % rank, max(-offset, 0)
+    part = views.viewed(input, outline.narrow(rows, first, length)) if length else None
+    if part is None:
+        return NotImplemented
+    reducer = reducers.Diagonal(rows, columns, offset + first)
+    [found] = passes.reduce(
+        "diagonal", part, reducer, part.positions(rows)[..., None] + offset + first
+    )
+    return found.squeeze(-1).movedim((rows, columns), (-2, -1)).squeeze(-1)
+
+
+@rule("diag trace")
+def diag(call: Call, input: Recipe, diagonal_: int = 0) -> Any:
+    like: Any = trials.result_of(call) if len(input.shape) == 2 else None
+    found = NotImplemented if like is None else diagonal(call, input, diagonal_)
+    if found is NotImplemented:
+        return found
+    return found.clone() if call.name == "diag" else found.sum().to(like.dtype)
+
+
+@rule("fill_diagonal_")
+def fill_diagonal_(call: Call, input: Recipe, fill_value: Any, wrap: bool = False) -> Any:
+    if len(input.shape) != 2 or wrap or len(call.operands()) > 1 or trials.result_of(call) is None:
+        return NotImplemented
+    places = input.positions(0), input.positions(1)
+    return Written(input, input.then(lambda x, i, j: x.masked_fill(i == j, fill_value), *places))
+
+
+@rule("tril triu")
+def triangle(call: Call, input: Recipe, diagonal: int = 0) -> Any:
+    if len(input.shape) < 2:
+        return NotImplemented
+    is_cut = torch.gt if call.name == "tril" else torch.lt
+    places = input.positions(-2) + diagonal, input.positions(-1)
+    result = input.then(lambda x, i, j: x.masked_fill(is_cut(j, i), 0), *places)
+    return result.laid_out(range(len(input.shape)))
+
+
+@rule("__setitem__")
+def fill_where(call: Call, input: Recipe, mask: Any, value: Any) -> Any:
+    is_mask = isinstance(mask, (Tensor, Recipe)) and mask.dtype == torch.bool
+    if not (isinstance(input, Recipe) and is_mask and isinstance(value, (int, float))):
+        return NotImplemented
+    if tuple(mask.shape) != input.shape or mask.device != input.device:
+        return NotImplemented
+    return Written(input, input.then(lambda x, mask: x.masked_fill(mask, value), mask))
+
+
+@rule("index_select")
+def index_select(call: Call, input: Recipe, dim: int, index: Tensor) -> Any:
+    if not is_plain(index) or trials.result_of(call) is None:
+        return NotImplemented
+    check_range("index_select", index, input.shape[dim])
+    return _take("index_select", input, dim % len(input.shape), [index.reshape(-1)])
+
+
+@rule("__getitem__")
+def getitem(call: Call, input: Recipe, key: tuple[Any, ...]) -> Any:
+    """For indices that stand together, between slices that take everything."""
+    if not isinstance(input, Recipe) or any(isinstance(each, Recipe) for each in key):
+        return NotImplemented
+    entries = [torch.tensor(each) if isinstance(each, list) else each for each in key]
+    places = [place for place, each in enumerate(entries) if isinstance(each, Tensor)]
+    if not places or places[-1] - places[0] >= len(places):
+        return NotImplemented
+    before, given, after = (
+        entries[: places[0]],
+        entries[places[0] : places[-1] + 1],
+        entries[places[-1] + 1 :],
+    )
+    if not all(
+        each is ... or (isinstance(each, slice) and each == slice(None)) for each in before + after
+    ):
+        return NotImplemented
+    if not all(
+        each.dim() and each.dtype in (torch.bool, torch.int32, torch.int64) for each in given
+    ):
+        return NotImplemented
+    count = sum(each.dim() if each.dtype == torch.bool else 1 for each in given)
+    first = len(input.shape) - count - len(after) if ... in before else len(before)
+    lengths = input.shape[first : first + count]
+    if first < 0 or len(lengths) < count or (count == len(input.shape) and len(given) < count):
+        return NotImplemented
+    # Torch checks and broadcasts the indices as it looks up each dimension's positions.
+    grids = torch.meshgrid(*(torch.arange(n, device=input.device) for n in lengths), indexing="ij")
+    indices = [grid[tuple(given)] for grid in grids]
+    if count == len(input.shape) > 1 and 0 < indices[0].numel() <= input.shape[0]:
+        # One element of each of some rows: from whole blocks, to the bit as other passes see it.
+        rows = views.taken(input, 0, indices[:-1])
+        if rows is not None:
+            return pick("getitem", rows, indices[0].dim(), indices[-1][..., None]).squeeze(-1)
+    return _take("getitem", input, first, indices)
+
+
+def _take(op: str, x: Recipe, first: int, indices: list[Tensor]) -> Any:
+    part = views.taken(x, first, indices)
+    if part is None or part.nbytes > part.budget:
+        return part or NotImplemented
+    values = torch.empty(part.shape, dtype=part.dtype, device=part.device)
+    passes.fill(op, part, values, "deferred")
+    return values

@@ -1,0 +1,274 @@
+"""`Deferred`: it hands each torch function to a rule, and materializes for those that have none."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from torch_tiled import internals
+from torch_tiled.deferring import checkpoints, passes, rules, spellings, views
+from torch_tiled.deferring.recipe import Recipe, recording
+from torch_tiled.deferring.rules import Call, Written
+from torch_tiled.deferring.storage import Storage, View
+from torch_tiled.tiling import layout
+from torch_tiled.tiling.context import hide_from_dynamo
+
+# Each step is computed again for every pass, so a loop that keeps adding steps must end somewhere.
+_MOST_NODES = 256
+
+
+class Deferred(Tensor):
+    """A result that has a shape, a dtype and a recipe for any block, but takes no memory.
+
+    Only ops inside `torch_tiled.deferred()` make one. Use it as any tensor.
+    """
+
+    __module__ = "torch_tiled"
+
+    _shared: Storage
+    _view: View
+    _recipe: Recipe | None
+    _dense: Tensor | None  # Once it is set, this object only stands for it.
+    _origin: Any  # The `grad_fn` that we gave it.
+    _was_bypassed: bool  # Some gradient flows straight to its leaves.
+
+    def materialize(self) -> Tensor:
+        """The values as a plain tensor, which is built once and carries the gradient.
+
+        Raises:
+            ResultTooLargeError: If the device has no room for it.
+        """
+        with internals.without_function_modes():
+            _catch_up("materialize", self)
+            return _values_of("materialize", self)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Deferred(shape={list(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+
+    def __format__(self, spec: str) -> str:
+        return object.__format__(self, spec)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[row] for row in range(len(self)))
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return handle(spellings.plain_call(func, args, kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Only C++ gets here, and autograd has then been dealt with."""
+        with torch.overrides.enable_reentrant_dispatch():
+            args, kwargs = tree_map_only(cls, lambda x: x.materialize().detach(), (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
+def wrap(recipe: Recipe) -> Deferred:
+    return _over(Storage(recipe), View(views.outline_of(recipe)), recipe)
+
+
+def handle(call: Call, budget: int | None = None) -> Any:
+    """With a budget, the call may also defer a product of its own."""
+    tensors = [each for each in tree_leaves((call.args, call.kwargs)) if isinstance(each, Deferred)]
+    with internals.without_function_modes():
+        if spellings.asks_about_shape(call) and tensors[0]._dense is None:
+            return call.run()
+        for tensor in tensors:
+            _catch_up(call.name, tensor)
+        result = _by_rule(call, tensors, budget)
+        if result is not NotImplemented:
+            for tensor in tensors:
+                tensor._was_bypassed |= tensor.requires_grad and torch.is_grad_enabled()
+            return result
+        _check_gradient_is_whole(call)
+        dense = {id(tensor): _values_of(call.name, tensor) for tensor in tensors}
+        before = [_state_of(each) for each in dense.values()]
+    result = call.replacing(Deferred, lambda tensor: dense[id(tensor)]).run()
+    with internals.without_function_modes():
+        if before != [_state_of(each) for each in dense.values()]:
+            for tensor in tensors:
+                tensor._shared.take_in_writes(call.name)
+                _spread_write(call.name, tensor._shared)
+    return next((tensor for tensor in tensors if result is dense[id(tensor)]), result)
+
+
+hide_from_dynamo(handle)
+
+
+def _by_rule(call: Call, tensors: list[Deferred], budget: int | None) -> Any:
+    if internals.is_transforming() or (budget is None and all(map(_is_built, tensors))):
+        return NotImplemented
+    if spellings.may_be_view(call) and isinstance(call.args[0], Deferred):
+        result = NotImplemented if _is_built(call.args[0]) else _view_of(call)
+        if result is not NotImplemented:
+            return result
+
+    def operand(tensor: Deferred) -> Recipe | Tensor:
+        if _is_built(tensor) or tensor._recipe is None:
+            return _values_of(call.name, tensor)
+        return tensor._recipe if torch.is_grad_enabled() else tensor._recipe.detached()
+
+    operands = {id(tensor): operand(tensor) for tensor in tensors}
+    result = rules.apply(call.replacing(Deferred, lambda tensor: operands[id(tensor)]), budget)
+    recipe = result.recipe if isinstance(result, Written) else result
+    if not isinstance(recipe, Recipe):
+        return result
+    if len(recipe.nodes()) > _MOST_NODES:
+        return NotImplemented
+    target = result.target if isinstance(result, Written) else result
+    same = next((tensor for tensor in tensors if operands[id(tensor)] is target), None)
+    if same is None:
+        return wrap(recipe)
+    return _write(call.name, same, recipe) if isinstance(result, Written) else same
+
+
+def _view_of(call: Call) -> Any:
+    """Torch works the view out on the meta device."""
+    tensor, *others = call.args
+    if call.name == "diagonal":
+        return _diagonal_of(call)
+    if any(isinstance(each, (Tensor, bool)) for each in tree_leaves((others, call.kwargs))):
+        return NotImplemented
+    outline, shared = tensor._view.outline, tensor._shared
+    found = call.func(outline, *others, **call.kwargs)
+    if found is outline:
+        return tensor
+    parts = list(found) if isinstance(found, tuple) else [found]
+    if any(part.dtype != outline.dtype or part.is_conj() for part in parts):
+        return NotImplemented
+    is_detached = tensor._view.is_detached or call.name in ("detach", "data")
+    is_detached |= not torch.is_grad_enabled()
+    if parts[0].untyped_storage() is not outline.untyped_storage():  # A reshape that must copy.
+        order = layout.storage_order(found) if call.name == "contiguous" else range(outline.dim())
+        recipe = tensor._recipe.detached() if is_detached else tensor._recipe
+        shared, is_detached = Storage(recipe.laid_out(order)), False
+    results = []
+    for part in parts:
+        view = View(part, is_detached)
+        # Of many parts, each may be small although together they are everything.
+        is_small = part.nbytes <= shared.recipe.budget and part.numel() < outline.numel()
+        if (is_small and len(parts) == 1) or not (part.dim() and part.numel()):
+            results.append(shared.excerpt(view, shared.read(call.name, view)))
+        elif recipe := shared.recipe_of(view):
+            results.append(_over(shared, view, recipe))
+        else:
+            results.append(shared.values_of(call.name, view))
+    return tuple(results) if isinstance(found, tuple) else results[0]
+
+
+def _diagonal_of(call: Call) -> Any:
+    tensor, *others = call.args
+    is_detached = tensor._view.is_detached or not torch.is_grad_enabled()
+    view = View(call.func(tensor._view.outline, *others, **call.kwargs), is_detached)
+    found = rules.apply(call.replacing(Deferred, lambda tensor: tensor._recipe), None)
+    if found is NotImplemented:
+        return found
+    return tensor._shared.excerpt(view, tensor._shared.copy_like(call.name, view, found))
+
+
+def _write(op: str, tensor: Deferred, recipe: Recipe) -> Any:
+    """An in-place op stays deferred if it covers the result, and autograd sees all of it."""
+    shared, outline = tensor._shared, tensor._view.outline
+    order = layout.storage_order(outline)
+    is_unseen = tensor._view.is_detached or not torch.is_grad_enabled()
+    if is_unseen and (shared.recipe.requires_grad or recipe.requires_grad):
+        return NotImplemented
+    if outline.nbytes != shared.recipe.nbytes or not outline.permute(order).is_contiguous():
+        return NotImplemented
+    shared.recipe = recipe.laid_out(order)
+    _spread_write(op, shared)
+    return tensor
+
+
+def _over(shared: Storage, view: View, recipe: Recipe) -> Deferred:
+    with recording():
+        tensor: Deferred = internals.hollow_tensor(Deferred, view.outline, recipe.device)
+    tensor._shared, tensor._view, tensor._recipe = shared, view, recipe
+    tensor._dense, tensor._origin, tensor._was_bypassed = None, None, False
+    shared.tensors = [*(each for each in shared.tensors if each() is not None), weakref.ref(tensor)]
+    _link(tensor)
+    return tensor
+
+
+def _link(tensor: Deferred) -> None:
+    """Gives it a real `grad_fn`, for a custom `autograd.Function`, which passes every rule by."""
+    if tensor.grad_fn is not tensor._origin:
+        return
+    with recording():
+        if tensor._dense is None and tensor._recipe is not None:
+            passes.attach("materialize", tensor._recipe, tensor)
+        elif tensor._dense is not None and tensor._dense.requires_grad:
+            _Follow.apply(tensor, tensor._dense)
+    tensor._origin = tensor.grad_fn
+
+
+class _Follow(torch.autograd.Function):
+    """Makes the gradient of a tensor go to another that has the same values."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, leader: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.mark_dirty(tensor)
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor]:
+        return None, grads[0]
+
+
+def _is_built(tensor: Deferred) -> bool:
+    return tensor._dense is not None or tensor._shared.dense is not None
+
+
+def _values_of(op: str, tensor: Deferred) -> Tensor:
+    if tensor._dense is None:
+        shared, view = tensor._shared, tensor._view
+        with internals.outside_transforms(), internals.keeping_version(tensor):
+            values = shared.read(op, view)
+            tensor._dense = values if shared.dense is not None else shared.excerpt(view, values)
+            _link(tensor)
+    return tensor._dense
+
+
+def _catch_up(op: str, tensor: Deferred) -> None:
+    """With what has happened where no rule could see it."""
+    for rerun in checkpoints.reruns():
+        rerun.remember(tensor, "_recipe", "_dense")
+        rerun.remember(tensor._shared, "recipe", "dense")
+    if tensor._shared.take_in_writes(op):
+        _spread_write(op, tensor._shared)
+    if tensor.grad_fn is not tensor._origin and tensor._origin is not _FOREIGN:
+        # A custom `autograd.Function` has returned it, so its gradient must go there.
+        tensor._origin = _FOREIGN
+        with recording():
+            tensor._dense = _Follow.apply(_values_of(op, tensor).data, tensor)
+
+
+_FOREIGN = object()
+
+
+def _spread_write(op: str, shared: Storage) -> None:
+    for reference in shared.tensors:
+        if isinstance(tensor := reference(), Deferred):
+            if not _is_built(tensor):
+                tensor._recipe = shared.recipe_of(tensor._view)
+            if shared.dense is not None or tensor._recipe is None:
+                _values_of(op, tensor)
+            _link(tensor)
+    shared.update_excerpts(op)
+
+
+def _state_of(tensor: Tensor) -> tuple[int, bool]:
+    return 0 if tensor.is_inference() else internals.version_of(tensor), tensor.requires_grad
+
+
+def _check_gradient_is_whole(call: Call) -> None:
+    for tensor in tree_leaves(spellings.gradients_wanted(call)):
+        if isinstance(tensor, Deferred) and tensor._was_bypassed:
+            raise RuntimeError(
+                f"{call.name}: this deferred result has no gradient of its own, since ops have "
+                "used it block by block. Call materialize() on it before those ops."
+            )
