@@ -4,6 +4,7 @@ A layer becomes NF4 only when its weight arrives. So a new head is dense and can
 a packed checkpoint the tensors themselves say which layers are NF4.
 """
 
+import ctypes
 import json
 import struct
 from collections.abc import Iterable, Mapping
@@ -19,6 +20,8 @@ from torch_tiled.quant.nf4.tensor import wrap
 
 _PARTS = ["absmax", "quant_map", "nested_absmax", "nested_quant_map"]
 _PARTS += [exchange.HEADER + "nf4", exchange.HEADER + "fp4"]
+# glibc keeps the pages of freed dense weights between the packed ones, which can double the peak.
+_return_freed_pages = getattr(ctypes.CDLL(None), "malloc_trim", lambda margin: 0)
 
 
 class Problems(list[str]):
@@ -47,6 +50,7 @@ class Quantize(_Conversion):
         self._layers = layers
 
     def convert(self, input_dict: dict[str, Any], *_: Any, **context: Any) -> dict[str, Any]:
+        _return_freed_pages(ctypes.c_size_t(0))
         results = {}
         for key, values in _tensors(input_dict).items():
             name = key.removesuffix(".weight")
