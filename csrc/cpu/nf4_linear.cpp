@@ -10,7 +10,9 @@ using namespace nf4;
 
 constexpr int kFeatures = kVectorRegisters / 8;  // Rows of the weight in registers at once.
 constexpr int kMostRows = 4;                     // And of x.
-constexpr int64_t kWeightsPerTask = 1 << 15;  // A microsecond or two, so small layers share evenly.
+// Within these, each worker gets one run of the weight, which memory streams best.
+constexpr int64_t kLeastWeightsPerTask = 1 << 15, kMostWeightsPerTask = 1 << 20;
+constexpr int64_t kPrefetchBytes = 4096;  // What is multiplied while memory answers.
 
 struct Buffers {
   Buffers(Scratch& scratch, int64_t rows, int64_t inner, int64_t block_size, int64_t workers)
@@ -92,12 +94,13 @@ void multiply(const Panel& panel, const Lookup<T>& shared_lookup, const float* x
       sums[row][feature] = fma(total, scales, sums[row][feature]);
     }
   };
+  const int64_t ahead = max(kFeatures * (panel.inner >> 1), kPrefetchBytes);
   int64_t column = 0;
   for (; column + kChunk <= panel.inner; column += kChunk) {
 #pragma GCC unroll 4
     for (int feature = 0; feature < kFeatures; ++feature) {
       const uint8_t* const codes = panel.codes[feature] + (column >> 1);
-      __builtin_prefetch(codes + kFeatures * (panel.inner >> 1));  // The next panel.
+      __builtin_prefetch(codes + ahead);
       add_chunk(feature, column, load_bits<UInts>(codes));
     }
   }
@@ -105,6 +108,7 @@ void multiply(const Panel& panel, const Lookup<T>& shared_lookup, const float* x
 #pragma GCC unroll 4
     for (int feature = 0; feature < kFeatures; ++feature) {
       const auto* rest = reinterpret_cast<const float*>(panel.codes[feature] + column / 2);
+      __builtin_prefetch(reinterpret_cast<const char*>(rest) + ahead);
       add_chunk(feature, column,
                 bit_cast<UInts>(load_some(rest, (panel.inner - column) / kCodesPerLane)));
     }
@@ -181,7 +185,9 @@ void nf4_linear(const TensorView& codes, const TensorView& scales, const TensorV
         }
       }
     };
-    const int64_t per_task = round_up(divide_up(kWeightsPerTask, inner), kFeatures);
+    const int64_t share =
+        min(max(features * inner / workers, kLeastWeightsPerTask), kMostWeightsPerTask);
+    const int64_t per_task = round_up(divide_up(share, inner), kFeatures);
     parallel_tasks(divide_up(features, per_task), workers, [&](int64_t task, int64_t worker) {
       const int64_t end = min(features, (task + 1) * per_task);
       for (int64_t feature = task * per_task; feature < end; feature += kFeatures) {
