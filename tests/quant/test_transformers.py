@@ -258,10 +258,11 @@ def test_a_square_conv1d_keeps_its_orientation():
         assert_same_bits(other.weight, layer.weight)
 
 
-def test_generate(checkpoint):
-    model, options = load(checkpoint()), {"max_new_tokens": 6, "do_sample": False}
-    found = model.generate(TOKENS[1:2, :3], **options)
-    assert torch.equal(found, model.dequantize().generate(TOKENS[1:2, :3], **options))
+def test_generate(checkpoint, device):
+    prompt, options = TOKENS[1:2, :3], {"max_new_tokens": 6, "do_sample": False}
+    found = load(checkpoint(), device_map={"": device}).generate(prompt.to(device), **options)
+    assert found.device == device and found.shape == (1, 9)
+    assert torch.equal(found.cpu(), load(checkpoint()).dequantize().generate(prompt, **options))
 
 
 # ---- bitsandbytes
