@@ -18,6 +18,13 @@ TORCH_VERSION: Version = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2
 # Where a call meets `torch.func`, which takes a composite op apart before any device sees it.
 TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"
 
+# For tensor subclasses: an instance with no memory, a context in which their `__torch_function__`
+# sees no call, a `__torch_function__` that is never called, and a way to share another's storage.
+make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+share_storage = torch._functionalize_unsafe_set
+
 
 def find_op(overload: str) -> OpOverload:
     """The aten op with a name such as "bmm" or "bmm.out"."""
@@ -54,6 +61,16 @@ def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
     from torch._decomp import decomposition_table
 
     return decomposition_table.get(op)
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    return torch._C._has_storage(tensor)
+
+
+def innermost_pack_hook() -> Any:
+    """That of this thread's innermost `saved_tensors_hooks`, or None."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks and hooks[0]
 
 
 def is_faking_tensors() -> bool:

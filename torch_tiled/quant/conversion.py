@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, fx, nn
 
+from torch_tiled import internals
 from torch_tiled.quant.quantizer import FakeQuantize
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -41,7 +42,7 @@ def _allow_dynamic_shapes() -> torch.library.Library:
         "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams",
         "fake_quantize_per_channel_affine_cachemask",
     ):
-        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "Meta"):
+        if not internals.has_kernel(internals.find_op(name), "Meta"):
             library.impl(name, values_and_mask, "Meta")
     return library
 

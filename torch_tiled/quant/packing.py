@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_tiled import internals
 from torch_tiled.backends.shared.fake_quant import Grid
 from torch_tiled.ops import fake_quant
 from torch_tiled.tiling import inside_op
@@ -32,8 +33,7 @@ def packed_activations() -> Iterator[None]:
 
 def active_packer() -> "Packer | None":
     """None also under other hooks, such as those of a checkpoint, which runs again without ours."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    packer = hooks and hooks[0]
+    packer = internals.innermost_pack_hook()
     return packer if isinstance(packer, Packer) and torch.is_grad_enabled() else None
 
 
@@ -66,7 +66,7 @@ class _Recipe(NamedTuple):
 
 def _has_plain_storage(tensor: Tensor) -> bool:
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    return is_plain and not tensor.is_nested and torch._C._has_storage(tensor)
+    return is_plain and not tensor.is_nested and internals.has_storage(tensor)
 
 
 class Packer:

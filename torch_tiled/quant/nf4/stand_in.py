@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from torch_tiled import internals
 from torch_tiled.backends.shared.nf4_layout import Packed
 from torch_tiled.ops import nf4 as ops
 from torch_tiled.quant.nf4 import updates
@@ -44,9 +45,7 @@ class ValuesView(StandIn):
     def __new__(cls: type, base: StandIn, like: Tensor) -> Any:
         geometry = like.shape, like.stride(), like.storage_offset()
         with torch.inference_mode(base.is_inference()):  # A view is of the same kind as its base.
-            view: Any = Tensor._make_wrapper_subclass(
-                cls, *geometry, dtype=base.dtype, device=base.device
-            )
+            view = internals.make_wrapper(cls, *geometry, dtype=base.dtype, device=base.device)
         view._source = base._packed()
         return view
 
@@ -73,7 +72,7 @@ class ValuesView(StandIn):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.detach().clone()
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = internals.no_torch_function
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -103,7 +102,8 @@ def run_on_values(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     if targets and torch.Tag.inplace_view in func.tags:
         raise refusal(f"{func}, which changes its shape or its storage")
     # Such are torch.distributed's ops, whose schemas do not say what they write.
-    if func._schema.name.endswith("_") and not func._schema.is_mutable:
+    schema = internals.schema_of(func)
+    if schema.name.endswith("_") and not schema.is_mutable:
         raise refusal(str(func))
 
     inputs = {id(each): each for each in tree_leaves((args, kwargs)) if isinstance(each, StandIn)}
@@ -119,14 +119,14 @@ def run_on_values(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
 
 
 def _written(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[StandIn]:
-    for position, parameter in enumerate(func._schema.arguments):
+    for position, parameter in enumerate(internals.schema_of(func).arguments):
         if parameter.is_write:
             given = args[position] if position < len(args) else kwargs.get(parameter.name)
             yield from (each for each in tree_leaves(given) if isinstance(each, StandIn))
 
 
 def _changes_old_values(func: Any) -> bool:
-    name, is_random = func._schema.name, torch.Tag.nondeterministic_seeded in func.tags
+    name, is_random = internals.schema_of(func).name, torch.Tag.nondeterministic_seeded in func.tags
     return name.endswith("_") and not is_random and name not in _IGNORING_OLD_VALUES
 
 

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from torch_tiled import internals
 from torch_tiled.backends.shared.nf4_layout import Packed
 from torch_tiled.ops import checks
 from torch_tiled.ops import nf4 as ops
@@ -56,7 +57,7 @@ class NF4Tensor(StandIn):
         if not others:
             raise TypeError("NF4Tensor takes packed data. To quantize a tensor, call to_nf4(it).")
         *_, shape, dtype, _, _ = others
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=codes.device)
+        return internals.make_wrapper(cls, shape, dtype=dtype, device=codes.device)
 
     def __init__(
         self,
@@ -188,7 +189,7 @@ class NF4Tensor(StandIn):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.nn.functional.linear and _has_packed_weight(*args, **(kwargs or {})):
             return nf4_linear(*args, **(kwargs or {}))
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.without_subclass_functions():
             return func(*args, **(kwargs or {}))
 
     @classmethod
@@ -307,7 +308,7 @@ def dequantize(weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 
 def _has_packed_weight(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
-    with torch._C.DisableTorchFunctionSubclass():
+    with internals.without_subclass_functions():
         return isinstance(weight, NF4Tensor) and weight.dim() == 2
 
 
@@ -320,7 +321,7 @@ def nf4_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
         raise TypeError(f"{op}: weight must be an NF4Tensor, but got {type(weight).__name__}.")
     input = input._dense() if isinstance(input, StandIn) else input
     bias = bias._dense() if isinstance(bias, StandIn) else bias
-    with torch._C.DisableTorchFunctionSubclass():
+    with internals.without_subclass_functions():
         shape, dtype, expects_gradient = weight.shape, weight.dtype, weight.requires_grad
     if expects_gradient and torch.is_grad_enabled() and not torch.compiler.is_compiling():
         warn_once(

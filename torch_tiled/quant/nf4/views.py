@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torch_tiled import internals
 from torch_tiled.backends.shared.nf4_layout import Packed
 from torch_tiled.quant.nf4.sharding import Shard
 from torch_tiled.quant.nf4.tensor import NF4Tensor, handles, packed_of, wrap
@@ -19,7 +20,7 @@ def _view_of(
     with torch.inference_mode(base.is_inference()):  # A view is of the same kind as its base.
         view = wrap(packed, shape, base.dtype, base._shares_scales or shares_scales, shard)
     # The wrappers' own storages hold nothing, but tracers read aliasing from them.
-    torch._functionalize_unsafe_set(view, base)
+    internals.share_storage(view, base)
     return view
 
 
