@@ -3,16 +3,18 @@
 A check stays in the dispatcher once it is there, so each side has a process of its own.
 """
 
+import contextlib
 import subprocess
 import sys
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import partial
+from typing import Any
 
 from .case import Case, Options, Peer
 
 _CALLS = 10_000
 _SERVER = """
-import os, sys, threading, torch
+import sys, threading, torch
 a, x, large = torch.randn(4, 4), torch.randn(8, 128, 256), torch.randn(2048, 2048)
 layer = torch.nn.TransformerEncoderLayer(256, 4, 1024, dropout=0, batch_first=True)
 model = torch.nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
@@ -20,12 +22,6 @@ model = torch.nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
 def patch():
     import torch_tiled.table
     torch_tiled.patch("cpu", ops=torch_tiled.table.all_names())
-
-def in_a_fork(work):
-    if not os.fork():
-        work()
-        os._exit(0)
-    assert os.wait()[1] == 0
 
 def count_beside_a_product():
     thread = threading.Thread(target=torch.mm, args=(large, large))
@@ -40,25 +36,39 @@ for line in sys.stdin:
 """
 
 
-@cache
-def _server(setup: str) -> "subprocess.Popen[str]":
-    """It ends with this process, which holds its input open."""
-    command = [sys.executable, "-c", _SERVER.replace("for line", f"{setup}\nfor line")]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+class _Process:
+    """Runs statements in an interpreter of its own, which ends when its input closes."""
+
+    def __init__(self, setup: str = "") -> None:
+        self._setup = setup
+        self._child: subprocess.Popen[str] | None = None
+
+    def run(self, statement: str) -> list[object]:
+        if self._child is None:
+            command, pipe = [sys.executable, "-c", _SERVER], subprocess.PIPE
+            self._child = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
+            self.run(self._setup)
+        assert self._child.stdin and self._child.stdout
+        print(statement, file=self._child.stdin, flush=True)
+        if not self._child.stdout.readline():
+            raise RuntimeError(f"the process died in {statement}")
+        return []
+
+    @contextlib.contextmanager
+    def fresh(self) -> Iterator[None]:
+        self.run("")
+        yield
+        assert self._child
+        self._child.communicate()
+        self._child = None
 
 
-def _run(setup: str, statement: str) -> list[object]:
-    server = _server(setup)
-    assert server.stdin and server.stdout
-    print(statement, file=server.stdin, flush=True)
-    if not server.stdout.readline():
-        raise RuntimeError(f"the process died in {statement}")
-    return []
+_STOCK, _PATCHED, _NEW = _Process(), _Process("patch()"), _Process()
 
 
-def _case(name: str, statement: str, **target: float) -> Case:
-    stock = Peer("torch", partial(_run, "", statement), **target)  # type: ignore[arg-type]
-    return Case(name, list, partial(_run, "patch()", statement), [stock])
+def _case(name: str, statement: str, **target: Any) -> Case:
+    stock = Peer("torch", partial(_STOCK.run, statement), **target)
+    return Case(name, list, partial(_PATCHED.run, statement), [stock])
 
 
 def cases(options: Options) -> Iterator[Case]:
@@ -69,6 +79,10 @@ def cases(options: Options) -> Iterator[Case]:
     step = f"for _ in range({options.scale}): model(x).square().mean().backward()"
     yield _case("patched training step, 4-layer transformer, 8x128x256", step, floor=0.98)
     yield _case("a thread beside a patched product", "count_beside_a_product()", floor=0.9)
-    # Both forks start with torch imported, and "#" keeps their parent apart from the others.
-    nothing = Peer("torch", partial(_run, "#", "in_a_fork(list)"), max_added_seconds=0.15)
-    yield Case("importing and patching", list, partial(_run, "#", "in_a_fork(patch)"), [nothing])
+    yield Case(
+        "importing and patching, after torch",
+        list,
+        partial(_NEW.run, "patch()"),
+        [Peer("torch", partial(_STOCK.run, ""), max_added_seconds=0.15)],
+        context=_NEW.fresh,
+    )

@@ -126,8 +126,9 @@ class Call:
     def compute_into(self, results: Sequence[Tensor | None], /, **changes: Any) -> None:
         """Calls the op so that `results` get its results, with no copy if it can."""
         into = self.op if self.signature.destinations else self._direct_form
-        if into is not None and len(results) == 1 and results[0] is not None:
-            self._invoke(into, {**changes, signature_of(into).destinations[0]: results[0]})
+        if into is not None and all(result is not None for result in results):
+            names = signature_of(into).destinations
+            self._invoke(into, changes | dict(zip(names, results, strict=True)))
             return
         found = self.functional(**changes)
         for result, values in zip(results, found if len(results) > 1 else [found], strict=True):

@@ -73,7 +73,7 @@ class Row(NamedTuple):
         return [op for op in self.ops.split() if "." in op]
 
     def launch(self, platform: Platform) -> Launch:
-        if platform.device != "mps":
+        if platform.device != "mps" and not self.is_composite:
             return "graph"  # The user's limits stand in for a Mac's.
         found, *changes = self.launches.split(", ")
         for since, launch in map(str.split, changes):

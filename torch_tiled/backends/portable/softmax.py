@@ -70,6 +70,7 @@ class _Rows:
             operands=operands,
             temporaries=temporaries,
             kernel=kernel,
+            native=whole and self.device.type != "mps",  # Torch's kernel takes any view there.
             cost=_COST,
         )
 

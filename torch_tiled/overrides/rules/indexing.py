@@ -21,7 +21,7 @@ _REDUCTIONS = {"add": "sum", "multiply": "prod", "max": "amax", "min": "amin"}  
 
 def check_range(call: Call, index: Tensor, table: Tensor, dim: int) -> None:
     """Before anything is written. On MPS a bad index may pass in silence."""
-    if index.dtype not in (torch.int32, torch.int64):
+    if index.numel() and index.dtype not in (torch.int32, torch.int64):
         raise RuntimeError(f"{call.label}: the index must be int32 or int64, but is {index.dtype}.")
     values, length = layout.as_bag(index), table.shape[dim]
     nest = Nest(device_of(index), loops(values.shape))
@@ -69,16 +69,17 @@ def gather(call: Call) -> None:
     check_range(call, index, table, dim)
     nest = Nest(call.device, axes := loops(shape))
     source, output = nest.read(index, torch.int64), nest.write(out)
-    nest.allocates(output)
+    output.contiguous = True
     nest.allocates(source, len(shape))
 
     def kernel(tile: Tile) -> None:
         result, picks = tile.write(output), tile.read(source)
         if call.name == "gather":
-            where: Any = coordinates(tile, axes, picks, dim)
+            part, where = table, coordinates(tile, axes, picks, dim)
         else:  # Slices are faster than indices.
-            where = [picks.flatten() if d == dim else tile.span(a) for d, a in enumerate(axes) if a]
-        result.copy_(table[tuple(where)])
+            spans = [tile.span(a) if a and d != dim else slice(None) for d, a in enumerate(axes)]
+            part, where = table[tuple(spans)], [*[None] * dim, picks.flatten()]
+        torch.ops.aten.index.Tensor_out(part, where, out=result)
 
     nest.run(kernel, passes=4)
 
@@ -157,9 +158,12 @@ def _combine(
     dtype, neutral = wide(table), _neutral(how, table.dtype)
     picks, source = nest.read(index, torch.int64, of_values), nest.read(values, dtype, of_values)
     target = nest.update(table, dtype, [window if a is picked else a for a in of_values])
+    source.contiguous = target.contiguous = True
     nest.allocates(source, 2)
-    nest.allocates(source, 3, torch.int64)
-    nest.allocates(target, 3)
+    nest.allocates(picks, 3)
+    if how == "mean" or not keeps:
+        nest.allocates(source, 1, torch.int32)
+        nest.allocates(target, 4)
 
     def kernel(tile: Tile) -> None:
         old = tile.update(target)
@@ -172,9 +176,15 @@ def _combine(
                 continue
             part = step.read(source)
             part = part if scale == 1 else (part * scale).to(dtype)
-            local = local.masked_fill_(is_outside, 0).expand(part.shape)
-            part = part.masked_fill(is_outside, neutral)
-            if how in ("sum", "mean"):
+            if is_outside.any():
+                local, part = (
+                    local.masked_fill_(is_outside, 0),
+                    part.masked_fill(is_outside, neutral),
+                )
+            rows, local = local.flatten(), local.expand(part.shape)
+            if how == "sum" and dtype.is_floating_point and len(rows) == part.shape[dim]:
+                total.index_add_(dim, rows, part)  # Many times faster than a scatter.
+            elif how in ("sum", "mean"):
                 total.scatter_add_(dim, local, part)
             else:
                 total.scatter_reduce_(dim, local, part, how)

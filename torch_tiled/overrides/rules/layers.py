@@ -15,10 +15,8 @@ def embedding_bag(call: Call) -> tuple[Tensor, ...]:
     if call.get("padding_idx") is not None:
         matches = (rows == call["padding_idx"] % len(weight)).nonzero()
         padding = int(matches) if len(matches) else -1
-    table = weight.index_select(0, rows)
-    return torch.ops.aten._embedding_bag(
-        table, places.to(offsets.dtype), offsets, *options, padding
-    )
+    table, places = weight.index_select(0, rows), places.to(offsets.dtype)
+    return torch.ops.aten._embedding_bag(table, places, offsets.contiguous(), *options, padding)
 
 
 def lstm(call: Call) -> tuple[Tensor, ...]:

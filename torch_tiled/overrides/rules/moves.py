@@ -78,7 +78,7 @@ def flip(call: Call) -> None:
     reaches = {axis: mirror(axis.extent) for dim in dims if x.dim() and (axis := axes[dim])}
     source, output = nest.read_windows(x, reaches), nest.write(call.results[0])
     nest.allocates(output)
-    nest.run(lambda tile: tile.write(output).copy_(tile.read(source).flip(dims)), passes=2)
+    nest.run(lambda tile: tile.write(output).copy_(tile.read(source).flip(dims)), is_copied=True)
 
 
 def repeat(call: Call) -> None:
@@ -132,15 +132,19 @@ def count(call: Call) -> None:
     start, step = (int(start), int(step)) if is_whole else (start, step)
     nest = Nest(call.device, axes := loops(out.shape))
     output = nest.write(out)
-    nest.allocates(output, 3, torch.int64)
+    nest.allocates(output, 1 if is_whole else 3, torch.int64)
 
     def kernel(tile: Tile) -> None:
         values = tile.write(output)
-        steps = torch.arange(values.numel(), device=values.device)
-        steps = steps if is_whole else steps.to(torch.promote_types(wide(out), torch.float32))
-        values.copy_(steps * step + (start + start_of(tile, axes[0]) * step))
+        first = start + start_of(tile, axes[0]) * step
+        if is_whole:
+            torch.arange(first, first + len(values) * step, step, out=values)
+        else:
+            dtype = torch.promote_types(wide(out), torch.float32)
+            steps = torch.arange(len(values), device=values.device).to(dtype)
+            values.copy_(steps.mul_(step).add_(first))
 
-    nest.run(kernel, passes=4)
+    nest.run(kernel, passes=4, is_copied=not is_whole)
     if call.name == "linspace" and len(out) > 1:
         out[-1:].fill_(end)
 

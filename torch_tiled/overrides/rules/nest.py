@@ -31,6 +31,7 @@ Start = Sequence[int]  # Where a tile starts in each dimension.
 State = tuple[Any, ...]
 
 _PASS_OVER_MEMORY = 100  # In the unit of Job.cost.
+_CPU_CACHE_BYTES = 8 * 2**20
 _SIDES = (32, 8, 2, 1)  # Of a tile with a halo. The longer, the smaller the halo's share.
 
 
@@ -164,14 +165,20 @@ class Nest:
         *,
         walked: Sequence[Axis | None] = (),
         passes: int = 1,
+        is_copied: bool = False,
         **options: Any,
     ) -> None:
-        """`passes` is the time for an element, and the kernel itself walks the `walked` axes."""
+        """`passes` is the time for an element, and the kernel itself walks the `walked` axes.
+
+        `is_copied` says that the work is little more than a copy through a temporary.
+        """
         uncut = [
             math.prod(n for axis, n in zip(o.cuts, o.tensor.shape, strict=True) if axis is None)
             for o in self._operands
         ]
         options.setdefault("native", self._device.type != "mps")
+        if self._device.type == "cpu" and is_copied:
+            options["preferred_scratch_bytes"] = _CPU_CACHE_BYTES
         job = Job(
             route="portable",
             device=self._device,

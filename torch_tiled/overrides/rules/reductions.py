@@ -43,6 +43,8 @@ def _by(*functions: Callable[[Tensor, Tensor], Tensor]) -> Merge:
 
 def add_up(call: Call) -> None:
     r = _Reduction(call)
+    if call.name == "count_nonzero" and len(r.dims) == r.x.dim():  # Far faster than with `dim`.
+        return r.run(torch.count_nonzero, dtype=r.x.dtype, copies=9)
     if call.name == "count_nonzero":
         return r.run(lambda x: x.ne(0).sum(r.dims, keepdim=True), dtype=r.x.dtype, copies=9)
     add, dtype = torch.nansum if call.name == "nansum" else torch.sum, wide(r.outs[0])

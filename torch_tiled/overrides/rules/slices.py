@@ -45,6 +45,7 @@ def _run(
     nest.allocates(max(inputs.values(), key=lambda each: each.tensor.numel()), _WORKING_COPIES)
     for output in filter(None, outputs):
         nest.allocates(output)
+        output.contiguous = "pool3d" in call.name  # The CPU's kernels ignore its strides.
 
     def kernel(tile: Tile) -> None:
         tiles = {name: tile.read(operand) for name, operand in inputs.items()}
