@@ -1,4 +1,4 @@
-"""What the guard of `auto_batch` costs. Single ops run on the CPU, where it shows most."""
+"""What the meter of `auto_batch` costs. Single ops run on the CPU, where it shows most."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 import torch_tiled
-from torch_tiled.batching.guard import guarded
+from torch_tiled.batching.meter import metered
 from torch_tiled.tiling.ledger import Ledger
 
 from .case import Case, Options, Peer, close
@@ -24,7 +24,7 @@ OPS = {
 def cases(options: Options) -> Iterator[Case]:
     for name, op in OPS.items():
         yield Case(
-            f"guarded {name} 8x8",
+            f"metered {name} 8x8",
             partial(_after_a_first_call, op),
             op,
             [Peer("torch", op, max_added_seconds=20e-6)],
@@ -43,7 +43,7 @@ def cases(options: Options) -> Iterator[Case]:
 
 
 def _after_a_first_call(op: Callable[[torch.Tensor], object]) -> list[torch.Tensor]:
-    """The guard's first rehearsal in a process makes torch import its compiler."""
+    """The meter's first rehearsal in a process makes torch import its compiler."""
     x = torch.randn(8, 8)
     with _in_a_try():
         op(x)
@@ -51,7 +51,7 @@ def _after_a_first_call(op: Callable[[torch.Tensor], object]) -> list[torch.Tens
 
 
 def _in_a_try() -> contextlib.AbstractContextManager[None]:
-    return guarded(Ledger())
+    return metered(Ledger())
 
 
 def _nearest(queries: torch.Tensor, points: torch.Tensor, batch_size: int) -> torch.Tensor:

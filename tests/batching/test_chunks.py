@@ -80,7 +80,7 @@ def test_the_budget_holds_beside_a_larger_result():
 
 
 @pytest.mark.parametrize("dim", [0, 1])
-def test_an_unguarded_op_on_an_oversize_tensor(dim, mps):
+def test_an_unpatched_op_on_an_oversize_tensor(dim, mps):
     x = torch.randn(40, 30)
     on_device = x.to(mps)
     with simulated_mps.tiny(100), simulated_mps.watch() as seen:

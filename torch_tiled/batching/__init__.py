@@ -1,6 +1,6 @@
 """Batches that size themselves: try, and on "too big" free the try and halve.
 
-`sizing` runs the tries and remembers what worked. During a try, `guard` checks each torch op's
+`sizing` runs the tries and remembers what worked. During a try, `meter` checks each torch op's
 `forecast` against a `tiling.ledger.Ledger`, to which the tiled ops report by themselves.
 """
 

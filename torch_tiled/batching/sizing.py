@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from torch_tiled import settings
-from torch_tiled.batching.guard import guarded
+from torch_tiled.batching.meter import metered
 from torch_tiled.errors import is_too_big
 from torch_tiled.tiling import devices
 from torch_tiled.tiling.context import state
@@ -48,7 +48,7 @@ class Sizer:
             # A try inside another shares its ledger: the outer one's tensors take room too.
             ledger = state.ledger or Ledger()
             try:
-                with nullcontext() if state.ledger else guarded(ledger):
+                with nullcontext() if state.ledger else metered(ledger):
                     result = attempt(sizes)
             except Exception as error:
                 if not is_too_big(error) or max(sizes) == 1:

@@ -36,7 +36,7 @@ _CONJUGATE, _NEGATIVE = DispatchKey.Conjugate, DispatchKey.Negative
 _POP_MODE = functools.partial(torch._C._pop_torch_dispatch_stack, None)
 
 
-class _Guard(TorchDispatchMode):
+class _Meter(TorchDispatchMode):
     """Each of its `_run_*` methods serves one kind of op."""
 
     supports_higher_order_operators = True
@@ -101,7 +101,7 @@ class _Guard(TorchDispatchMode):
         return result
 
     def _run_composite(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        """Runs the kernel that torch would, which may be the patch's, with the guard still on."""
+        """Runs the kernel that torch would, which may be the patch's, with the meter still on."""
         tensors = tensors_in(args)
         if not tensors:
             return self._run_kernel(op, args, kwargs)
@@ -114,7 +114,7 @@ class _Guard(TorchDispatchMode):
         with scope(self.pushed()):
             return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
-    def _for_parts_of(self, op: OpOverload, device_type: str) -> "_Guard":
+    def _for_parts_of(self, op: OpOverload, device_type: str) -> "_Meter":
         """Torch turns autocast off below a mode. It belongs off only in an op that it has cast."""
         key = _AUTOCAST_KEYS.get(device_type)
         if key is None or not self._may_autocast:
@@ -123,12 +123,12 @@ class _Guard(TorchDispatchMode):
             if not torch.is_autocast_enabled(device_type):
                 return self
         if op._schema.name in _OPENED_TOO or _has_kernel(op, key):
-            return _Guard(self._ledger, may_autocast=False)
+            return _Meter(self._ledger, may_autocast=False)
         _dispatch_tls_set_dispatch_key_excluded(key, False)
         return self
 
 
-hide_from_dynamo(_Guard.__torch_dispatch__)
+hide_from_dynamo(_Meter.__torch_dispatch__)
 
 # By id, since an op hashes slowly and lives for ever.
 _runners: dict[int, Callable[..., Any] | None] = {}
@@ -139,24 +139,24 @@ def _runner_for(op: Any) -> Callable[..., Any] | None:
     if not isinstance(op, OpOverload) or op.namespace == "prim":
         return None
     if op.namespace != "aten":
-        return _Guard._run_and_count  # A rehearsal could have side effects.
+        return _Meter._run_and_count  # A rehearsal could have side effects.
     schema = op._schema
     # Autograd opens composites before a mode sees them, but not under inference_mode.
     is_composite = _has_kernel(op, DispatchKey.CompositeImplicitAutograd)
     if schema.name in _OPENED_TOO or (is_composite and schema.name not in _NEVER_OPENED):
         takes_numbers = torch._C._should_allow_numbers_as_tensors(op._opname)
-        return _Guard._run_composite_of_numbers if takes_numbers else _Guard._run_composite
+        return _Meter._run_composite_of_numbers if takes_numbers else _Meter._run_composite
     may_resize = "resize" in schema.name or any(argument.is_out for argument in schema.arguments)
     is_new = (each.alias_info is None and "Tensor" in str(each.type) for each in schema.returns)
     if not may_resize and not any(is_new):
         return None
-    return _Guard._run_pointwise if torch.Tag.pointwise in op.tags else _Guard._run_kernel
+    return _Meter._run_pointwise if torch.Tag.pointwise in op.tags else _Meter._run_kernel
 
 
 def _has_kernel(op: OpOverload, key: DispatchKey) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
 
 
-def guarded(ledger: Ledger) -> Context:
+def metered(ledger: Ledger) -> Context:
     """In the block, this thread's ops answer to `ledger`."""
-    return scope((lambda: None, ledger.close), flag("ledger", ledger), _Guard(ledger).pushed())
+    return scope((lambda: None, ledger.close), flag("ledger", ledger), _Meter(ledger).pushed())

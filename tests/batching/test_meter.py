@@ -19,7 +19,7 @@ MODES = [contextlib.nullcontext, torch.inference_mode]
 
 
 def once(function, *args):
-    """One guarded try, whose refusal surfaces."""
+    """One metered try, whose refusal surfaces."""
     return auto_batch(start=1)(lambda batch_size: function(*args))()
 
 
@@ -107,7 +107,7 @@ def test_a_size_that_depends_on_the_data_is_counted_afterwards():
         assert settle(lambda size: x[:size].nonzero(), 4096) == 1024
 
 
-def test_backward_is_guarded_and_saved_tensors_count(device):
+def test_backward_is_metered_and_saved_tensors_count(device):
     weight = torch.ones(256, device=device, requires_grad=True)
 
     def step(size):
@@ -225,7 +225,7 @@ UNCHANGED = {
 @pytest.mark.filterwarnings("ignore:Sparse")
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", UNCHANGED)
-def test_the_guard_changes_no_result(name, mode):
+def test_the_meter_changes_no_result(name, mode):
     x, results = torch.randn(30, 30), []
     for call in (UNCHANGED[name], lambda x: once(UNCHANGED[name], x)):
         torch.manual_seed(1)
