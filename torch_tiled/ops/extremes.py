@@ -21,7 +21,7 @@ def extremes(op: str, x: Tensor, axis: int | None) -> tuple[Tensor, Tensor]:
     dtype = torch.int64 if x.dtype in _WITHOUT_ARITHMETIC else accumulation_dtype(x.dtype)
     with inside_op():
         lowest, highest = (allocate(op, shape, dtype, device_of(x)) for _ in range(2))
-        values = layout.as_bag(x) if axis is None else x
+        values = layout.in_any_order(x) if axis is None else x
         _EXTREMES.run(op, device_of(x), values, axis, lowest, highest)
     return lowest, highest
 

@@ -53,7 +53,7 @@ def histc(
 
 def count_into(op: str, tensor: Tensor, bins: Bins, out: Tensor) -> None:
     """out = the histogram of `tensor`. `out` may be on another device."""
-    values = layout.as_bag(tensor)
+    values = layout.in_any_order(tensor)
     repeats = tensor.numel() // values.numel() if values.numel() else 1
     _COUNT.run(op, device_of(tensor), values, bins, repeats, out)
 

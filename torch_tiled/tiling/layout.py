@@ -73,7 +73,7 @@ def coalesce(tensors: Sequence[Tensor], start: int = 0, stop: int | None = None)
     return views
 
 
-def as_bag(tensor: Tensor) -> Tensor:
+def in_any_order(tensor: Tensor) -> Tensor:
     """A view of the values for work that ignores their order: unexpanded, in few dimensions."""
     if tensor.numel() <= 1 or tensor.is_contiguous():
         return tensor.view(-1)

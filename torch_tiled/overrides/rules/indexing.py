@@ -23,7 +23,7 @@ def check_range(call: Call, index: Tensor, table: Tensor, dim: int) -> None:
     """Before anything is written. On MPS a bad index may pass in silence."""
     if index.numel() and index.dtype not in (torch.int32, torch.int64):
         raise RuntimeError(f"{call.label}: the index must be int32 or int64, but is {index.dtype}.")
-    values, length = layout.as_bag(index), table.shape[dim]
+    values, length = layout.in_any_order(index), table.shape[dim]
     nest = Nest(device_of(index), loops(values.shape))
     source, ignored = nest.read(values), call.get("ignore_index", 0)
     nest.allocates(source, 2)
