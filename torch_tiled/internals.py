@@ -143,3 +143,25 @@ def outside_transforms() -> Any:
     from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
     return temporarily_clear_interpreter_stack()
+
+
+def run_kernel(op: OpOverload, key: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls the kernel that an op has at this very key. Torch crashes if there is none."""
+    return op._op_dk(getattr(torch.DispatchKey, key), *args, **kwargs)
+
+
+def backward_under_function_modes(
+    root: torch.Tensor, gradient: Any, retain_graph: bool | None, create_graph: bool, inputs: Any
+) -> None:
+    """As `Tensor.backward`, which a mode can only call after it has stepped aside."""
+    gradients = torch.autograd._make_grads((root,), (gradient,), is_grads_batched=False)
+    leaves = (inputs,) if isinstance(inputs, torch.Tensor) else tuple(inputs or ())
+    retain_graph = create_graph if retain_graph is None else retain_graph
+    torch.autograd.graph._engine_run_backward(
+        (root,), gradients, retain_graph, create_graph, leaves, True, accumulate_grad=True
+    )
+
+
+def below_autograd() -> Any:
+    """A context in which calls skip autograd's kernels, and so a dispatch mode sees them whole."""
+    return torch._C._AutoDispatchBelowAutograd()
