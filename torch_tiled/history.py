@@ -1,13 +1,17 @@
 """What was taken over, and at which line of the user's program."""
 
+import json
 import math
 import os
 import sys
 import sysconfig
+import time
+import traceback
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import NamedTuple
 
 import torch
@@ -37,13 +41,17 @@ def _libraries() -> tuple[str, ...]:
     return ("<frozen", *(folder + os.sep for folder in folders))
 
 
-def users_line() -> Line:
-    """The innermost line that is neither ours nor torch's, and if possible no other library's."""
+def users_line(unwound: TracebackType | None = None) -> Line:
+    """The innermost line that is neither ours nor torch's, and if possible no other library's.
+
+    The frames that an exception has `unwound` count as if they were still running.
+    """
     # A GPU's backward pass has a thread of its own, while the user's thread waits for it.
     stacks = [[*_frames(frame)] for frame in sys._current_frames().values()]
     waiting = [stack for stack in stacks if stack[0].f_code.co_name == "_engine_run_backward"]
     frames = [*_frames(sys._getframe()), *(frame for stack in waiting for frame in stack)]
-    lines = [Line(frame.f_code.co_filename, frame.f_lineno) for frame in frames]
+    places = [*traceback.walk_tb(unwound)][::-1] + [(frame, frame.f_lineno) for frame in frames]
+    lines = [Line(frame.f_code.co_filename, number) for frame, number in places]
     foreign = [line for line in lines if not line.file.startswith(_OURS_AND_TORCHS)]
     own = [line for line in foreign if not line.file.startswith(_libraries())]
     installed = [line for line in foreign if "-packages" in line.file]
@@ -62,12 +70,26 @@ class Entry:
 
 _lock = fork_safe_lock()
 _entries: dict[tuple[str, ...], Entry] | None = None
+_file: str | None = None
 
 
-def start() -> None:
-    """Nothing is kept before this, since finding a line takes a while."""
-    global _entries
+def start(folder: str | None = None) -> None:
+    """Nothing is kept before this, since finding a line takes a while.
+
+    With a `folder`, each process keeps a file there whose first line is its entries as JSON. It
+    is always up to date, since workers often end without notice.
+    """
+    global _entries, _file
     _entries = {}
+    _file = folder and os.path.join(folder, f"{time.time_ns()}-{os.getpid()}")
+
+
+def _start_afresh() -> None:
+    if _file:
+        start(os.path.dirname(_file))
+
+
+os.register_at_fork(after_in_child=_start_afresh)
 
 
 def note(op: str, why: str, shape: Sequence[int], route: str) -> None:
@@ -77,7 +99,15 @@ def note(op: str, why: str, shape: Sequence[int], route: str) -> None:
     with _lock:
         entry = _entries.setdefault((op, why, line, route), Entry(op, why, line, shape, 0, route))
         entry.calls += 1
-        entry.shape = list(max(entry.shape, shape, key=math.prod))
+        entry.shape = [*map(int, max(entry.shape, shape, key=math.prod))]
+        if _file:
+            _overwrite(_file, json.dumps([vars(each) for each in _entries.values()]))
+
+
+def _overwrite(path: str, line: str) -> None:
+    """In place, since truncating waits for the disk. A failure must not end the program."""
+    with suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+        file.write(f"{line}\n".encode())
 
 
 def entries() -> list[Entry]:

@@ -10,12 +10,13 @@ import sys
 from collections.abc import Sequence
 
 from torch_tiled import __version__
-from torch_tiled.cli import demo, doctor, explain
+from torch_tiled.cli import demo, doctor, explain, run
 
 COMMANDS = {
     "demo": demo,
     "doctor": doctor,
     "explain": explain,
+    "run": run,
 }
 
 # As a shell reports SIGINT and SIGPIPE.
