@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import torch_tiled
-from torch_tiled.explanation import known_ops
+from torch_tiled.explanation.names import known_ops
 
 CALLS = {
     "addmm": "70000 70000x64 64x70000 beta=0.5 alpha=-2",
@@ -53,9 +53,27 @@ def test_it_prints_what_the_function_returns(command):
 
 
 @pytest.mark.parametrize(
+    ("line", "op"),
+    [
+        ("topk 3x1000000000:half 10 largest=false", "topk"),
+        ("convolution 1x3x30000x30000 1x3x3x3 padding=1", "convolution"),
+        ("conv2d 1x3x30000x30000 1x3x3x3 None [2,2]", "convolution"),
+        ("nll_loss 14400x151936:bfloat16 14400x:int64", "nll_loss"),
+    ],
+)
+def test_other_ops_of_torch(command, line, op):
+    (row,) = json.loads(command(f"explain {line} --device mps --json").out)
+    assert (row["op"], row["action"], row["plan"]["device"]) == (op, "tiles", "mps")
+    heading, printed, *_ = command(f"explain {line} --device mps").out.splitlines()
+    assert "line" not in heading and printed.startswith(op) and "tiles" in printed
+
+
+@pytest.mark.parametrize(
     ("line", "code", "message"),
     [
-        ("conv2d 3x3", 2, "invalid choice"),
+        ("convolutoin 3x3", 2, "did you mean convolution"),
+        ("topk 3x3", 1, "missing"),
+        ("topk 3x3 4", 1, "not in range"),
         ("bmm 2x3x4", 2, "missing a required argument: 'mat2'"),
         ("mm 3x4 4x5 colour=red", 2, "mm takes input, mat2"),
         ("mm 3,4 4x5", 2, "input must be a shape such as"),

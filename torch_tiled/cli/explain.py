@@ -1,5 +1,6 @@
 """Print the plan of one call, for any device, without running it.
 
+For one of torch's other ops, such as topk or conv2d, it lists the oversize ops in the call.
 Arguments follow the op's Python signature, by position or as NAME=VALUE. A tensor is its shape:
 
   32x20064x128      contiguous, in --dtype
@@ -10,6 +11,7 @@ Arguments follow the op's Python signature, by position or as NAME=VALUE. A tens
 examples:
   python -m torch_tiled explain bmm 32x20064x128 32x128x20064 --device mps
   python -m torch_tiled explain cdist 21475x64 200000x64 p=1 --memory-budget 256MB
+  python -m torch_tiled explain conv2d 1x3x30000x30000 1x3x3x3 padding=1 --device mps
 
 exit codes: 0 with a plan, 1 if the op refuses the call, 2 for wrong usage.
 """
@@ -29,7 +31,9 @@ import torch
 from torch import Tensor
 
 from torch_tiled import config, explanation, quant
-from torch_tiled.tiling.devices import facts_for, is_present
+from torch_tiled.explanation import names
+from torch_tiled.explanation.rows import Explanation
+from torch_tiled.tiling.devices import default_device, facts_for, is_present
 from torch_tiled.units import format_bytes
 
 _TENSOR = re.compile(r"(?P<shape>\d+(?:x\d+)*x?)(?P<transposed>\.m?T)?(?::(?P<dtype>\w+))?")
@@ -42,8 +46,8 @@ _SETTINGS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    ops = list(explanation.known_ops())
-    parser.add_argument("op", choices=ops, metavar="OP", help=f"one of {', '.join(ops)}")
+    ops = ", ".join(names.known_ops())
+    parser.add_argument("op", metavar="OP", help=f"{ops}, or another op of torch")
     parser.add_argument("arguments", nargs="+", metavar="ARGUMENT", help="a shape or a value")
     parser.add_argument(
         "--device",
@@ -57,50 +61,60 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    op = explanation.known_ops()[options.op]
+    ours, device = names.our_op(options.op), options.device or default_device().type
     try:
-        args, kwargs = _parse_call(op, options.arguments, _dtype(options.dtype))
+        op = ours or names.torchs_op(options.op)
+        args, kwargs = _parse_call(ours, options.arguments, _dtype(options.dtype))
         given = {name: getattr(options, name) for name in _SETTINGS}
         settings = config(**{name: text for name, text in given.items() if text is not None})
     except (RuntimeError, TypeError, ValueError) as error:
         raise argparse.ArgumentError(None, str(error)) from None
     with settings:
         try:
-            plan = explanation.explain(op, *args, device=options.device, **kwargs)
+            found = explanation.explain(op, *args, device=device, **kwargs)
         except (IndexError, RuntimeError, TypeError, ValueError) as error:
             print(error, file=sys.stderr)
             return 1
+    if isinstance(found, Explanation):  # No line of a program made the call.
+        found = Explanation(dataclasses.replace(step, line="") for step in found)
     if options.json:
-        print(json.dumps(dataclasses.asdict(plan), indent=2))
+        print(json.dumps(found, default=dataclasses.asdict, indent=2))
         return 0
-    print(plan)
-    if not is_present(plan.device):
-        capacity = format_bytes(facts_for(torch.device(plan.device)).capacity)
-        print(f"This machine has no {plan.device} device. The plan assumes one with {capacity}.")
+    print(found)
+    if not is_present(device):
+        capacity = format_bytes(facts_for(torch.device(device)).capacity)
+        print(f"This machine has no {device} device. The plan assumes one with {capacity}.")
     return 0
 
 
 def _parse_call(
-    op: Callable[..., Any], texts: Sequence[str], dtype: torch.dtype
+    ours: Callable[..., Any] | None, texts: Sequence[str], dtype: torch.dtype
 ) -> tuple[list[Any], dict[str, Any]]:
-    signature = inspect.signature(op)
     named = dict(text.split("=", 1) for text in texts if "=" in text)
     if "device" in named:
         raise ValueError("give the device as --device")
     positional = [text for text in texts if "=" not in text]
+    # Torch's functions do not tell their signatures.
+    kinds = _annotations(ours, positional, named) if ours else {}
+    order = [*kinds] or [f"argument {number + 1}" for number in range(len(positional))]
+
+    def parse(name: str, text: str) -> Any:
+        allowed = set(typing.get_args(kinds.get(name)) or [kinds.get(name)]) - {type(None)}
+        return _parse_value(name, text, dtype, must_be_tensor=allowed == {Tensor})
+
+    args = [parse(name, text) for name, text in zip(order, positional, strict=False)]
+    return args, {name: parse(name, text) for name, text in named.items()}
+
+
+def _annotations(op: Callable[..., Any], args: list[str], kwargs: dict[str, str]) -> dict[str, Any]:
+    """Of the parameters that are given, in their order."""
+    signature = inspect.signature(op)
     try:
-        names = list(signature.bind(*positional, **named).arguments)
+        given = signature.bind(*args, **kwargs).arguments
     except TypeError as error:
         parameters = ", ".join(signature.parameters)
         raise ValueError(f"{error}; {op.__name__} takes {parameters}") from None
-
-    def parse(name: str, text: str) -> Any:
-        annotation = signature.parameters[name].annotation
-        kinds = set(typing.get_args(annotation) or [annotation]) - {type(None)}
-        return _parse_value(name, text, dtype, must_be_tensor=kinds == {Tensor})
-
-    args = [parse(name, text) for name, text in zip(names, positional, strict=False)]
-    return args, {name: parse(name, text) for name, text in named.items()}
+    return {name: signature.parameters[name].annotation for name in given}
 
 
 def _parse_value(name: str, text: str, dtype: torch.dtype, *, must_be_tensor: bool) -> Any:

@@ -1,0 +1,58 @@
+"""`explain`: what a call would do, found by rehearsing it on meta tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from torch_tiled.explanation import names
+from torch_tiled.explanation.rehearsal import rehearse
+from torch_tiled.explanation.stand_ins import on_meta
+from torch_tiled.tiling import Plan, inside_op
+from torch_tiled.tiling.context import flagged
+from torch_tiled.tiling.devices import default_device
+from torch_tiled.tiling.executor import Rehearsed
+
+
+def explain(
+    op: str | Callable[..., Any],
+    *args: Any,
+    device: str | torch.device | None = None,
+    **kwargs: Any,
+) -> Any:
+    """What `op(*args, **kwargs)` would do. Nothing large is computed or allocated.
+
+    Args:
+        op: A function or module, or the name of an op.
+        device: The device to plan for, which this machine need not have. By default it is the
+            tensors' own; meta tensors stand for the GPU if there is one, or else the CPU.
+
+    Returns:
+        For one of this package's ops, or torch's op of that name, its `Plan`. For anything else
+        an `Explanation`: a row for each oversize op that it would run.
+    """
+    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+    target = torch.device(device or _home_of(tensors))
+    ours = names.our_op(op)
+    if ours is None:
+        return rehearse(op if callable(op) else names.torchs_op(op), args, kwargs, target)
+    if device is not None or any(tensor.is_meta for tensor in tensors):
+        args = tuple(map(on_meta, args))
+        kwargs = {name: on_meta(value) for name, value in kwargs.items()}
+    return _plan(ours, args, kwargs, target)
+
+
+def _plan(function: Callable[..., Any], args: Any, kwargs: Any, device: torch.device) -> Plan:
+    """Runs the op up to the point where its main job would start."""
+    try:
+        with flagged("rehearsal_device", device), inside_op():
+            function(*args, **kwargs)
+    except Rehearsed as rehearsed:
+        return rehearsed.plan
+    raise ValueError(f"explain: {function.__name__} has no tiles to plan for these arguments.")
+
+
+def _home_of(tensors: list[Tensor]) -> torch.device:
+    return next((tensor.device for tensor in tensors if not tensor.is_meta), default_device())
