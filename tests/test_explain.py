@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import inspect
 import threading
+from functools import partial
 
 import pytest
 import torch
@@ -182,6 +183,17 @@ def test_composite_ops_are_judged_whole_in_every_mode(mode):
 
     x = meta(PAST, 20, dtype=torch.half)
     assert [op for op, _ in actions(program, x, x)] == ["linear", "attention"]
+
+
+@pytest.mark.parametrize("device", ["cpu", "mps"])
+def test_attention_that_the_device_fuses_is_not_listed(device):
+    queries, keys = meta(1, 256, 8, 64), meta(1, 1, 2**19, 64)
+    attend = partial(F.scaled_dot_product_attention, enable_gqa=True)
+    with torch_tiled.config(memory_budget="1GB"):
+        assert actions(attend, queries, keys, keys, device=device) == []
+        assert actions(attend, queries, keys, keys, None, 0.1, device=device) == [
+            ("attention", "tiles")
+        ]
 
 
 def test_our_own_ops_are_listed_when_they_need_tiles():

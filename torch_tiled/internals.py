@@ -165,3 +165,8 @@ def backward_under_function_modes(
 def below_autograd() -> Any:
     """A context in which calls skip autograd's kernels, and so a dispatch mode sees them whole."""
     return torch._C._AutoDispatchBelowAutograd()
+
+
+def without_dispatch_modes() -> Any:
+    """A context in which no `TorchDispatchMode` sees the calls."""
+    return torch.utils._python_dispatch._disable_current_modes()

@@ -165,7 +165,8 @@ class _Rehearsal(TorchDispatchMode):
             return None
         hazards = hazards_of(_row_of(call.op), platform_of(self.device))
         arguments = call.signature.for_formulas(call.arguments)
-        return first_hazard(hazards, arguments, limits_for(self.device))
+        with internals.without_dispatch_modes(), internals.without_function_modes():
+            return first_hazard(hazards, arguments, limits_for(self.device))
 
     def _take_over(self, call: Call, hazard: Hazard) -> tuple[Step, Any]:
         """The step, and the results if its rule gets as far as those."""

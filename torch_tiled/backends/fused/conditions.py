@@ -16,6 +16,7 @@ from torch_tiled import internals
 from torch_tiled.backends.dtypes import HALF_TYPES
 from torch_tiled.backends.shared.attention import Attention
 from torch_tiled.table import Platform, faults
+from torch_tiled.tiling import device_of
 
 MOST_DECODED_QUERIES = 8  # On MPS, longer calls go to the flash kernel.
 _FEWEST_CPU_KEYS = 16  # With less than a vector of them, the CPU's kernel turns NaN into 0.
@@ -66,10 +67,18 @@ def stock_fuses(
     **options: Any,
 ) -> bool:
     """Whether `F.scaled_dot_product_attention` would run this call without building its scores."""
-    if not query.is_mps:
-        choice = torch._fused_sdp_choice(query, key, value, mask, dropout_p, is_causal, **options)
+    device = device_of(query)
+    tensors = [query, key, value] if mask is None else [query, key, value, mask]
+    if device.type == "cuda" and not torch.cuda.is_available():  # `explain`, for another machine.
+        return query.dtype != torch.float64
+    if device.type != "mps":
+        asked: list[Any] = [
+            _with_one_row(each, device) if each.is_meta else each for each in tensors
+        ]
+        choice = torch._fused_sdp_choice(
+            *asked, dropout_p=dropout_p, is_causal=is_causal, **options
+        )
         return choice != SDPBackend.MATH.value
-    tensors = (query, key, value) if mask is None else (query, key, value, mask)
     if dropout_p or (torch.is_grad_enabled() and any(each.requires_grad for each in tensors)):
         return False
     if key.shape != value.shape or not 3 <= query.dim() == key.dim():
@@ -84,6 +93,13 @@ def stock_fuses(
         return False  # It would expand the mask to the size of the scores, and copy that.
     is_masked = mask is not None or is_causal
     return key.shape[-1] in _mps_widths(query.shape[-2], key.shape[-2], query.dtype, is_masked)
+
+
+def _with_one_row(tensor: Tensor, device: torch.device) -> Tensor:
+    """For `explain`: a tensor on the device that torch would choose the same kernel for."""
+    strides = [0] * (tensor.dim() - 1) + [min(tensor.stride(-1), 2)]
+    twin = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device)
+    return twin.requires_grad_(tensor.requires_grad)
 
 
 def padded_width(call: Attention, dtype: torch.dtype) -> int | None:
