@@ -6,12 +6,18 @@ import pytest
 import torch
 
 import torch_tiled
+from tests.support import simulated_mps
 from tests.support.processes import run_python
 from torch_tiled import native
 from torch_tiled.backends.gpu import route, verdicts
 from torch_tiled.backends.gpu.launching import RouteError
-from torch_tiled.cli import trials
+from torch_tiled.cli import probes, trials
+from torch_tiled.cli.probes import PROBES
 from torch_tiled.cli.trials import SMALL_TRIAL, TRIALS
+from torch_tiled.overrides import guards
+from torch_tiled.overrides.gate import build
+from torch_tiled.overrides.python_check import PythonKernels
+from torch_tiled.table import Platform
 
 CPU = torch.device("cpu")
 
@@ -21,6 +27,10 @@ def without_children(monkeypatch, mps):
     monkeypatch.setattr(verdicts, "_known", {})
     monkeypatch.setattr(verdicts, "_ask_child", lambda route, device: verdicts._PASSED)
     monkeypatch.setattr(trials, "attempt", trials.measure)
+    monkeypatch.setattr(probes, "attempt", probes.measure)
+    monkeypatch.setattr(probes, "PROBES", [])
+    yield
+    torch_tiled.patch()
 
 
 def shrunk(trial):
@@ -102,5 +112,108 @@ def test_a_case_that_aborts_is_a_result(monkeypatch):
 
 def test_no_two_chunks_of_an_input_are_alike(monkeypatch):
     monkeypatch.setattr(trials, "_CHUNK", 100)
-    values = trials._random((3, 10, 10), torch.float32, CPU)
+    values = trials.random_tensor((3, 10, 10), torch.float32, CPU)
     assert len(values[:, 0, 0].unique()) == 3 and values.isfinite().all()
+
+
+def test_the_check_in_use_and_a_fresh_try_at_the_native_one(command, without_children, monkeypatch):
+    def patch_section():
+        return json.loads(command("doctor --json").out)["patch"]
+
+    def refuse(*, retry):
+        raise build.Unavailable(f"planted, with {retry=}")
+
+    assert patch_section() == {"check": "native", "why": guards.kernels()[1]}
+    monkeypatch.setattr(guards, "kernels", lambda: (PythonKernels(), "it once failed"))
+    assert patch_section()["fresh_build"].startswith("passed")
+    monkeypatch.setattr(build, "checked_library", refuse)
+    fresh_build = "none, as planted, with retry=True"
+    assert patch_section() == {
+        "check": "python",
+        "why": "it once failed",
+        "fresh_build": fresh_build,
+    }
+
+
+def test_the_faults_avoided_are_those_of_the_platform(command, without_children, monkeypatch):
+    def faults_on(*platform):
+        monkeypatch.setattr("torch_tiled.cli.doctor.platform_of", lambda _: Platform(*platform))
+        return set(json.loads(command("doctor --json").out)["limits"]["faults_avoided"])
+
+    old, new = faults_on((2, 10), "mps", (15, 0), 7), faults_on((2, 14), "mps", (26, 4), 9)
+    assert {"long convolution", "long inner dimension", "half-precision decoding"} <= old - new
+    assert "cast to the host" in new - old and "5-D padding" in old & new
+
+
+def cases_of(command, monkeypatch, chosen):
+    monkeypatch.setattr(trials, "TRIALS", [])
+    monkeypatch.setattr(probes, "PROBES", chosen)
+    code, out, _ = command("doctor --full --json")
+    cases = json.loads(out)["cases"]
+    return code, *([each for each in cases if each["backend"] == b] for b in ("patch", "torch"))
+
+
+@pytest.mark.filterwarnings("ignore:Using padding=")
+def test_the_patch_cures_each_small_fault(command, without_children, monkeypatch):
+    small = [probe for probe in PROBES if not probe.large_tensors]
+    code, patched, stock = cases_of(command, monkeypatch, small)
+    assert [case for case in patched if case["status"] != "passed"] == [] and code == 0
+    for probe, ours, torchs in zip(small, patched, stock, strict=True):
+        assert torchs["route"] in (None, "torch")
+        assert torchs["fault_expected"] or torchs["status"] == "passed", probe.name
+        assert (ours["route"] != "torch") == bool(ours["fault_expected"] or probe.max_elements)
+        assert ours["tiles"] > 1 or not probe.max_elements, probe.name
+
+
+@pytest.mark.parametrize("probe", [each for each in PROBES if each.faults], ids=lambda p: p.name)
+def test_each_probe_meets_its_fault(probe, mps, without_children):
+    """On the simulated device, at a 4096th of the size if it is large."""
+    version = ".".join(map(str, probe.faults[0].since)) or "2.10"
+    limit = 2**19 - 1 if probe.large_tensors else None
+    with simulated_mps.playing(version, (15, 0)), simulated_mps.limits(max_elements=limit):
+        simulated_mps.forget_violations()
+        assert probes.measure(narrowed(probe), mps, "torch").status == "failed"
+        assert simulated_mps.violations()
+
+
+def narrowed(probe):
+    (rows, columns, *_), *others = probe.shapes if probe.large_tensors else [(0, 0)]
+    return replace(probe, shapes=[(rows, columns // 4096), *others]) if rows else probe
+
+
+def test_the_large_probes_at_a_small_size(command, without_children, monkeypatch):
+    large = [narrowed(probe) for probe in PROBES if probe.large_tensors]
+    with simulated_mps.tiny(2**19 - 1):
+        code, patched, stock = cases_of(command, monkeypatch, large)
+    assert [case for case in patched if case["status"] != "passed"] == []
+    assert code == 0 and len(patched) == len(stock) == 4
+    for ours, torchs in zip(patched, stock, strict=True):
+        assert ours["status"] == "passed" and bool(ours["tiles"]) == ours["fault_expected"]
+        assert (torchs["status"] == "failed") == torchs["fault_expected"]
+
+
+def test_a_wrong_last_row_fails_a_probe(command, without_children, monkeypatch):
+    def wrong(*inputs):
+        losses = probes.CROSS_ENTROPY.call(*inputs)
+        losses[-1] *= 0.9 if losses.is_mps else 1
+        return losses
+
+    planted = replace(narrowed(probes.CROSS_ENTROPY), call=wrong)
+    code, (patched,), _ = cases_of(command, monkeypatch, [planted])
+    assert (code, patched["status"]) == (1, "failed")
+    words = " ".join(command("doctor --full").out.split())
+    assert "failed torch;" in words and "a fault is expected" in words and "1 failed" in words
+
+
+def test_a_probe_runs_in_a_child():
+    (probe,) = (each for each in PROBES if each.name == "histc with many bins")
+    assert probes.attempt(probe, CPU, "torch").status == "passed"
+
+
+@pytest.mark.slow
+def test_the_cross_entropy_of_a_language_model_at_real_size(mps):
+    """Over 2**31 logits, at the default settings. It takes 9 GB."""
+    found = probes.measure(probes.CROSS_ENTROPY, mps, "patch")
+    assert found.status == "passed" and found.tiles > 1, found
+    assert {"log_softmax", "nll_loss"} <= torch_tiled.stats().keys()
+    assert not any(each.calls_on_host for each in torch_tiled.stats().values())

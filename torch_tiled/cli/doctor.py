@@ -1,8 +1,9 @@
 """Report versions, device, limits, and whether each route works on this machine.
 
 Every route is checked afresh against the CPU, and its remembered verdict is replaced. With --full,
-the real-size cases that fit this machine are run and timed too, which takes minutes and most of
-the free memory. Paste the output into a bug report.
+the real-size cases that fit this machine are run and timed too, and so is each known fault of MPS,
+stock and patched. That takes minutes and most of the free memory. Paste the output into a bug
+report.
 
 exit codes: 0 if nothing failed, 1 if a route or a case failed, 2 for wrong usage.
 """
@@ -13,24 +14,29 @@ import json
 import os
 import platform
 import sys
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 import torch_tiled
-from torch_tiled import _C, native
+from torch_tiled import _C, native, table
 from torch_tiled.backends.gpu import verdicts
 from torch_tiled.backends.gpu.route import all_routes
-from torch_tiled.cli import trials
+from torch_tiled.cli import probes, trials
+from torch_tiled.overrides import guards
+from torch_tiled.overrides.gate import build
+from torch_tiled.overrides.gate.library import Gates
 from torch_tiled.tiling import UNLIMITED, limits_for
 from torch_tiled.tiling.devices import default_device, facts_for
+from torch_tiled.tiling.limits import platform_of
 from torch_tiled.units import format_bytes
 
 Facts = dict[str, Any]
 
 _VARIABLE_PREFIXES = ("TORCH_TILED_", "PYTORCH_MPS_", "PYTORCH_ENABLE_MPS_")
-_NAME_WIDTH = 28
+_NAME_WIDTH, _VALUE_WIDTH = 28, 68
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -99,12 +105,9 @@ def _facts(device: torch.device) -> dict[str, Facts]:
             "max_tile_bytes": limits.max_bytes,
             "memory_budget_bytes": limits.budget,
             "backend": torch_tiled.config().backend,
-            "faults_avoided": [
-                field.name.removeprefix("has_").removesuffix("_fault")
-                for field in dataclasses.fields(limits)
-                if field.name.endswith("_fault") and getattr(limits, field.name)
-            ],
+            "faults_avoided": _faults_avoided(device),
         },
+        "patch": _check_in_use(),
     }
     if device.type == "mps":
         macos = ".".join(map(str, facts.macos)) if facts.macos else None
@@ -117,6 +120,24 @@ def _facts(device: torch.device) -> dict[str, Facts]:
         sections["device"]["name"] = facts.name
     variables = {k: v for k, v in sorted(os.environ.items()) if k.startswith(_VARIABLE_PREFIXES)}
     return sections | {"environment": variables}
+
+
+def _faults_avoided(device: torch.device) -> list[str]:
+    faults = [fault for row in table.ROWS for fault in row.faults]
+    names = {fault.name for fault in faults if fault.affects(platform_of(device))}
+    return sorted(names - {table.faults.MAX_INNER.name})  # That one is a setting.
+
+
+def _check_in_use() -> Facts:
+    """What tells safe calls from unsafe ones. A build that failed before is tried again."""
+    kernels, why = guards.kernels()
+    if isinstance(kernels, Gates):
+        return {"check": "native", "why": why}
+    try:
+        fresh_build = f"passed, and later processes will load {build.checked_library(retry=True)}"
+    except build.Unavailable as reason:
+        fresh_build = f"none, as {reason}"
+    return {"check": "python", "why": why, "fresh_build": fresh_build}
 
 
 def _bounded(limit: int) -> int | None:
@@ -141,13 +162,21 @@ def _cases(device: torch.device) -> Iterator[Facts]:
             yield {"name": trial.name, "backend": backend, **dataclasses.asdict(found)}
             if found.status == "skipped":
                 break
+    for probe in probes.PROBES if device.type == "mps" else ():
+        for backend in probes.BACKENDS:
+            found = probes.attempt(probe, device, backend)
+            forecast = {"fault_expected": probe.is_expected_to_fail(device)}
+            yield {"name": probe.name, "backend": backend, **dataclasses.asdict(found), **forecast}
+            if found.status == "skipped":
+                break
 
 
 def _fact_line(name: str, value: Any) -> str:
     if name.endswith("_bytes"):
         name, value = name.removesuffix("_bytes"), format_bytes(value)
     elif isinstance(value, (list, tuple)):
-        value = ", ".join(value) or None
+        lines = textwrap.wrap(", ".join(value), _VALUE_WIDTH, break_on_hyphens=False)
+        value = f"\n  {'':{_NAME_WIDTH}} ".join(lines) or None
     elif isinstance(value, int):
         value = ("yes" if value else "no") if isinstance(value, bool) else f"{value:,}"
     return f"  {name:{_NAME_WIDTH}} {'-' if value is None else value}"
@@ -159,5 +188,9 @@ def _result_line(result: Facts) -> str:
         details.append(f"{result['seconds']:.3f} s")
     if result.get("tiles"):
         details.append(f"{result['route']} route, {result['tiles']:,} tiles")
+    if result.get("backend") == "torch" and "fault_expected" in result:
+        details.append(
+            "a fault is expected" if result["fault_expected"] else "no fault is expected"
+        )
     text = "; ".join([*details, result["reason"]])
     return f"  {result['name']:{_NAME_WIDTH}} {result['status']:12} {text}"

@@ -49,11 +49,16 @@ class Trial:
     def obstacle(self, device: torch.device) -> str | None:
         result = (*self.shapes[0][:2], self.result_columns)
         sizes = [math.prod(shape) * self.dtype.itemsize for shape in (*self.shapes, result)]
-        if sum(sizes) > devices.free_bytes(device) * _USABLE_SHARE:
-            return f"its tensors need {format_bytes(sum(sizes))}"
-        if max(sizes) >= devices.facts_for(device).max_buffer_bytes:
-            return f"it needs one buffer of {format_bytes(max(sizes))}"
-        return None
+        return lack_of_memory(sizes, device)
+
+
+def lack_of_memory(sizes: Sequence[int], device: torch.device) -> str | None:
+    """Why the device cannot hold tensors of so many bytes, if it cannot."""
+    if sum(sizes) > devices.free_bytes(device) * _USABLE_SHARE:
+        return f"its tensors need {format_bytes(sum(sizes))}"
+    if max(sizes) >= devices.facts_for(device).max_buffer_bytes:
+        return f"it needs one buffer of {format_bytes(max(sizes))}"
+    return None
 
 
 @dataclass(frozen=True)
@@ -148,6 +153,11 @@ def attempt(trial: Trial, device: torch.device, backend: str) -> Measurement:
     if obstacle := trial.obstacle(device):
         return Measurement("skipped", obstacle)
     program = _CHILD_PROGRAM.format(f"{trial.name!r}, {trial.shapes}, {str(device)!r}, {backend!r}")
+    return in_a_child(program)
+
+
+def in_a_child(program: str) -> Measurement:
+    """Runs a program that prints a measurement as its last line."""
     environment = {**os.environ, "TORCH_TILED_DEVICES": "none"}  # So that stock torch is stock.
     outcome = isolation.run(program, seconds=_PATIENCE_SECONDS, environment=environment)
     if outcome.failure:
@@ -163,28 +173,34 @@ def main(name: str, shapes: Sequence[Shape], device: str, backend: str) -> None:
 
 def measure(trial: Trial, device: torch.device, backend: str) -> Measurement:
     """`backend` is "auto", "portable", or "torch" for the stock op."""
-    inputs = [_random(shape, trial.dtype, device) for shape in trial.shapes]
+    inputs = [random_tensor(shape, trial.dtype, device) for shape in trial.shapes]
     call = trial.stock if backend == "torch" else trial.ours
     setting = "auto" if backend == "torch" else backend
     with torch_tiled.config(backend=setting), warnings.catch_warnings(record=True) as caught:
-        result, seconds = _timed(call, inputs)
+        result, seconds = timed(call, inputs)
         if seconds < _WORTH_REPEATING_SECONDS:
             del result
-            result, seconds = _timed(call, inputs)
-    stats = torch_tiled.stats().values()
-    route = ", ".join(sorted({each.route for each in stats})) or "torch"
+            result, seconds = timed(call, inputs)
+    route, tiles = work_done()
     error = _worst_error(trial, inputs, result)
     faults = [str(each.message) for each in caught if issubclass(each.category, RouteWarning)]
     return Measurement(
         "passed" if error <= _TOLERANCES[trial.dtype] and not faults else "failed",
         faults[0] if faults else f"{error:.1e} from CPU float64",
         route,
-        sum(each.tiles for each in stats),
+        tiles,
         seconds,
     )
 
 
-def _random(shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
+def work_done() -> tuple[str, int]:
+    """The routes and the tiles of the latest `timed` call."""
+    stats = torch_tiled.stats().values()
+    route = ", ".join(sorted({each.route for each in stats})) or "torch"
+    return route, sum(each.tiles for each in stats)
+
+
+def random_tensor(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Filled by plain copies, which are safe at any size. No two chunks are alike."""
     flat = torch.empty(math.prod(shape), dtype=dtype, device=device)
     chunks = flat.split(_CHUNK)
@@ -194,7 +210,7 @@ def _random(shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
     return flat.view(shape)
 
 
-def _timed(call: Callable[..., Tensor], inputs: Sequence[Tensor]) -> tuple[Tensor, float]:
+def timed(call: Callable[..., Tensor], inputs: Sequence[Tensor]) -> tuple[Tensor, float]:
     torch_tiled.stats(reset=True)
     devices.synchronize(inputs[0].device)
     start = time.perf_counter()

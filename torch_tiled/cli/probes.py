@@ -1,0 +1,260 @@
+"""The table's faults, each as one call that `doctor` makes with stock torch and under the patch."""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import torch_tiled
+from torch_tiled.cli import trials
+from torch_tiled.cli.trials import Measurement
+from torch_tiled.table import Fault, faults
+from torch_tiled.tiling.limits import platform_of
+from torch_tiled.tiling.sampling import fetch
+
+BACKENDS = "patch", "torch"
+
+_CHILD_PROGRAM = "from torch_tiled.cli import probes; probes.main({})"
+_TOLERANCES = {torch.bfloat16: 2**-6, torch.float16: 2**-9}  # Of the largest value.
+_USUAL_TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A call whose result on the device must be what it is on the CPU."""
+
+    name: str
+    call: Callable[..., Tensor]  # Of random tensors.
+    shapes: Sequence[Sequence[int]]
+    faults: Sequence[Fault] = ()  # If it shows any of those that lie below the limits.
+    dtype: torch.dtype = torch.float32
+    # At real size only some rows are compared. A row of the result needs the same row of each
+    # input, and the call holds this many tensors as large as the first.
+    large_tensors: int = 0
+    max_elements: int | None = None  # For a case that tests our tiles, which small ones show.
+
+    def is_expected_to_fail(self, device: torch.device) -> bool:
+        """With stock torch, by the table."""
+        if not self.faults:
+            return self.large_tensors > 0
+        return any(fault.affects(platform_of(device)) for fault in self.faults)
+
+    def obstacle(self, device: torch.device) -> str | None:
+        size = math.prod(self.shapes[0]) * self.dtype.itemsize
+        return trials.lack_of_memory([size] * max(self.large_tensors, 1), device)
+
+
+def _cross_entropy(logits: Tensor, draws: Tensor) -> Tensor:
+    classes = (draws.float().cpu().sigmoid() * (logits.shape[1] - 1)).long()
+    return functional.cross_entropy(logits, classes.to(logits.device), reduction="none")
+
+
+def _cast_by_rows(x: Tensor) -> Tensor:
+    result = torch.zeros(len(x), 16, dtype=torch.float16)
+    for row in _sampled_rows(len(x)):
+        result[row] = x[row, :16].to("cpu", torch.float16)
+    return result
+
+
+def _inverse(x: Tensor) -> Tensor:
+    values = (2**40 + x.cpu().argsort() // 2).to(x.device)
+    return values.unique(return_inverse=True)[1]
+
+
+def _into_a_view(multiply: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    *batch, rows, columns = inputs[-1].shape
+    wide = inputs[0].new_zeros(*batch, rows, 2 * columns)
+    multiply(*inputs, out=wide[..., columns:])
+    return wide
+
+
+def _ignoring_nan(multiply: Callable[..., Tensor], a: Tensor, b: Tensor) -> Tensor:
+    return multiply(a.new_full((a.shape[1], b.shape[2]), math.nan), a, b, beta=0)
+
+
+def _gradient(call: Callable[..., Tensor], x: Tensor, *others: Tensor) -> Tensor:
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(call(x, *others).sum(), x)[0]
+
+
+def _scatter(src: Tensor, x: Tensor) -> Tensor:
+    return x.scatter(0, x.cpu().argsort(0).to(x.device), src) * x
+
+
+def _traced_batch_norm(x: Tensor, mean: Tensor) -> Tensor:
+    """The overload that `torch.compile` calls."""
+    statistics = mean, mean.abs()
+    return torch.ops.aten._native_batch_norm_legit_functional(
+        x, None, None, *statistics, True, 0.1, 1e-5
+    )[0]
+
+
+def _add_nothing(x: Tensor, source: Tensor) -> Tensor:
+    return (x > 0).index_add_(0, torch.arange(len(x), device=x.device), source > 0, alpha=0)
+
+
+_pad = functional.pad
+_FRAME, _SQUARE, _SQUARES = (1, 1, 2, 256, 256), (64, 64), (4, 64, 64)
+_OVER_2_GIB = [(8200, 2**16), (8200, 1), (8200, 1)]
+_LONG = (1, 1, 70000)
+
+CROSS_ENTROPY = Probe(
+    "cross-entropy over 2**31",
+    _cross_entropy,
+    [(14400, 151936), (14400,)],
+    dtype=torch.bfloat16,
+    large_tensors=2,
+)
+PROBES = [
+    CROSS_ENTROPY,
+    Probe(
+        "clamp with two bounds",
+        lambda x, low, high: x.clamp(-low.abs(), high.abs()),
+        _OVER_2_GIB,
+        [faults.TWO_BOUNDS],
+        large_tensors=2,
+    ),
+    Probe("lerp by a tensor", torch.lerp, _OVER_2_GIB, [faults.TENSOR_WEIGHT], large_tensors=2),
+    Probe(
+        "cast to the host", _cast_by_rows, [(16400, 2**16)], [faults.CAST_TO_HOST], large_tensors=1
+    ),
+    *(
+        Probe(
+            f"5-D {mode} padding", partial(_pad, pad=(0, 0, 0, 0, 1, 0), mode=mode), [_FRAME], [f]
+        )
+        for mode, f in [
+            ("constant", faults.CONSTANT_PADDING_5D),
+            ("reflect", faults.EDGE_PADDING_5D),
+            ("replicate", faults.EDGE_PADDING_5D),
+        ]
+    ),
+    Probe(
+        "long replication padding",
+        partial(_pad, pad=(2, 3), mode="replicate"),
+        [_LONG],
+        [faults.LONG_REPLICATION],
+    ),
+    Probe("long convolution", torch.conv1d, [_LONG, (1, 1, 3)], [faults.LONG_CONVOLUTION]),
+    Probe("inverse of large integers", _inverse, [(100,)], [faults.ROUNDED_INVERSE]),
+    Probe(
+        "histc with many bins",
+        partial(torch.histc, bins=2**14, min=-8, max=8),
+        [(1000,)],
+        [faults.BINS_FOR_EACH_VALUE],
+    ),
+    Probe("long inner dimension", torch.mm, [(16, 32767), (32767, 16)], [faults.LONG_INNER]),
+    Probe(
+        "complex inner dimension",
+        lambda *pairs: torch.view_as_real(torch.bmm(*map(torch.view_as_complex, pairs))),
+        [(2, 16, 4096, 2), (2, 4096, 16, 2)],
+        [faults.COMPLEX_INNER],
+    ),
+    Probe(
+        "expanded operand of mm",
+        lambda row, b: row.expand(_SQUARE) @ b,
+        [(1, 64), _SQUARE],
+        faults.EXPANDED_FACTOR_OF_MM,
+    ),
+    Probe(
+        "expanded operand of bmm",
+        lambda rows, b: torch.bmm(rows.expand(_SQUARES), b),
+        [(4, 1, 64), _SQUARES],
+        [faults.EXPANDED_FACTOR],
+    ),
+    Probe(
+        "strided out of mm",
+        partial(_into_a_view, torch.mm),
+        [_SQUARE] * 2,
+        [faults.STRIDED_OUT_BEFORE_2_14],
+    ),
+    Probe(
+        "strided out of baddbmm",
+        partial(_into_a_view, torch.baddbmm),
+        [_SQUARES] * 3,
+        [faults.STRIDED_OUT],
+    ),
+    *(
+        Probe(f"{op.__name__}, beta=0", partial(_ignoring_nan, op), [_SQUARES] * 2, [fault])
+        for op in (torch.baddbmm, torch.addbmm)
+        for fault in faults.IGNORED_INPUT[1:]  # The first is that of complex numbers.
+    ),
+    Probe(
+        "half-precision decoding",
+        functional.scaled_dot_product_attention,
+        [(1, 4, 1, 64), (1, 4, 1024, 64), (1, 4, 1024, 64)],
+        [faults.HALF_DECODING],
+        torch.bfloat16,
+    ),
+    Probe(
+        "tiles of expanded operands",
+        lambda column: torch.where((column > column.min()).expand(3, 4), 1.0, 0.0),
+        [(3, 1)],
+        max_elements=11,
+    ),
+    Probe(
+        "tiles of where's gradient",
+        partial(_gradient, lambda x, column: torch.where(column > column.min(), x, 0.0)),
+        [(3, 4), (3, 1)],
+        max_elements=11,
+    ),
+    Probe(
+        "tiles of scatter's gradient", partial(_gradient, _scatter), [_SQUARE] * 2, max_elements=999
+    ),
+    Probe("tiles of traced batch norm", _traced_batch_norm, [_SQUARES, (64,)], max_elements=999),
+    Probe(
+        "tiles of uneven padding",
+        partial(torch.conv2d, padding="same"),
+        [(1, *_SQUARES), (2, 4, 2, 2)],
+        max_elements=999,
+    ),
+    Probe("tiles of booleans", _add_nothing, [_SQUARE] * 2, max_elements=999),
+]
+
+
+def attempt(probe: Probe, device: torch.device, backend: str) -> Measurement:
+    """`measure` in a child, so that an abort or a hang is one more result."""
+    if obstacle := probe.obstacle(device):
+        return Measurement("skipped", obstacle)
+    return trials.in_a_child(_CHILD_PROGRAM.format(f"{probe.name!r}, {str(device)!r}, {backend!r}"))
+
+
+def main(name: str, device: str, backend: str) -> None:
+    """What the child process runs."""
+    (probe,) = (each for each in PROBES if each.name == name)
+    print(json.dumps(asdict(measure(probe, torch.device(device), backend))))
+
+
+def measure(probe: Probe, device: torch.device, backend: str) -> Measurement:
+    """`backend` is "patch", or "torch" for the stock ops. The device is left that way."""
+    (torch_tiled.patch if backend == "patch" else torch_tiled.unpatch)(device)
+    torch.manual_seed(0)
+    inputs = [trials.random_tensor(shape, probe.dtype, device) for shape in probe.shapes]
+    limit = {"max_elements": probe.max_elements} if probe.max_elements else {}
+    try:
+        with torch_tiled.config(**limit):
+            result, seconds = trials.timed(probe.call, inputs)
+    except RuntimeError as refusal:
+        return Measurement("failed", " ".join(str(refusal).split()))
+    route, tiles = trials.work_done()
+    error = _worst_error(probe, inputs, result)
+    is_right = error <= _TOLERANCES.get(result.dtype, _USUAL_TOLERANCE)
+    reason = f"{error:.1e} from the CPU"
+    return Measurement("passed" if is_right else "failed", reason, route, tiles, seconds)
+
+
+def _sampled_rows(count: int) -> set[int]:
+    return {0, count // 2, count - 1 - count // 100, count - 1}
+
+
+def _worst_error(probe: Probe, inputs: Sequence[Tensor], result: Tensor) -> float:
+    rows = _sampled_rows(len(result)) if probe.large_tensors else []
+    errors = []
+    for part in [slice(row, row + 1) for row in rows] or [slice(None)]:
+        expected = probe.call(*(fetch(each[part]).float() for each in inputs)).double()
+        errors.append((fetch(result[part]).double() - expected).abs().max() / expected.abs().max())
+    return torch.stack(errors).max().item()  # Torch's max keeps a NaN.
