@@ -234,6 +234,13 @@ def test_an_error_of_the_program_passes_and_leaves_torch_as_it_was():
     assert "Mm" in F.linear(x, x).grad_fn.name() and torch.ones(2**17).is_cpu
 
 
+def test_a_generator_of_the_program_does_not_advance():
+    generator = torch.Generator()
+    before = generator.get_state()
+    explain(lambda: torch.rand(3, generator=generator))
+    assert torch.equal(generator.get_state(), before)
+
+
 def test_other_threads_compute_meanwhile():
     found = []
 

@@ -30,6 +30,7 @@ class HostValues:
         tensors = tensors_in(list(arguments.values()))
         return (
             (arguments.get("device") or torch.device("cpu")).type == "cpu"
+            and arguments.get("generator") is None
             and all(map(self.knows, tensors))
             and self.are_small(tensors)
             and self._made_here.issuperset(_written(op, arguments))
