@@ -77,6 +77,7 @@ def test_a_program_within_the_limits_has_no_rows():
         ("nonzero", torch.nonzero),
         ("masked_select", lambda x: x.masked_select(x > 0)),
         ("tolist", lambda x: x.tolist()),
+        ("format", lambda x: f"loss {x:.3f}"),
         ("cpu", lambda x: x.view(1).cpu().numpy()),
         ("radius", lambda x: torch_tiled.radius(x.view(1, 1), x.view(1, 1), 1.0)),
     ],
@@ -232,6 +233,13 @@ def test_an_error_of_the_program_passes_and_leaves_torch_as_it_was():
         explain(lambda x: x @ x, meta(3, 4))
     x = meta(2, 3, requires_grad=True)
     assert "Mm" in F.linear(x, x).grad_fn.name() and torch.ones(2**17).is_cpu
+
+
+def test_a_lazy_module_is_refused_and_still_works():
+    layer = nn.LazyLinear(3)
+    with pytest.raises(ValueError, match="Call it once first"):
+        explain(layer, meta(2, 4))
+    assert layer(torch.ones(2, 4)).isfinite().all() and layer.weight.is_cpu
 
 
 def test_a_generator_of_the_program_does_not_advance():

@@ -37,7 +37,7 @@ def explain(
     target = torch.device(device or _home_of(tensors))
     ours = names.our_op(op)
     if ours is None:
-        return rehearse(op if callable(op) else names.torchs_op(op), args, kwargs, target)
+        return rehearse(op if callable(op) else names.torchs_op(str(op)), args, kwargs, target)
     if device is not None or any(tensor.is_meta for tensor in tensors):
         args = tuple(map(on_meta, args))
         kwargs = {name: on_meta(value) for name, value in kwargs.items()}

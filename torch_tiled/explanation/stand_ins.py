@@ -46,6 +46,8 @@ class StandIns(TorchFunctionMode):
         self._gradients: list[tuple[Tensor, Tensor | None]] = []
 
     def twin_of(self, tensor: Tensor) -> Tensor:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise ValueError("explain: a lazy module has no shapes yet. Call it once first.")
         if tensor not in self._twins:
             usable_anywhere = torch.inference_mode(False)
             with flagged("inside_op"), internals.without_function_modes(), usable_anywhere:
@@ -62,8 +64,9 @@ class StandIns(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = tree_map_only(Tensor, self._usable, (args, dict(kwargs or {})))
-        if func in _READERS and not self._has_values(args[0]):
-            raise NeedsValues(func.__name__, args[0].shape)
+        reads = func in _READERS or (func is Tensor.__format__ and args[1])
+        if reads and not self._has_values(args[0]):
+            raise NeedsValues(func.__name__.strip("_"), args[0].shape)
         if func is Tensor.backward:
             with self:  # A checkpoint runs the program again in there.
                 return internals.backward_under_function_modes(*args, **kwargs)
