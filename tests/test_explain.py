@@ -65,6 +65,12 @@ def test_a_result_that_cannot_fit_is_listed_even_where_its_op_is_safe(device):
     ]
 
 
+def test_a_fault_that_a_copy_cures_needs_no_tiles():
+    assert actions(lambda x: torch.bmm(x.expand(2, 5, 5), x.mT), meta(2, 1, 5)) == [
+        ("bmm", "stock")
+    ]
+
+
 def test_a_program_within_the_limits_has_no_rows():
     rows = explain(nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU()), meta(2, 3, 8, 8), device="mps")
     assert len(rows) == 0 and str(rows) == "No op is oversize."

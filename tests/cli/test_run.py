@@ -133,6 +133,7 @@ def test_workers_are_patched_and_counted_once(python):
     assert "in 3 processes" in title and row[:5] == ["mm", "large result", "job.py:3", "50x40", "7"]
 
 
+@pytest.mark.slow
 def test_the_children_of_torchrun_are_patched(python):
     program = """
         import os, torch

@@ -183,8 +183,8 @@ class _Rehearsal(TorchDispatchMode):
                 return step, None
         if plan := next((part.plan for part in parts if part.plan), None):
             return _with_plan(step, plan), results
-        if hazard.cure and not parts:
-            step = replace(step, action="stock", detail="torch's kernel, with the fault avoided")
+        if not parts:
+            step = replace(step, action="stock", detail="torch's kernels, in a safe form")
         return step, results
 
     @contextlib.contextmanager

@@ -72,12 +72,10 @@ def stock_fuses(
     if device.type == "cuda" and not torch.cuda.is_available():  # `explain`, for another machine.
         return query.dtype != torch.float64
     if device.type != "mps":
-        asked: list[Any] = [
-            _with_one_row(each, device) if each.is_meta else each for each in tensors
-        ]
-        choice = torch._fused_sdp_choice(
-            *asked, dropout_p=dropout_p, is_causal=is_causal, **options
-        )
+        if query.is_meta:
+            query, key, value = (_with_one_row(each, device) for each in tensors[:3])
+            mask = None if mask is None else _with_one_row(mask, device)
+        choice = torch._fused_sdp_choice(query, key, value, mask, dropout_p, is_causal, **options)
         return choice != SDPBackend.MATH.value
     if dropout_p or (torch.is_grad_enabled() and any(each.requires_grad for each in tensors)):
         return False

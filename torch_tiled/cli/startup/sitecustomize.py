@@ -55,11 +55,9 @@ class _AfterImports:
             print(f"torch_tiled: {sys.executable} is not patched: {error}", file=sys.stderr)
 
     def _begin(self) -> None:
-        import torch_tiled.history
-
-        torch_tiled.history.start(self._folder)
+        importlib.import_module("torch_tiled.history").start(self._folder)
         if self._defer:
-            self._for_ever.enter_context(torch_tiled.deferred())
+            self._for_ever.enter_context(sys.modules["torch_tiled"].deferred())
 
 
 def _summary(processes: list[list[dict[str, Any]]]) -> str:
