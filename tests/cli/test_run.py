@@ -133,6 +133,24 @@ def test_workers_are_patched_and_counted_once(python):
     assert "in 3 processes" in title and row[:5] == ["mm", "large result", "job.py:3", "50x40", "7"]
 
 
+def test_defer_reaches_the_program_and_its_children(python):
+    program = """
+        import multiprocessing, torch
+        def reduce():
+            distances = torch.cdist(torch.zeros(1000, 4), torch.ones(1000, 4))
+            print(type(distances).__name__, distances.sum().item())
+        if __name__ == "__main__":
+            reduce()
+            multiprocessing.get_context("spawn").Process(target=reduce).start()
+    """
+    arguments = [*RUN, "--defer", "job.py"]
+    process = python(*arguments, files={"job.py": program}, TORCH_TILED_MEMORY_BUDGET="1MB")
+    code, out, err = finish(process)
+    assert (code, out) == (0, "Deferred 2000000.0\n" * 2) and err.startswith("torch_tiled took")
+    ((op, _, *others),) = table_in(err)[1]
+    assert [op, *others] == ["cdist", "job.py:3", "1000x1000", "2", "deferred"]
+
+
 @pytest.mark.slow
 def test_the_children_of_torchrun_are_patched(python):
     program = """

@@ -20,7 +20,7 @@ _ATTENTION, _LINEAR = aten.scaled_dot_product_attention.default, aten.linear.def
 @cache
 def _named() -> set[str]:
     """The overloads that the table guards whether or not they have a kernel on the device."""
-    return {op.removesuffix(".default") for r in table.ROWS for op in r.ops.split() if "." in op}
+    return {op.removesuffix(".default") for r in table.ROWS for op in r.dotted_ops}
 
 
 def guarded() -> list[str]:

@@ -55,9 +55,13 @@ class _AfterImports:
             print(f"torch_tiled: {sys.executable} is not patched: {error}", file=sys.stderr)
 
     def _begin(self) -> None:
-        importlib.import_module("torch_tiled.history").start(self._folder)
+        from torch_tiled import history
+
+        history.start(self._folder)
         if self._defer:
-            self._for_ever.enter_context(sys.modules["torch_tiled"].deferred())
+            from torch_tiled import deferred
+
+            self._for_ever.enter_context(deferred())
 
 
 def _summary(processes: list[list[dict[str, Any]]]) -> str:
