@@ -14,7 +14,7 @@ INTRODUCTION = f"""# Guarded ops
 The names are those of `patch(ops=...)` and `TORCH_TILED_EXCLUDE`. Each stands for an op with its
 in-place, `out=` and gradient forms, and is listed more than once if these differ. Ops that torch
 builds from these, such as `einsum` or `cross_entropy`, are covered through them. A torch newer than
-2.{NEWEST} counts as 2.{NEWEST}, and the ops that it adds are guarded under the name `other`.
+2.{NEWEST} counts as 2.{NEWEST}, and unlisted ops that it adds are guarded as `other`.
 
 | Ops | Unsafe past the limits | Faults below the limits |
 |---|---|---|

@@ -18,7 +18,11 @@ RELEASED_NAMES = """
     log_softmax masked_fill max mean min mm nanquantile norm quantile scatter scatter_add softmax
     sum topk upsample where zero
 """
-FIRST_IN = {"linalg_polar": (2, 14)}
+# The ops that not every torch has, and whether this one must.
+IS_EXPECTED = {
+    "cholesky": internals.TORCH_VERSION <= (2, 14),
+    "linalg_polar": internals.TORCH_VERSION >= (2, 14),
+}
 
 
 def overloads_of(row):
@@ -40,7 +44,7 @@ def test_every_op_with_an_mps_kernel_is_classed():
 def test_every_op_exists_and_has_one_row():
     found = [pair for row in table.ROWS for pair in overloads_of(row)]
     missing = [name for name, overloads in found if not any(overloads)]
-    assert [name for name in missing if FIRST_IN.get(name, ()) <= internals.TORCH_VERSION] == []
+    assert [name for name in missing if IS_EXPECTED.get(name, True)] == []
     assert [name for name, n in collections.Counter(n for n, _ in found).items() if n > 1] == []
 
 

@@ -67,6 +67,12 @@ POINTWISE = [
         where""",
         "graph",
     ),
+    _pointwise(
+        """frexp heaviside special_airy_ai special_laguerre_polynomial_l
+        special_legendre_polynomial_p""",
+        "graph",
+        UNTESTED,
+    ),
     _pointwise("_prelu_kernel _prelu_kernel_backward", "graph", names="prelu"),
     _pointwise("special_chebyshev_polynomial_v", "safe, 2.13 kernel, 2.14 safe"),
     _pointwise("masked_fill", "kernel", KERNELS),
@@ -195,6 +201,13 @@ SLICES = [
         UNTESTED,
     ),
     Row(
+        "linalg_eig linalg_eigvals _linalg_eigvals",
+        "graph",
+        "slices.matrices",
+        UNTESTED,
+        itemsize="8",
+    ),
+    Row(
         """_cholesky_solve_helper _linalg_solve_ex linalg_lu_solve linalg_solve_triangular
         triangular_solve""",
         "graph",
@@ -216,6 +229,14 @@ SLICES = [
         "slices.labelled:ij,i,j>ij",
         HOST_CODE,
         "numel(vec1) * numel(vec2)",
+    ),
+    Row(
+        "_int_mm",
+        "graph",
+        "slices.labelled:i.,.j>ij",
+        UNTESTED,
+        "size(self, 0) * size(mat2, 1)",
+        "4",
     ),
     Row(
         "_weight_int8pack_mm",
@@ -349,6 +370,10 @@ WINDOWS = [
     Row("adaptive_max_pool2d", "graph", "slices.planes", _POOLING, _RESIZED, "8"),
     _resampling("_adaptive_avg_pool2d adaptive_avg_pool2d", "graph", _POOLING, _RESIZED),
     _resampling("_adaptive_avg_pool2d_backward", "graph", _POOLING, "numel(self)"),
+    _resampling("_adaptive_avg_pool3d adaptive_avg_pool3d", "graph", UNTESTED, _RESIZED),
+    _resampling(
+        _gradients("_adaptive_avg_pool3d adaptive_avg_pool3d"), "graph", UNTESTED, "numel(self)"
+    ),
     *(
         _resampling(ops, launches, KERNELS, _RESIZED, faults=[f.LARGE_PLANE], names="upsample")
         for ops, launches in [
@@ -699,10 +724,28 @@ ON_THE_HOST = [
         "others(log_probs, -1) * (2 * size(targets, -1) + 1)",
     ),
     Row(
-        "_compute_linear_combination _convert_weight_to_int4pack linalg_lstsq",
+        "_compute_linear_combination _convert_weight_to_int4pack linalg_lstsq put take",
         "graph",
         "",
         UNTESTED,
+    ),
+    Row("logspace", "graph", "", UNTESTED, "steps"),
+    Row(
+        "segment_reduce",
+        "graph",
+        "",
+        UNTESTED,
+        "others(data, axis) * max(size(lengths, -1), size(offsets, -1))",
+    ),
+    Row(
+        "_grouped_mm _scaled_grouped_mm_v2 _scaled_mm_v2",
+        "graph",
+        "",
+        UNTESTED,
+        # Factors of unequal rank put their groups side by side, in one matrix.
+        "size(self, -2) * size(mat2, -1)"
+        " * (max(numel(offs), size(self, -3), 1) if rank(self) == rank(mat2) else 1)",
+        "4",
     ),
     Row(
         "_weight_int4pack_mm",
@@ -716,9 +759,9 @@ ON_THE_HOST = [
 NO_WORK_OF_THEIR_OWN = [
     # They touch no element, or just one.
     Row(
-        """_amp_update_scale _assert_async _efficientzerotensor _local_scalar_dense _reshape_alias
-        as_strided empty empty_strided is_set_to permute resize set unfold view view_as_complex
-        view_as_real""",
+        """_amp_update_scale _assert_async _efficientzerotensor _fused_sdp_choice
+        _local_scalar_dense _reshape_alias as_strided empty empty_strided is_set_to permute
+        record_stream resize set unfold view view_as_complex view_as_real""",
         "safe",
         "",
         SOURCE,
@@ -729,8 +772,9 @@ NO_WORK_OF_THEIR_OWN = [
     Row(
         """_copy_from _copy_from_and_resize _mps_convolution _mps_convolution_transpose
         mps_convolution_backward mps_convolution_transpose_backward convolution_overrideable
-        convolution_backward_overrideable
-        _scaled_dot_product_attention_math_for_mps _lstm_mps""",
+        convolution_backward_overrideable _scaled_dot_product_efficient_attention
+        _scaled_dot_product_efficient_attention_backward _scaled_dot_product_attention_math_for_mps
+        _lstm_mps""",
         "safe",
         "",
         SOURCE,

@@ -17,6 +17,7 @@ from torch_tiled.tiling import Tile
 _WORKING_COPIES = 4  # What sorts, transforms and factorisations allocate beside their results.
 # The dimensions of one sample, for the arguments and results of linear algebra that are no matrix.
 _SAMPLE_RANKS = dict.fromkeys(["pivots", "LU_pivots", "tau", "eigenvalues", "S"], 1)
+_SAMPLE_RANKS |= dict.fromkeys(["linalg_eigvals ", "_linalg_eigvals "], 1)  # Nameless results.
 _SAMPLE_RANKS |= dict.fromkeys(["info", "sign", "logabsdet", "_linalg_det result"], 0)
 
 
