@@ -128,7 +128,7 @@ def open_checkpoints() -> list[tuple[Any, str]]:
         if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
             if frame.f_code.co_name == "forward":
                 found.append((frame.f_locals["ctx"], "run_function"))
-            elif frame.f_code.co_name == "checkpoint" and "gen" in frame.f_locals:
+            elif "gen" in frame.f_locals:  # The name of its function varies with the version.
                 found.append((frame.f_locals["gen"].gi_frame.f_locals["new_frame"], "recompute_fn"))
     return found
 
