@@ -81,3 +81,11 @@ def _no_retry_after_a_violation(monkeypatch):
     monkeypatch.setattr(
         executor, "is_too_big", lambda error: TOO_LARGE not in str(error) and is_too_big(error)
     )
+
+
+@pytest.fixture(autouse=True)
+def _no_tapes_of_earlier_tests():
+    """A tape would skip whatever a test has planted since it was recorded."""
+    from torch_tiled.ops import repeats
+
+    repeats.forget()

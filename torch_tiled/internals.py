@@ -3,10 +3,13 @@
 import re
 import traceback
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Version = tuple[int, ...]
@@ -113,12 +116,7 @@ def copy_on_write(tensor: torch.Tensor) -> torch.Tensor:
 
 def is_transforming() -> bool:
     """Whether `torch.func`, forward-mode autograd or a tracer is at work on this thread."""
-    return (
-        torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or torch._C._get_tracing_state() is not None
-        or is_faking_tensors()
-    )
+    return is_in_transform() or torch._C._get_tracing_state() is not None or is_faking_tensors()
 
 
 def open_checkpoints() -> list[tuple[Any, str]]:
@@ -170,3 +168,34 @@ def below_autograd() -> Any:
 def without_dispatch_modes() -> Any:
     """A context in which no `TorchDispatchMode` sees the calls."""
     return torch.utils._python_dispatch._disable_current_modes()
+
+
+def is_in_transform() -> bool:
+    """Whether `torch.func` or forward-mode autograd is at work on this thread."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_observed() -> bool:
+    """Whether a mode, a tracer or the profiler expects to see this thread's operators."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._is_tracing()
+        or torch.autograd._profiler_enabled()
+    )
+
+
+def has_own_values(tensor: torch.Tensor) -> bool:
+    """False for a meta tensor, and for one that the dispatcher would first fill in or negate."""
+    return not (tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor())
+
+
+def are_function_modes_off() -> bool:
+    """As they are within `without_function_modes`."""
+    return torch._C._is_torch_function_all_disabled()
+
+
+def function_mode_switch(mode: TorchFunctionMode) -> tuple[Callable[[], Any], Callable[[], Any]]:
+    """Built-in functions that enter and leave the mode, so that Ctrl-C cannot come between."""
+    push = torch._C._push_on_torch_function_stack
+    return partial(push, mode), torch._C._pop_torch_function_stack

@@ -1,28 +1,16 @@
 """Loads each family of ops when it is first needed, so that importing the package stays quick."""
 
-import gc
 import importlib
 import pkgutil
 from collections.abc import Callable, Mapping
-from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from torch._ops import _OpNamespace
 
 # Torch looks an operator up while it defines it, and that must load nothing.
 declared_operators: set[str] = set()
 
-
-def load(module: str) -> ModuleType:
-    # An import makes no garbage, yet can set off a collection over all of torch's objects.
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        return importlib.import_module(module)
-    finally:
-        if was_collecting:
-            gc.enable()
+load = importlib.import_module
 
 
 def exports(
@@ -43,21 +31,14 @@ def exports(
     return get, lambda: sorted({*namespace, *modules})
 
 
-class _Operators(_OpNamespace):
-    """`torch.ops.torch_tiled`. A loaded program may name an operator that nothing has used yet."""
+def export_operators() -> None:
+    """A loaded program may name one of `torch.ops.torch_tiled` that nothing has used yet."""
+    vars(torch.ops.torch_tiled)["__getattr__"] = _load_operators
 
-    __module__ = _OpNamespace.__module__  # Saved programs name operators by it.
 
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name.startswith("_") or name in declared_operators:
-                raise
+def _load_operators(name: str) -> NoReturn:
+    """A module's `__getattr__`. Once it has given up, torch looks for the operator."""
+    if not name.startswith("_") and name not in declared_operators:
         for family in pkgutil.iter_modules(load("torch_tiled.ops").__path__):
             load(f"torch_tiled.ops.{family.name}")
-        return super().__getattr__(name)
-
-
-def export_operators() -> None:
-    torch.ops.torch_tiled.__class__ = _Operators
+    raise AttributeError(name)

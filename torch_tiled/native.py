@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torch_tiled import _C
+from torch_tiled import _C, tape
 
 _KNOWN_LEVELS = ("baseline", "avx2", "avx512", "neon")
 
@@ -28,6 +28,8 @@ _DTYPES = (
     torch.bool,
 )
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
+
+_NUMBERS = (int, float, bool, type(None))  # A test for these is quicker than one for a tensor.
 
 _HUGE_PAGE_BYTES = 2 << 20
 
@@ -63,10 +65,19 @@ def run(kernel: str, *arguments: torch.Tensor | float | None) -> Any:
 
     Kernels write straight to memory: autograd and version counters are the caller's business.
     """
+    if any(isinstance(each, torch.Tensor) for each in arguments):
+        return _run_on_tensors(kernel, *arguments)
+    return _run(kernel, *arguments)  # A question, such as a size, with one answer for each level.
+
+
+def _run(kernel: str, *arguments: torch.Tensor | float | None) -> Any:
     _share_threads()
     _share_blas()
-    described = [_describe(kernel, x) if isinstance(x, torch.Tensor) else x for x in arguments]
+    described = [x if type(x) in _NUMBERS else _describe(kernel, x) for x in arguments]
     return _C.run_kernel(kernel, simd_level(), described)
+
+
+_run_on_tensors = tape.step(_run)
 
 
 def advise_huge_pages(tensor: torch.Tensor) -> None:
@@ -76,13 +87,15 @@ def advise_huge_pages(tensor: torch.Tensor) -> None:
         _C.advise_huge_pages(storage.data_ptr(), storage.nbytes())
 
 
-def _describe(kernel: str, tensor: torch.Tensor) -> tuple[object, ...]:
-    if not tensor.is_cpu or tensor.layout != torch.strided:
+def _describe(kernel: str, tensor: Any) -> Any:
+    if not isinstance(tensor, torch.Tensor):
+        return tensor
+    if not tensor.is_cpu or tensor.layout is not torch.strided:
         raise ValueError(
             f"{kernel}: a CPU kernel takes dense CPU tensors, "
             f"but got a {tensor.layout} tensor on {tensor.device}"
         )
-    if tensor.dtype not in _DTYPE_CODES:
+    if (code := _DTYPE_CODES.get(tensor.dtype)) is None:
         raise TypeError(f"{kernel}: no CPU kernel takes {tensor.dtype}")
     address = tensor.data_ptr()
     if tensor.is_neg() or (not address and tensor.numel()):
@@ -90,7 +103,7 @@ def _describe(kernel: str, tensor: torch.Tensor) -> tuple[object, ...]:
             f"{kernel}: got a tensor whose values are not in its memory, such as a lazily "
             "negated view or a wrapper subclass. Pass a plain copy of it."
         )
-    return address, _DTYPE_CODES[tensor.dtype], tensor.shape, tensor.stride()
+    return address, code, tensor.shape, tensor.stride()
 
 
 @functools.cache

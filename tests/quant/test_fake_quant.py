@@ -75,10 +75,12 @@ def test_threads_change_no_bit(axis):
 
 
 @pytest.mark.parametrize("axis", [None, 1])
-def test_a_plain_call_skips_the_planner_and_gives_the_same_bits(axis, monkeypatch):
+def test_a_repeated_call_skips_the_planner_and_gives_the_same_bits(axis, monkeypatch):
     x, grad = torch.randn(2, 3, 5, 70)
     tensors = [x, *grid_for(x, axis)]
     planned = with_gradients(fake_quantize, tensors, grad, max_elements=10**6, axis=axis)
+    for _ in range(3):
+        with_gradients(fake_quantize, tensors, grad, axis=axis)
     monkeypatch.delattr("torch_tiled.backends.routes.run")
     assert all(map(same_bits, with_gradients(fake_quantize, tensors, grad, axis=axis), planned))
 

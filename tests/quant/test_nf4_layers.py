@@ -52,13 +52,15 @@ def test_a_small_call_takes_any_number_of_dimensions(batch):
     assert_near(nf4_linear(x, weight), exact(x, weight))
 
 
-def test_a_small_call_skips_the_planner_unless_it_is_watched_or_limited(monkeypatch):
+def test_a_repeated_call_skips_the_planner_unless_it_is_watched_or_limited(monkeypatch):
     layer, x = NF4Linear(64, 300).requires_grad_(False), torch.randn(1, 2, 64)
     with torch.profiler.profile() as profile:
         expected = layer(x)
     assert "torch_tiled::nf4_linear" in [event.name for event in profile.events()]
     with tiny("cpu", 1000), expect_tiling("nf4_linear"):
         assert torch.equal(layer(x), expected)
+    for _ in range(3):
+        layer(x)
     calls = torch_tiled.stats()["nf4_linear"].calls
     monkeypatch.delattr("torch_tiled.backends.routes.run")
     assert torch.equal(layer(x), expected)

@@ -9,6 +9,7 @@ from torch_tiled import settings
 from torch_tiled.backends.gpu import guard
 from torch_tiled.backends.gpu.route import GPUS, NativeRoute
 from torch_tiled.tiling import Job, fits, run
+from torch_tiled.tiling.context import state
 
 Backend = Callable[..., Job | None]
 
@@ -26,7 +27,7 @@ class TunedRoutes:
     def tuned(self, device: torch.device, *arguments: Any) -> Job | None:
         """The job of the device's backend, if that takes the call."""
         backend = self._backends.get(device.type)
-        if backend is None or settings.current().backend != "auto":
+        if backend is None or (state.settings or settings.current()).backend != "auto":
             return None
         if isinstance(backend, NativeRoute):
             return guard.admit(backend, device, arguments)

@@ -15,6 +15,7 @@ from torch_tiled.backends.routes import Routes, TunedRoutes
 from torch_tiled.backends.shared.attention import Attention, Gradients
 from torch_tiled.ops import checks
 from torch_tiled.ops.primitive import Primitive, Result, define
+from torch_tiled.ops.repeats import replayed
 from torch_tiled.ops.sums import autocast
 from torch_tiled.tiling import allocate, run, stream
 
@@ -166,6 +167,7 @@ def _with_log_sum_exp(op: str, call: Attention) -> Attention:
     return call
 
 
+@replayed
 def attention(
     query: Tensor,
     key: Tensor,

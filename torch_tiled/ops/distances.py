@@ -22,6 +22,7 @@ from torch_tiled.backends.shared.distances import (
 )
 from torch_tiled.ops import checks
 from torch_tiled.ops.primitive import Primitive, Result, define, samples_first
+from torch_tiled.ops.repeats import replayed
 from torch_tiled.ops.streaming import Index, iter_matrices
 from torch_tiled.ops.sums import autocast
 from torch_tiled.tiling import device_of, run
@@ -279,6 +280,7 @@ def _checked(
     return x1, x2, p
 
 
+@replayed
 def cdist(
     x1: Tensor,
     x2: Tensor,

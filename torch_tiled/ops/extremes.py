@@ -7,6 +7,7 @@ from torch_tiled.backends.cpu import extremes as cpu
 from torch_tiled.backends.dtypes import accumulation_dtype
 from torch_tiled.backends.portable import extremes as portable
 from torch_tiled.backends.routes import Routes
+from torch_tiled.ops.repeats import replayed
 from torch_tiled.tiling import allocate, device_of, inside_op, layout
 
 _EXTREMES = Routes(portable=portable.extremes, cpu=cpu.extremes)
@@ -15,6 +16,7 @@ _WITHOUT_ARITHMETIC = (torch.uint16, torch.uint32)
 Range = tuple[float, float]
 
 
+@replayed
 def extremes(op: str, x: Tensor, axis: int | None) -> tuple[Tensor, Tensor]:
     """Those of each channel along `axis`, on the device of `x`, which must not be empty."""
     shape = [1 if axis is None else x.shape[axis]]

@@ -14,6 +14,7 @@ from torch_tiled.backends.routes import Routes
 from torch_tiled.backends.shared.fake_quant import Gradients, Grid, Quantized, memory_order
 from torch_tiled.ops.primitive import Primitive, define, loop_over_samples
 from torch_tiled.ops.quant_grid import check_host_values
+from torch_tiled.ops.repeats import replayed
 from torch_tiled.tiling import allocate, device_of, inside_op
 
 _QUANTIZE = Routes(portable=portable.quantize, cpu=cpu.quantize, gpu=gpu.quantize)
@@ -43,6 +44,7 @@ def _fake_like(x: Tensor, dtype: torch.dtype) -> Tensor:
     return _laid_out_like(x, lambda shape: x.new_empty(shape, dtype=dtype))
 
 
+@replayed
 def run_forward(
     op: str,
     x: Tensor,
@@ -57,8 +59,7 @@ def run_forward(
     check_host_values(op, grid)
     wanted = ((x.dtype, True), (torch.bool, mask), (torch.uint8, codes))
     out = Quantized._make(_allocate_like(op, x, dtype) if on else None for dtype, on in wanted)
-    if enabled is not None or fractional or not cpu.quantize_at_once(op, x, grid, out):
-        _QUANTIZE.run(op, device_of(x), x, grid, out, enabled, fractional)
+    _QUANTIZE.run(op, device_of(x), x, grid, out, enabled, fractional)
     return out
 
 
@@ -140,8 +141,7 @@ class _FakeQuantizeGradients(Primitive):
         grid, device = Grid(*fields), device_of(x)
         sums = (allocate(op, grid.scale.shape, accumulation_dtype(x.dtype), device) for _ in "sz")
         out = Gradients(_allocate_like(op, x, x.dtype), *sums)
-        if not cpu.gradients_at_once(op, grad, x, grid, factor, out):
-            _GRADIENTS.run(op, device, grad, x, grid, factor, out)
+        _GRADIENTS.run(op, device, grad, x, grid, factor, out)
         return tuple(out)
 
     @classmethod

@@ -18,6 +18,7 @@ from torch_tiled.backends.shared.histograms import ready_to_round
 from torch_tiled.ops import checks, destination
 from torch_tiled.ops.extremes import Range, range_of
 from torch_tiled.ops.primitive import Primitive, Result, define
+from torch_tiled.ops.repeats import replayed
 from torch_tiled.ops.sums import sum_to
 from torch_tiled.tiling import allocate, device_of, inside_op, layout, ranks
 
@@ -26,6 +27,7 @@ INPUT_DTYPES = (*FLOAT_TYPES, *INTEGER_TYPES, torch.uint16, torch.uint32)
 _COUNT = Routes(portable=portable.count, cpu=cpu.count, gpu=gpu.count)
 
 
+@replayed
 def histc(
     input: Tensor,
     bins: int = 100,

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torch_tiled.backends.shared.neighbours import METRICS
 from torch_tiled.ops import checks, neighbour_primitives, neighbour_shards
+from torch_tiled.ops.repeats import replayed
 from torch_tiled.tiling import ranks
 
 
@@ -24,6 +25,7 @@ class NeighbourLists(NamedTuple):
     distances: Tensor
 
 
+@replayed
 def knn(
     queries: Tensor,
     points: Tensor,
@@ -64,6 +66,7 @@ def knn(
     return Neighbours(*neighbour_shards.ShardedNearest.apply("knn", *arguments))
 
 
+@replayed
 def radius(
     queries: Tensor,
     points: Tensor,

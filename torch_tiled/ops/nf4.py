@@ -113,7 +113,7 @@ def _in_pieces(
         operands=[],
         temporaries=[piece, Temporary(shape, torch.uint8, _PIECE_SCRATCH_BYTES)],
         kernel=kernel,
-        cost=portable.CODEC.cost * unit,
+        cost=portable.CODEC.cost * unit,  # A piece is coded or decoded, on the slowest route.
         preparatory=is_survey,
     )
     run(op, job)

@@ -51,11 +51,6 @@ class _Nf4Linear(Primitive):
             out.copy_(bias)
 
     @staticmethod
-    def shortcut(op: str, x: Tensor, bias: Tensor | None, width: int, *others: Any) -> Any:
-        is_reversed, *weight = others
-        return None if is_reversed else cpu.multiply_at_once(op, x, Packed(*weight), bias, width)
-
-    @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.op, x, _, ctx.width, ctx.is_reversed, *tensors, block_size, first = inputs
         ctx.depth, ctx.layout = x.shape[-1], (block_size, first)

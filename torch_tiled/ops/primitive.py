@@ -1,23 +1,18 @@
 """Makes a tiled computation a citizen of torch: autograd, torch.func, torch.compile and `out=`."""
 
-import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._library import autograd
-from torch.autograd import forward_ad
 
-from torch_tiled import lazy
-from torch_tiled.ops import destination
+from torch_tiled import internals, lazy, tape
+from torch_tiled.ops import destination, repeats
 from torch_tiled.tiling import allocate, device_of, inside_op, layout
 from torch_tiled.tiling.context import state
 
 _library = torch.library.Library("torch_tiled", "DEF")
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_CONSTANT_TYPES = frozenset([str, int, bool, float, type(None), torch.dtype])
 
 
 class Result(NamedTuple):
@@ -38,14 +33,14 @@ class Primitive:
     in_place_argument: int | None = None  # The position, after `op`, of one that may be `out`.
     result: Callable[..., Result | list[Result]]  # From the arguments' shapes alone.
     compute: Callable[..., None]  # Takes the arguments and `out`, one tensor or a tuple.
-    setup_context: Callable[..., None]
     backward: Callable[..., Any]
     jvp: Callable[..., Any]
     # Takes (info, in_dims, *arguments). Without it, vmap loops over the samples.
     vmap: Callable[..., Any]
-    # Offered calls on plain CPU tensors that nothing in torch records. It returns the result, or
-    # None to decline. For ops whose small calls cost less than dispatching and planning them.
-    shortcut: Callable[..., Any] | None = None
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.mark_non_differentiable(*(output if isinstance(output, tuple) else (output,)))
 
     @classmethod
     def forward(cls, op: str, *arguments: Any) -> Any:
@@ -69,64 +64,92 @@ def _each(results: Result | list[Result], make: Callable[[Result], Tensor]) -> A
     return make(results) if isinstance(results, Result) else tuple(map(make, results))
 
 
-def define(primitive: type[Primitive]) -> Callable[..., Any]:
-    """Registers `torch.ops.torch_tiled.<snake_case_name>` and returns the function to call."""
-    name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", primitive.__name__.lstrip("_")).lower()
+class Operator:
+    """Registers a primitive as `torch.ops.torch_tiled.<snake_case_name>`, and calls it."""
 
-    def forward(*arguments: Any) -> Any:
-        with inside_op():
-            return primitive.forward(*arguments)
+    def __init__(self, primitive: type[Primitive]) -> None:
+        self.primitive = primitive
+        self._has_gradient = hasattr(primitive, "backward")
+        name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", primitive.__name__.lstrip("_")).lower()
+        self.registered = _register(name, primitive.schema, self.compute, primitive.fake)
+        torch.library.register_vmap(self.registered, self.vmap, lib=_library)
+        if self._has_gradient:
+            backward, setup = primitive.backward, primitive.setup_context
+            torch.library.register_autograd(
+                self.registered, backward, setup_context=setup, lib=_library
+            )
+        else:
+            _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        if primitive.takes_out:
+            parameters = primitive.schema[1 : primitive.schema.rindex(") ->")]
+            schema = f"(Tensor(a!) out, {parameters}) -> ()"
+            self._registered_into = _register(f"{name}_into", schema, self._fill, lambda *_: None)
 
-    def vmap(info: Any, in_dims: Sequence[Any], *arguments: Any) -> Any:
-        if hasattr(primitive, "vmap"):
-            return primitive.vmap(info, in_dims, *arguments)
-        return loop_over_samples(call, info.batch_size, in_dims, arguments)
-
-    operator = _register(name, primitive.schema, forward, primitive.fake)
-    torch.library.register_vmap(operator, vmap, lib=_library)
-    if hasattr(primitive, "backward"):
-        _library.impl(name, _autograd_kernel(primitive, operator), "Autograd", with_keyset=True)
-    else:
-        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    transformable = _as_function(primitive, operator, vmap)
-    write_into = _define_out(primitive, name) if primitive.takes_out else None
-
-    def call(*arguments: Any, out: Tensor | None = None) -> Any:
+    def __call__(self, *arguments: Any, out: Tensor | None = None) -> Any:
         if out is not None:
-            assert write_into is not None
-            return write_into(out, *arguments)
+            return self._write_into(out, *arguments)
         if torch.compiler.is_compiling():
-            return operator(*arguments)
+            return self.registered(*arguments)
         if state.inside_op:
-            return primitive.forward(*arguments)
-        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-            return transformable.apply(*arguments)
-        if primitive.shortcut is not None and _is_unobserved(arguments):
-            result = primitive.shortcut(*arguments)
-            if result is not None:
-                return result
-        return operator(*arguments)
+            return self.primitive.forward(*arguments)
+        if tape.active.recorder:
+            return self.compute(*arguments)
+        if internals.is_in_transform():
+            return _Transformed.apply(*arguments, self)
+        if internals.is_observed():
+            return self.registered(*arguments)
+        # For plain tensors the dispatcher would do no more than this, in far more time.
+        wants_gradient = False
+        for each in arguments:
+            if type(each) in repeats.PLAIN_TENSORS and internals.has_own_values(each):
+                wants_gradient |= each.requires_grad
+            elif isinstance(each, Tensor):
+                return self.registered(*arguments)
+        if wants_gradient and self._has_gradient and torch.is_grad_enabled():
+            return _Differentiated.apply(*arguments, self)
+        return self.compute(*arguments)
 
-    return call
+    def compute(self, *arguments: Any) -> Any:
+        """The kernel, below autograd."""
+        if not repeats.is_casting():
+            return repeats.run_or_replay(self._forward, arguments, {})
+        with inside_op():
+            return repeats.run_or_replay(self._forward, arguments, {})
+
+    def _forward(self, *arguments: Any) -> Any:
+        with inside_op():
+            return self.primitive.forward(*arguments)
+
+    def vmap(self, info: Any, in_dims: Sequence[Any], *arguments: Any) -> Any:
+        if hasattr(self.primitive, "vmap"):
+            return self.primitive.vmap(info, in_dims, *arguments)
+        return loop_over_samples(self, info.batch_size, in_dims, arguments)
+
+    def _write_into(self, out: Tensor, op: str, *arguments: Any) -> Tensor:
+        result = self.primitive.result(op, *arguments)
+        assert isinstance(result, Result)
+        destination.prepare(op, out, result.shape, result.dtype, arguments)
+        if not torch.compiler.is_compiling() and state.inside_op:
+            self._fill(out, op, *arguments)
+        else:
+            self._registered_into(out, op, *arguments)
+        return out
+
+    def _fill(self, out: Tensor, op: str, *arguments: Any) -> None:
+        inputs = list(arguments)
+        position = self.primitive.in_place_argument
+        in_place = None if position is None else inputs[position]
+        if position is not None and in_place is not None:
+            inputs[position] = None if layout.is_same_view(in_place, out) else in_place
+        destination.check_memory(op, out, inputs)
+        with inside_op():
+            self.primitive.compute(op, *arguments, out=out)
+        torch.autograd.graph.increment_version(out)
 
 
-def _is_unobserved(arguments: Sequence[Any]) -> bool:
-    """Whether the dispatcher would do nothing for these arguments but call the CPU kernel."""
-    if (
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._get_tracing_state()
-        or torch.autograd._profiler_enabled()
-    ):
-        return False
-    records = torch.is_grad_enabled()
-    for each in arguments:
-        if type(each) in _PLAIN_TYPES:
-            if not each.is_cpu or (records and each.requires_grad) or each.is_neg():
-                return False
-        elif type(each) not in _CONSTANT_TYPES:
-            return False
-    return True
+def define(primitive: type[Primitive]) -> Callable[..., Any]:
+    """The function to call."""
+    return Operator(primitive)
 
 
 def _register(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -139,58 +162,43 @@ def _register(name: str, schema: str, real: Callable[..., Any], fake: Callable[.
     return getattr(torch.ops.torch_tiled, name).default
 
 
-def _autograd_kernel(primitive: type[Primitive], operator: Any) -> Callable[..., Any]:
-    """As `torch.library.register_autograd`, but built at first use: each takes a millisecond."""
+class _Differentiated(torch.autograd.Function):
+    """Autograd for plain tensors. It takes a primitive's arguments, and then its `Operator`."""
 
-    @functools.cache
-    def build() -> Callable[..., Any]:
-        formula = autograd.Info(primitive.backward, primitive.setup_context)
-        return autograd.make_autograd_impl(operator, formula)
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        inputs, operator = arguments[:-1], arguments[-1]
+        output = operator.compute(*inputs)
+        ctx.primitive = operator.primitive
+        ctx.primitive.setup_context(ctx, inputs, output)
+        return output
 
-    return lambda *arguments: build()(*arguments)
-
-
-def _as_function(primitive: type[Primitive], operator: Any, vmap: Callable[..., Any]) -> Any:
-    """An operator's own autograd formula serves neither `torch.func.grad` nor forward mode."""
-
-    def no_gradient(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.mark_non_differentiable(*(output if isinstance(output, tuple) else (output,)))
-
-    methods: dict[str, Any] = {"forward": lambda *arguments: operator(*arguments), "vmap": vmap}
-    methods["setup_context"] = getattr(primitive, "setup_context", no_gradient)
-    methods |= {n: getattr(primitive, n) for n in ("backward", "jvp") if hasattr(primitive, n)}
-    namespace = {name: staticmethod(method) for name, method in methods.items()}
-    return type(primitive.__name__, (torch.autograd.Function,), namespace)
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return *ctx.primitive.backward(ctx, *grads), None
 
 
-def _define_out(primitive: type[Primitive], name: str) -> Callable[..., Tensor]:
-    def fill(out: Tensor, op: str, *arguments: Any) -> None:
-        inputs = list(arguments)
-        position = primitive.in_place_argument
-        in_place = None if position is None else inputs[position]
-        if position is not None and in_place is not None:
-            inputs[position] = None if layout.is_same_view(in_place, out) else in_place
-        destination.check_memory(op, out, inputs)
-        with inside_op():
-            primitive.compute(op, *arguments, out=out)
-        torch.autograd.graph.increment_version(out)
+class _Transformed(_Differentiated):
+    """The same for `torch.func` and forward mode, which a registered formula does not serve."""
 
-    parameters = primitive.schema[1 : primitive.schema.rindex(") ->")]
-    schema = f"(Tensor(a!) out, {parameters}) -> ()"
-    operator = _register(f"{name}_into", schema, fill, lambda *arguments: None)
-    describe = primitive.result
+    @staticmethod
+    def forward(*arguments: Any) -> Any:
+        return arguments[-1].registered(*arguments[:-1])
 
-    def write_into(out: Tensor, op: str, *arguments: Any) -> Tensor:
-        result = describe(op, *arguments)
-        assert isinstance(result, Result)
-        destination.prepare(op, out, result.shape, result.dtype, arguments)
-        if not torch.compiler.is_compiling() and state.inside_op:
-            fill(out, op, *arguments)
-        else:
-            operator(out, op, *arguments)
-        return out
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.primitive = inputs[-1].primitive
+        ctx.primitive.setup_context(ctx, inputs[:-1], output)
 
-    return write_into
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        if not hasattr(ctx.primitive, "jvp"):
+            raise NotImplementedError("This derivative of a tiled op has no forward mode.")
+        return ctx.primitive.jvp(ctx, *tangents[:-1])
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Sequence[Any], *arguments: Any) -> Any:
+        return arguments[-1].vmap(info, in_dims[:-1], *arguments[:-1])
 
 
 def loop_over_samples(

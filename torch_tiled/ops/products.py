@@ -14,6 +14,7 @@ from torch_tiled.backends.routes import Routes
 from torch_tiled.backends.shared.products import Scalar, contract
 from torch_tiled.ops import checks, destination
 from torch_tiled.ops.primitive import Primitive, Result, define, samples_first
+from torch_tiled.ops.repeats import replayed
 from torch_tiled.ops.streaming import Index, iter_matrices
 from torch_tiled.ops.sums import autocast, sum_to
 from torch_tiled.tiling import device_of
@@ -197,6 +198,7 @@ def _check_matrices(op: str, **operands: Tensor) -> None:
     checks.rank(op, 2, **operands)
 
 
+@replayed
 def bmm(
     input: Tensor, mat2: Tensor, out_dtype: torch.dtype | None = None, *, out: Tensor | None = None
 ) -> Tensor:
@@ -205,6 +207,7 @@ def bmm(
     return multiply("bmm", input, mat2, out_dtype=out_dtype, out=out)
 
 
+@replayed
 def mm(
     input: Tensor, mat2: Tensor, out_dtype: torch.dtype | None = None, *, out: Tensor | None = None
 ) -> Tensor:
@@ -213,6 +216,7 @@ def mm(
     return multiply("mm", input, mat2, out_dtype=out_dtype, out=out)
 
 
+@replayed
 def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
     """`torch.matmul` at any size. A broadcast operand is never copied whole."""
     checks.dense_tensors("matmul", input=input, other=other)
@@ -220,6 +224,7 @@ def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor
     return multiply("matmul", input, other, out=out)
 
 
+@replayed
 def baddbmm(
     input: Tensor,
     batch1: Tensor,
@@ -237,6 +242,7 @@ def baddbmm(
     )
 
 
+@replayed
 def addmm(
     input: Tensor,
     mat1: Tensor,
@@ -254,6 +260,7 @@ def addmm(
     )
 
 
+@replayed
 def linear(
     input: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None
 ) -> Tensor:

@@ -6,6 +6,7 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
+from torch_tiled import tape
 from torch_tiled.backends.shared.fake_quant import Grid
 from torch_tiled.ops import checks
 
@@ -79,6 +80,7 @@ def _per_channel(op: str, name: str, given: Tensor | float, x: Tensor, axis: int
     return given if given.dim() == 1 else given.reshape(1)
 
 
+@tape.step
 def check_host_values(op: str, grid: Grid) -> None:
     """Values on a GPU go unchecked, since reading them would stall it."""
     scale, zero_point, quant_min, quant_max, _ = grid

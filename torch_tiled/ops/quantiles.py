@@ -20,6 +20,7 @@ from torch_tiled.backends.shared.quantile_ranks import INTERPOLATIONS, Quantiles
 from torch_tiled.backends.shared.quantiles import Rows
 from torch_tiled.ops import checks, destination
 from torch_tiled.ops.primitive import Primitive, Result, define, loop_over_samples
+from torch_tiled.ops.repeats import replayed
 from torch_tiled.ops.sums import sum_to
 from torch_tiled.tiling import device_of, layout
 
@@ -31,6 +32,7 @@ _NUMBER = (float, torch.SymFloat, Real)
 Q = float | Sequence[float] | Tensor
 
 
+@replayed
 def quantile(
     input: Tensor,
     q: Q,
@@ -47,6 +49,7 @@ def quantile(
     return _quantile("quantile", input, q, dim, keepdim, interpolation, out)
 
 
+@replayed
 def nanquantile(
     input: Tensor,
     q: Q,

@@ -10,6 +10,7 @@ from torch_tiled.backends.portable import softmax as portable
 from torch_tiled.backends.routes import Routes
 from torch_tiled.ops import checks
 from torch_tiled.ops.primitive import Primitive, Result, define, samples_first
+from torch_tiled.ops.repeats import replayed
 from torch_tiled.ops.sums import cast, sum_to
 from torch_tiled.tiling import device_of
 from torch_tiled.tiling.context import state
@@ -138,6 +139,7 @@ def check_dtype(op: str, dtype: torch.dtype) -> None:
         raise NotImplementedError(f"{op}: not implemented for {dtype}. Pass dtype=torch.float32.")
 
 
+@replayed
 def softmax(
     input: Tensor, dim: int, dtype: torch.dtype | None = None, *, out: Tensor | None = None
 ) -> Tensor:

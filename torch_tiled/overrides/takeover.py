@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_tiled import history, internals
+from torch_tiled import history, internals, tape
 from torch_tiled.errors import NoTileFits
 from torch_tiled.ops import checks, destination
 from torch_tiled.overrides import host
@@ -22,6 +22,7 @@ from torch_tiled.tiling.context import flagged, plain_ops, state
 
 def take_over(call: Call, row: Row, hazard: Hazard) -> Any:
     """Rules may call unsafe ops in turn. Their work counts as that of the outermost call."""
+    tape.abandon()  # A replay goes past the patch.
     outer = state.taken_over
     tally = outer or statistics.Tally(call.label)
     setting = contextlib.nullcontext() if row.is_composite else plain_ops()

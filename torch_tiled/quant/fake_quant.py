@@ -2,16 +2,18 @@
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from torch_tiled import internals
 from torch_tiled.backends.shared.fake_quant import Grid
 from torch_tiled.ops import fake_quant
 from torch_tiled.ops.quant_grid import make_grid
+from torch_tiled.ops.repeats import replayed
 from torch_tiled.quant.packing import active_packer
 
 _OP = "fake_quantize"
 
 
+@replayed
 def fake_quantize(
     x: Tensor,
     scale: Tensor | float,
@@ -36,7 +38,8 @@ def fake_quantize(
 
 def round_to_grid(x: Tensor, grid: Grid, grad_factor: float = 1.0) -> Tensor:
     """Takes the form of the op that leaves the least in memory until backward."""
-    if torch.compiler.is_compiling() or _is_transformed():
+    # Under torch.func and in forward mode, `requires_grad` does not tell what has a gradient.
+    if torch.compiler.is_compiling() or internals.is_in_transform():
         return fake_quant.quantize(_OP, x, *grid, grad_factor)
     learns = grid.scale.requires_grad or grid.zero_point.requires_grad
     packer = active_packer()
@@ -45,8 +48,3 @@ def round_to_grid(x: Tensor, grid: Grid, grad_factor: float = 1.0) -> Tensor:
     if x.requires_grad and torch.is_grad_enabled() and not learns:
         return fake_quant.quantize_with_mask(_OP, x, *grid, False)[0]
     return fake_quant.quantize(_OP, x, *grid, grad_factor)
-
-
-def _is_transformed() -> bool:
-    """Under torch.func and in forward mode, `requires_grad` does not tell what has a gradient."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_tiled import internals
+from torch_tiled import internals, tape
 from torch_tiled.backends.shared.fake_quant import Grid
 from torch_tiled.ops import fake_quant
 from torch_tiled.tiling import inside_op
@@ -31,6 +31,7 @@ def packed_activations() -> Iterator[None]:
         yield
 
 
+@tape.step
 def active_packer() -> "Packer | None":
     """None also under other hooks, such as those of a checkpoint, which runs again without ours."""
     packer = internals.innermost_pack_hook()

@@ -20,7 +20,7 @@ from torch_tiled.tiling.job import (
     axes_of,
 )
 from torch_tiled.tiling.limits import Limits, limits_for
-from torch_tiled.tiling.planner import Plan, fits, needs_no_plan, plan_job
+from torch_tiled.tiling.planner import Plan, fits, plan_job
 from torch_tiled.tiling.reduction import Reduction
 from torch_tiled.tiling.results import allocate
 from torch_tiled.tiling.tile import Tile
@@ -45,7 +45,6 @@ __all__ = [
     "fits",
     "inside_op",
     "limits_for",
-    "needs_no_plan",
     "plan_job",
     "run",
     "stream",

@@ -6,6 +6,7 @@ Ctrl-C needs no code here: the planner keeps each tile short, and Python checks 
 from collections.abc import Iterator
 from typing import Any
 
+from torch_tiled import tape
 from torch_tiled.errors import is_too_big
 from torch_tiled.tiling import devices, pacing, statistics
 from torch_tiled.tiling.context import inside_op, state
@@ -17,6 +18,7 @@ from torch_tiled.tiling.progress import Progress
 from torch_tiled.tiling.tile import Box, Tile, Workspace, split, volume
 
 _MOST_HALVINGS_FOR_A_BATCH = 3
+_count = tape.step(statistics.record)
 
 
 class Rehearsed(BaseException):
@@ -57,7 +59,7 @@ def _zeroing(accumulator: Accumulator, job: Job) -> Job:
         axes=axes,
         operands=[zeros],
         kernel=lambda tile: tile.write(zeros).zero_(),
-        cost=100,
+        cost=100,  # A pass over memory.
         preparatory=True,
     )
 
@@ -70,6 +72,8 @@ class _Execution:
         self._tiling = require_tiling(op, job, self._limits)
         if state.ledger is not None:
             self._fit_into(state.ledger)
+        if self._was_cut():
+            tape.abandon()  # Its planning is a small part of its time.
         self._outer_axes = [axis for axis in job.axes if axis not in job.reduced]
         self._accumulators = [each for each in job.operands if isinstance(each, Accumulator)]
         self._everything = {axis: (0, axis.extent) for axis in job.axes}
@@ -108,7 +112,7 @@ class _Execution:
             workspace.release()
             self._progress.close()
             if not job.preparatory:
-                statistics.record(self._op, job.route, self.tiles_run, self._was_cut())
+                _count(self._op, job.route, self.tiles_run, self._was_cut())
 
     def _fit_into(self, ledger: Ledger) -> None:
         """Takes smaller tiles to leave room for the batch, but not so small that they crawl."""
@@ -138,8 +142,9 @@ class _Execution:
     def _after_step(self, box: Box) -> None:
         self.tiles_run += 1
         job = self._job
-        work = job.cost * timed_points(job, [box[axis][1] - box[axis][0] for axis in job.axes])
-        pacing.add_to_queue(job.device, self._limits, work, self._tiling.scratch_bytes)
+        if job.device.type != "cpu":
+            work = job.cost * timed_points(job, [box[axis][1] - box[axis][0] for axis in job.axes])
+            pacing.add_to_queue(job.device, self._limits, work, self._tiling.scratch_bytes)
         self._progress.step(volume(box))
 
     def _was_cut(self) -> bool:
@@ -147,6 +152,7 @@ class _Execution:
         return any(length < axis.extent for axis, length in pairs)
 
     def _shrink(self, workspace: Workspace) -> bool:
+        tape.abandon()
         if workspace.is_overwriting_input:
             return False
         smaller = shrink_tiling(self._job, self._limits, self._tiling)

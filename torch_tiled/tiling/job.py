@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
+    from torch_tiled.tiling.limits import Limits
+    from torch_tiled.tiling.planner import Tiling
     from torch_tiled.tiling.tile import Tile
 
 UNLIMITED = 2**63 - 1
@@ -153,3 +155,4 @@ class Job:
     fixed_scratch_bytes: int = 0  # What the kernel needs whatever the tile.
     preferred_scratch_bytes: int | None = None  # If more would gain nothing.
     preparatory: bool = False  # A first pass, which `explain` skips.
+    planned: "tuple[Limits, Tiling] | None" = field(default=None, init=False, repr=False)

@@ -5,6 +5,7 @@ A long queue would outlive Ctrl-C, and MPS frees a graph's scratch only at a wai
 
 import torch
 
+from torch_tiled import tape
 from torch_tiled.tiling import devices
 from torch_tiled.tiling.limits import Limits
 from torch_tiled.tiling.planner import tile_work
@@ -13,10 +14,9 @@ from torch_tiled.tiling.planner import tile_work
 _queued: dict[tuple[str, int], tuple[float, float]] = {}
 
 
+@tape.step
 def add_to_queue(device: torch.device, limits: Limits, work: int, scratch_bytes: int) -> None:
-    """Notes a tile that the device was given, and waits if the queue is now full."""
-    if device.type == "cpu":
-        return
+    """Notes a tile that a GPU was given, and waits if the queue is now full."""
     work_share, scratch_share = _queued.get(_key(device), (0.0, 0.0))
     work_share += work / tile_work(device)
     if device.type == "mps":

@@ -7,15 +7,13 @@ from typing import NamedTuple
 
 import torch
 
-from torch_tiled import _C, settings
+from torch_tiled import _C
 from torch_tiled.errors import NoTileFits
 from torch_tiled.tiling import staging
-from torch_tiled.tiling.context import state
 from torch_tiled.tiling.job import UNLIMITED, Axis, Job
 from torch_tiled.tiling.limits import Limits, limits_for
 from torch_tiled.units import format_bytes
 
-_CPU = torch.device("cpu")
 # Multiply-adds in about a third of a second, on one CPU thread or on a modest GPU.
 _TILE_WORK = {"cpu": 2**33, "mps": 2**39, "cuda": 2**42}
 # Larger tiles than these gain nothing, so the rest of the budget is left to the program.
@@ -67,30 +65,48 @@ class _Footprint(NamedTuple):
         return self.factor * math.prod([lengths[axis] for axis in self.axes])
 
 
-def _footprints(job: Job, limits: Limits, *, whole: bool) -> list[_Footprint]:
-    """The job's tensors, then its bounds."""
-    position = {axis: index for index, axis in enumerate(job.axes)}
+_Shape = Sequence[Axis | int]
 
-    def of_tensor(shape: Sequence[Axis | int], itemsize: int, bytes_each: int) -> _Footprint:
-        axes = [position[length] for length in shape if isinstance(length, Axis)]
-        factor = math.prod([length for length in shape if not isinstance(length, Axis)])
+
+def _tensors(job: Job, limits: Limits, *, whole: bool) -> list[tuple[_Shape, int, int]]:
+    """For each of the job's tensors: its shape, its most elements, and the scratch of each."""
+
+    def most(itemsize: int, bytes_each: int) -> int:
         # Only what is allocated has a limit in bytes; a tensor used in place may be larger.
-        most = limits.max_bytes // itemsize if bytes_each else UNLIMITED
-        return _Footprint(axes, min(factor, UNLIMITED), min(limits.max_elements, most), bytes_each)
+        return min(limits.max_elements, limits.max_bytes // itemsize if bytes_each else UNLIMITED)
 
-    footprints = [_Footprint([], 1, 1, job.fixed_scratch_bytes)]
+    found: list[tuple[_Shape, int, int]] = []
     for operand in job.operands:
-        shape = [axis or n for axis, n in zip(operand.cuts, operand.tensor.shape, strict=True)]
-        shape.append(min(operand.entries_per_point, operand.tensor.numel() or 1))
-        itemsize = max(operand.tensor.itemsize, operand.working_dtype.itemsize)
+        tensor = operand.tensor
+        shape = [axis or n for axis, n in zip(operand.cuts, tensor.shape, strict=True)]
+        shape.append(min(operand.entries_per_point, tensor.numel() or 1))
+        itemsize = max(tensor.itemsize, operand.working_dtype.itemsize)
         bytes_each = staging.bytes_each(operand, job, limits, whole=whole)
-        footprints.append(of_tensor(shape, itemsize, bytes_each))
+        found.append((shape, most(itemsize, bytes_each), bytes_each))
     for temporary in job.temporaries:
         itemsize = temporary.dtype.itemsize
-        footprints.append(of_tensor(temporary.shape, itemsize, itemsize * temporary.copies))
-    for bound in job.bounds:
-        footprints.append(_Footprint([position[axis] for axis in bound.axes], 1, bound.most, 0))
+        bytes_each = itemsize * temporary.copies
+        found.append((temporary.shape, most(itemsize, bytes_each), bytes_each))
+    return found
+
+
+def _footprints(job: Job, limits: Limits) -> list[_Footprint]:
+    """Of the job's tensors and bounds, when it is cut."""
+    position = {axis: index for index, axis in enumerate(job.axes)}
+    bounds = [(bound.axes, bound.most, 0) for bound in job.bounds]
+    footprints = [_Footprint([], 1, 1, job.fixed_scratch_bytes)]
+    for shape, most, bytes_each in (*_tensors(job, limits, whole=False), *bounds):
+        axes = [position[length] for length in shape if isinstance(length, Axis)]
+        factor = math.prod([length for length in shape if not isinstance(length, Axis)])
+        footprints.append(_Footprint(axes, min(factor, UNLIMITED), most, bytes_each))
     return footprints
+
+
+def _whole_size(shape: _Shape) -> int:
+    size = 1
+    for length in shape:
+        size *= length.extent if isinstance(length, Axis) else length
+    return size
 
 
 def timed_points(job: Job, lengths: Sequence[int]) -> int:
@@ -117,33 +133,34 @@ def _preferred_scratch(job: Job) -> int:
     return job.preferred_scratch_bytes or default
 
 
-def _obstacle_to_one_tile(job: Job, limits: Limits, footprints: list[_Footprint]) -> str | None:
-    extents = [axis.extent for axis in job.axes]
-    scratch = 0
-    for footprint in footprints[: len(footprints) - len(job.bounds)]:
-        count = footprint.size(extents)
-        if count > footprint.max_count:
-            return f"a tensor of {count:,} elements is over the limit of {footprint.max_count:,}"
-        scratch += count * footprint.scratch_bytes_each
+def _as_one_tile(job: Job, limits: Limits) -> Tiling | str:
+    """Or else what stands in the way. Most calls need no more planning than this."""
+    scratch = job.fixed_scratch_bytes
+    for shape, most, bytes_each in _tensors(job, limits, whole=True):
+        if (count := _whole_size(shape)) > most:
+            return f"a tensor of {count:,} elements is over the limit of {most:,}"
+        scratch += count * bytes_each
     for bound in job.bounds:
-        if (count := math.prod([axis.extent for axis in bound.axes])) > bound.most:
+        if (count := _whole_size(bound.axes)) > bound.most:
             return f"{bound.name} of {count:,} is over the limit of {bound.most:,}"
     if scratch > limits.budget:
         return (
             f"{format_bytes(scratch)} of scratch is over the {format_bytes(limits.budget)} budget"
         )
-    if timed_points(job, extents) > _most_points(job):
+    extents = [axis.extent for axis in job.axes]
+    points = timed_points(job, extents)
+    if points * job.cost > tile_work(job.device) and points > _most_points(job):
         return "one tile would run too long to be interrupted"
-    if any(axis.extent > max(axis.most, axis.least) for axis in job.axes):
+    if any(axis.extent > axis.most and axis.extent > axis.least for axis in job.axes):
         return "the kernel takes smaller tiles"
     if job.device.type == "cpu" and scratch > _preferred_scratch(job):
         return "smaller tiles are as fast, in less memory"
-    return None
+    return Tiling([n or 1 for n in extents], scratch)
 
 
 def _cut(job: Job, limits: Limits, budget: int, most_points: int) -> Tiling | None:
     axes = [(a.extent, a.least, a.efficient, a.most, a.granule) for a in job.axes]
-    footprints = _footprints(job, limits, whole=False)
+    footprints = _footprints(job, limits)
     timed = [index for index, axis in enumerate(job.axes) if axis not in job.untimed]
     footprints.append(_Footprint(timed, 1, most_points, 0))
     found = _C.choose_tiling(axes, footprints, budget)
@@ -152,10 +169,10 @@ def _cut(job: Job, limits: Limits, budget: int, most_points: int) -> Tiling | No
 
 def choose_tiling(job: Job, limits: Limits) -> Tiling | None:
     """None if not even the smallest tile keeps the limits."""
-    footprints = _footprints(job, limits, whole=True)
-    if _obstacle_to_one_tile(job, limits, footprints) is None:
-        extents = [axis.extent for axis in job.axes]
-        return Tiling([max(n, 1) for n in extents], _C.scratch_bytes(extents, footprints))
+    if job.planned is not None and job.planned[0] is limits:
+        return job.planned[1]
+    if isinstance(whole := _as_one_tile(job, limits), Tiling):
+        return whole
     preferred = min(_preferred_scratch(job) + job.fixed_scratch_bytes, limits.budget)
     points = _most_points(job)
     return _cut(job, limits, preferred, points) or _cut(job, limits, limits.budget, points)
@@ -165,7 +182,7 @@ def require_tiling(op: str, job: Job, limits: Limits) -> Tiling:
     if tiling := choose_tiling(job, limits):
         return tiling
     smallest = [max(min(axis.least, axis.extent), 1) for axis in job.axes]
-    footprints = _footprints(job, limits, whole=False)
+    footprints = _footprints(job, limits)
     needed = _C.scratch_bytes(smallest, footprints)
     if needed > limits.budget:
         raise NoTileFits(
@@ -194,27 +211,21 @@ def shrink_tiling(job: Job, limits: Limits, tiling: Tiling) -> Tiling | None:
 
 
 def fits(job: Job) -> bool:
-    """Whether the job has a plan. A backend asks before it settles for a slower form."""
-    return choose_tiling(job, limits_for(job.device)) is not None
+    """Whether the job has a plan. A backend asks before it settles for a slower form.
 
-
-def needs_no_plan(work: int, scratch_bytes: int) -> bool:
-    """Whether a native CPU kernel with this many multiply-adds is sure to take one tile."""
-    limits = limits_for(_CPU)
-    return (
-        work <= _TILE_WORK["cpu"]
-        and scratch_bytes <= limits.budget
-        and not limits.restricts_tensors
-        and state.ledger is None
-        and settings.current().backend == "auto"
-    )
+    A job that has one keeps it for its run, and so must not change any more.
+    """
+    limits = limits_for(job.device)
+    tiling = choose_tiling(job, limits)
+    job.planned = tiling and (limits, tiling)
+    return tiling is not None
 
 
 def plan_job(op: str, job: Job) -> Plan:
     limits = limits_for(job.device)
     tiling = require_tiling(op, job, limits)
     shape = tuple(axis.extent for axis in job.axes)
-    obstacle = _obstacle_to_one_tile(job, limits, _footprints(job, limits, whole=True))
+    whole = _as_one_tile(job, limits)
     return Plan(
         op=op,
         device=job.device.type,
@@ -224,5 +235,5 @@ def plan_job(op: str, job: Job) -> Plan:
         tile_shape=tuple(tiling.lengths),
         tile_count=math.prod(-(-n // t) for n, t in zip(shape, tiling.lengths, strict=True)),
         scratch_bytes=tiling.scratch_bytes,
-        why=obstacle or "it fits one tile",
+        why=whole if isinstance(whole, str) else "it fits one tile",
     )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torch_tiled import native
+from torch_tiled import native, tape
 from torch_tiled.errors import ResultTooLargeError, is_too_big
 from torch_tiled.tiling import devices
 from torch_tiled.tiling.context import state
@@ -20,6 +20,7 @@ _WAYS_OUT = (
 )
 
 
+@tape.step
 def allocate(op: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """An uninitialized result."""
     if state.rehearsal_device is not None:

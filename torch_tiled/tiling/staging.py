@@ -20,6 +20,8 @@ from torch_tiled.tiling.limits import Limits, limits_for
 
 def is_elsewhere(tensor: Tensor, job: Job) -> bool:
     device = device_of(tensor)
+    if device == job.device:
+        return False
     return device.type != job.device.type or (device.index or 0) != (job.device.index or 0)
 
 

@@ -19,6 +19,9 @@ def volume(box: Box) -> int:
 
 def split(box: Box, axes: Sequence[Axis], lengths: Mapping[Axis, int]) -> Iterator[Box]:
     """The parts of `box` when it is cut along `axes`."""
+    if all(0 < box[axis][1] - box[axis][0] <= lengths[axis] for axis in axes):
+        yield box
+        return
     for spans in _C.TileWalk([box[axis] for axis in axes], [lengths[axis] for axis in axes]):
         yield {**box, **dict(zip(axes, spans, strict=True))}
 

@@ -1,20 +1,17 @@
 """Fake quantization in one SIMD pass each way (csrc/cpu/fake_quant.cpp)."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from torch_tiled import native
 from torch_tiled.backends.shared.fake_quant import (
-    NATIVE_COST,
     Gradients,
     Grid,
     GridPass,
     Pass,
     Quantized,
 )
-from torch_tiled.tiling import Job, Tile, needs_no_plan, statistics
+from torch_tiled.tiling import Job, Tile
 
 
 def quantize(
@@ -76,52 +73,3 @@ def gradients(grad: Tensor, x: Tensor, grid: Grid, factor: float, out: Gradients
         native.run("fake_quantize_backward", x, *walk.grid_arguments(step), grad, grad_x, *sums)
 
     return walk.summing_job("cpu", out, factor, add)
-
-
-def quantize_at_once(op: str, x: Tensor, grid: Grid, out: Quantized) -> bool:
-    """Does a plain call without a job, and says if it did. Most of a model's calls are so small
-    that planning would take longer than the kernel."""
-    if not _is_plain(grid, x, out.values):
-        return False
-    source, *results = _folded(grid, x, *out)
-    native.run("fake_quantize", source, *_grid_arguments(grid), grid.nan_code, *results)
-    statistics.record(op, "cpu", tiles=1, was_cut=False)
-    return True
-
-
-def gradients_at_once(
-    op: str, grad: Tensor, x: Tensor, grid: Grid, factor: float, out: Gradients
-) -> bool:
-    """Like `quantize_at_once`."""
-    if not _is_plain(grid, x, grad, out.x):
-        return False
-    source, *others = _folded(grid, x, grad, out.x)
-    sums = out.scale.zero_(), out.zero_point.zero_()
-    native.run("fake_quantize_backward", source, *_grid_arguments(grid), *others, *sums)
-    for total in sums:
-        total.mul_(factor)
-    statistics.record(op, "cpu", tiles=1, was_cut=False)
-    return True
-
-
-def _is_plain(grid: Grid, x: Tensor, *others: Tensor) -> bool:
-    return (
-        all(
-            each.is_cpu and each.dtype == x.dtype and each.is_contiguous() and not each.is_neg()
-            for each in (x, *others)
-        )
-        and x.dtype != torch.float64
-        and needs_no_plan(x.numel() * NATIVE_COST, scratch_bytes=8 * grid.scale.numel())
-    )
-
-
-def _folded(grid: Grid, x: Tensor, *others: Tensor | None) -> list[Tensor | None]:
-    shape, axis = [1, 1, x.numel()], grid.axis
-    if axis is not None:
-        shape = [math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])]
-    return [None if each is None else each.view(shape) for each in (x, *others)]
-
-
-def _grid_arguments(grid: Grid) -> list[Tensor | float]:
-    vectors = (each.float().contiguous().resolve_neg() for each in grid[:2])
-    return [*vectors, float(grid.quant_min), float(grid.quant_max)]

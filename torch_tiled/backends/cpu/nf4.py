@@ -1,7 +1,6 @@
 """NF4 on the kernels of csrc/cpu/nf4*.cpp."""
 
 import functools
-import math
 import sys
 from collections.abc import Callable
 
@@ -20,8 +19,6 @@ from torch_tiled.tiling import (
     Tile,
     fits,
     limits_for,
-    needs_no_plan,
-    statistics,
 )
 
 _CPU = torch.device("cpu")
@@ -31,7 +28,6 @@ _FUSED, _FUSED_COST = "cpu, fused", 4
 # nf4_product reads all of x for each few columns. Once x leaves the cache, a BLAS is as fast.
 _MOST_INPUT_ELEMENTS = 2**21
 _WIDEST_PANEL = 64
-_MOST_DIMS = 8  # Of a tensor that a kernel takes.
 
 
 def _survey_tile(values: Tensor, block_size: int, sums: Tensor) -> None:
@@ -142,21 +138,3 @@ def _in_registers(product: Product) -> Job | None:
 @functools.lru_cache(256)
 def _panel_bytes(depth: int, level: str) -> int:
     return native.run("nf4_product_scratch_bytes_each", depth)
-
-
-def multiply_at_once(
-    op: str, x: Tensor, weight: Packed, bias: Tensor | None, features: int
-) -> Tensor | None:
-    """The fused product without a job, if it is small: planning takes as long as the kernel."""
-    *batch, inner = x.shape
-    rows = math.prod(batch)
-    is_plain = inner and features and len(batch) < _MOST_DIMS and x.is_contiguous()
-    if not (is_plain and _is_fusable(rows, inner, weight.block_size)):
-        return None
-    kernel, scratch_bytes = _fused_kernel(rows, inner, weight.block_size)
-    if not needs_no_plan(rows * inner * features * _FUSED_COST, scratch_bytes):
-        return None
-    out = x.new_empty((*batch, features))
-    kernel(weight, x, bias, out)
-    statistics.record(op, _FUSED, tiles=1, was_cut=False)
-    return out

@@ -102,7 +102,9 @@ class _Tiles:
         if queries.start < self.axes.keys.extent:
             yield queries, True
 
-    def job(self, kernel: Callable[[Tile], None], cost: int, reduced: Sequence[Axis] = ()) -> Job:
+    def job(
+        self, kernel: Callable[[Tile], None], products: int, reduced: Sequence[Axis] = ()
+    ) -> Job:
         axes, itemsize = self.axes, accumulation_dtype(self.dtype).itemsize
         threads = torch.get_num_threads() if self.on_cpu else 1
         rows, columns = map(min, _CPU_BLOCK, (axes.queries.extent, axes.keys.extent))
@@ -118,7 +120,7 @@ class _Tiles:
             operands=self.operands,
             temporaries=self.temporaries,
             kernel=kernel,
-            cost=cost * self.width,
+            cost=products * self.width,  # A score takes part in so many matrix products.
             fixed_scratch_bytes=fixed,
             preferred_scratch_bytes=preferred,
         )
@@ -205,7 +207,7 @@ def _attend_on_cpu(tiles: _Tiles) -> Job:
         _store(tile.write(peaks), log_total.unsqueeze(-1))
         tile.write(totals).fill_(1)
 
-    return tiles.job(kernel, cost=2)
+    return tiles.job(kernel, products=2)
 
 
 def _attend_on_gpu(tiles: _Tiles) -> Job:
@@ -230,7 +232,7 @@ def _attend_on_gpu(tiles: _Tiles) -> Job:
         for operand in unknown:
             tile.write(operand).zero_()
 
-    job = tiles.job(kernel, cost=2)
+    job = tiles.job(kernel, products=2)
     if not call.is_causal:
         return job
     axes.queries.least = UNLIMITED  # Whole heads need no mask.
@@ -306,7 +308,7 @@ def differentiate(call: Attention) -> Job | None:
             for seen, is_causal in tiles.key_ranges(step):
                 add_parts(gradients, step, seen, is_causal)
 
-    return tiles.job(kernel, cost=4, reduced=sums.reduced)
+    return tiles.job(kernel, products=4, reduced=sums.reduced)
 
 
 def hand_over(

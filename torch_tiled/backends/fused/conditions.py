@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from torch_tiled import internals
+from torch_tiled import internals, tape
 from torch_tiled.backends.dtypes import HALF_TYPES
 from torch_tiled.backends.shared.attention import Attention
 from torch_tiled.table import Platform, faults
@@ -57,6 +57,7 @@ def _mps_widths(queries: int, keys: int, dtype: torch.dtype, is_masked: bool) ->
     return kernels.decoding_widths if is_decoded else ()
 
 
+@tape.step  # `sdpa_kernel` changes its answer.
 def stock_fuses(
     query: Tensor,
     key: Tensor,

@@ -2,13 +2,13 @@
 
 from torch import Tensor
 
+from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.gpu.kernels import Family, groups_for, is_aligned
 from torch_tiled.backends.gpu.launching import Argument
 
 NEAR_SLOTS = 4096  # As in counting.metal.
 MOST_VALUES = 2**31 - 1
-# Of one value, in multiply-adds of a product. It allows for a queue at one counter.
-COST = 1000
+COST = 10 * PASS  # Of one value. It allows for a queue at one counter.
 
 _VALUES_PER_GROUP = 2**14  # Enough to pay for clearing and merging the group's own counts.
 _MOST_PARTS = 2048

@@ -16,9 +16,10 @@ from torch_tiled.backends.portable import distances as portable
 from torch_tiled.backends.shared.distances import UNCHECKED_PRODUCTS, PairAxes, Pairs
 from torch_tiled.tiling import UNLIMITED, Bound, Input, Job, Output, Temporary, Tile, fits
 
-# Costs are in multiply-adds of a product, for one dimension of one pair.
+# Costs are in multiply-adds of a product, for one dimension of one pair. A difference has no matrix
+# unit, and takes a few instructions.
 _COSTS = {0: 8, 1: 8, 2: 16, math.inf: 8}  # For p=2, room for pairs that are computed again.
-_POWER_COST = 128
+_POWER_COST = 128  # Two sweeps, a division and a power.
 _LONGEST_LOOP = 2**17  # Of one thread, which the watchdog would otherwise end.
 _MOST_POINTS = 2**25  # In a tile, so that each can have a SIMD group.
 _FEWEST_PAIRS = 64  # In one matrix. Below this nearly every thread of a group would idle.
@@ -185,7 +186,7 @@ def _gradient(
         reduced=summed,
         temporaries=temporaries,
         kernel=kernel,
-        cost=tiles.cost * (2 + recomputes),
+        cost=tiles.cost * (2 + recomputes),  # A slope is about twice the work of a distance.
     )
 
 

@@ -2,6 +2,7 @@
 
 import torch
 
+from torch_tiled import tape
 from torch_tiled.backends.gpu import spot_check, verdicts, watchdog
 from torch_tiled.backends.gpu.launching import RouteError
 from torch_tiled.backends.gpu.route import Arguments, NativeRoute
@@ -38,6 +39,7 @@ def run_guarded(op: str, route: NativeRoute, job: Job, arguments: Arguments) -> 
         return
     if not spot_check.is_oversize(job) or devices.is_capturing(job.device):
         return
+    tape.abandon()
     portable = route.reference(*arguments)
     if not can_sample_results(portable):
         if spot_check.misreads_its_inputs(op, job):

@@ -10,6 +10,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from torch_tiled import tape
 from torch_tiled.backends.gpu import cuda, metal
 from torch_tiled.backends.gpu.launching import GROUP_SIZE, SIMD_WIDTH, Argument, RouteError
 
@@ -48,6 +49,7 @@ class Family:
     def variants(self) -> Iterator[Variant]:
         return itertools.product(*self._macros.values())
 
+    @tape.step
     def launch(self, kernel: str, variant: Variant, *arguments: Argument, groups: int) -> None:
         """Runs whole groups on the device of the first argument."""
         if groups:

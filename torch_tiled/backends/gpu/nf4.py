@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.gpu import watchdog
 from torch_tiled.backends.gpu.kernels import (
     FLOAT_DTYPES,
@@ -26,8 +27,9 @@ from torch_tiled.tiling import Axis, Input, Job, Pace, Tile, device_of, run
 _KERNELS = Family("nf4", SCALAR=FLOAT_DTYPES)
 _EACH, _SURVEYED_SPANS = 8, 4  # As in the kernels.
 _MOST_FUSED_ROWS, _MOST_FUSED_INNER = 8, 2**30
-# In multiply-adds of a product. They also keep a tile's threads under 2**32.
-_CODING_COST, _FUSED_COST = 256, 16
+# Costs, which also keep a tile's threads under 2**32.
+_CODING_COST = 3 * PASS  # Of a value: it is read for its block's scale and its code, and written.
+_FUSED_COST = 16  # Of a multiply-add, which has a code to look up and no matrix unit.
 
 
 def _blocks(values: Tensor, block_size: int, *others: Tensor) -> tuple[tuple[int, ...], int]:

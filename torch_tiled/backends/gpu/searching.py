@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from torch_tiled import tape
 from torch_tiled.backends.gpu import differences
 from torch_tiled.backends.gpu.kernels import (
     FLOAT_DTYPES,
@@ -201,6 +202,7 @@ def _golden_step(count: int) -> int:
     return step
 
 
+@tape.step  # It reads a switch.
 def _half_products(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b.mT` in float16, within `_product_error` whatever precision the program allows."""
     if a.shape[2] <= _MOST_HALF_SUM:

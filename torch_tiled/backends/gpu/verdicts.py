@@ -12,7 +12,7 @@ from typing import Literal
 
 import torch
 
-from torch_tiled import _C, isolation
+from torch_tiled import _C, isolation, tape
 from torch_tiled.backends.gpu import kernels, self_check
 from torch_tiled.backends.gpu.launching import RouteError
 from torch_tiled.backends.gpu.route import NativeRoute, RouteWarning
@@ -34,6 +34,7 @@ _known: dict[tuple[str, str], Verdict] = {}  # By the type of device and the rou
 _lock = threading.RLock()
 
 
+@tape.step
 def is_ruled_out(route: NativeRoute, device: torch.device) -> bool:
     """Whether the answer is already known to be no."""
     return _known.get((device.type, route.name), _PASSED).status != "passed"

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from torch_tiled import tape
 from torch_tiled.backends.gpu.launching import RouteError
 from torch_tiled.tiling import Bound, Job, fits, pacing, plan_job, run
 from torch_tiled.tiling.planner import timed_points
@@ -41,6 +42,7 @@ def run_watched(op: str, job: Job) -> None:
     if not _has_long_tiles(op, job):
         run(op, job)
         return
+    tape.abandon()
     for _ in range(_MOST_TRIES):
         if _runs_to_the_end(op, job):
             return

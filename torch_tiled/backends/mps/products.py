@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from torch_tiled import _C
+from torch_tiled import _C, tape
 from torch_tiled.backends.dtypes import HALF_TYPES
 from torch_tiled.backends.gpu.kernels import FLOAT_DTYPES
 from torch_tiled.backends.gpu.launching import RouteError
@@ -133,6 +133,7 @@ def _needs_staging(matrices: Tensor) -> bool:
     return not (matrices[0] if is_large else matrices).is_contiguous()
 
 
+@tape.step
 def _multiply_in_place(*tiles: Tensor) -> None:
     storages = [tile.untyped_storage() for tile in tiles]
     views = [

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_tiled import tape
 from torch_tiled.backends.portable.distance_norms import norm_, norm_gradient_, weigh_
 from torch_tiled.backends.shared.distances import NO_PRODUCTS, PairAxes, Pairs
 from torch_tiled.tiling import Temporary, limits_for
@@ -39,6 +40,7 @@ def suits_products(pairs: Pairs) -> bool:
     )
 
 
+@tape.step
 def has_full_precision_products(device: torch.device) -> bool:
     """False if the program lets float32 products round their inputs to TF32 or bfloat16."""
     backend = {"cpu": torch.backends.mkldnn, "cuda": torch.backends.cuda}.get(device.type)

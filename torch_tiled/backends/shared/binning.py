@@ -1,5 +1,6 @@
 """Which bin a value belongs to: the one definition that every backend follows."""
 
+import ctypes
 import math
 from dataclasses import dataclass
 
@@ -103,4 +104,5 @@ Bins = FloatBins | IntegerBins
 
 
 def rounded_to(dtype: torch.dtype, *numbers: float) -> list[float]:
-    return torch.tensor([float(n) for n in numbers], dtype=dtype, device="cpu").tolist()
+    kind = {torch.float32: ctypes.c_float, torch.float64: ctypes.c_double}[dtype]
+    return [kind(float(number)).value for number in numbers]
