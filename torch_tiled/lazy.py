@@ -10,8 +10,6 @@ import torch
 # Torch looks an operator up while it defines it, and that must load nothing.
 declared_operators: set[str] = set()
 
-load = importlib.import_module
-
 
 def exports(
     namespace: dict[str, Any], modules: Mapping[str, str]
@@ -25,7 +23,9 @@ def exports(
     def get(name: str) -> Any:
         if name not in modules:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        value = namespace[name] = getattr(load(f"{package}.{modules[name]}"), name)
+        value = namespace[name] = getattr(
+            importlib.import_module(f"{package}.{modules[name]}"), name
+        )
         return value
 
     return get, lambda: sorted({*namespace, *modules})
@@ -39,6 +39,6 @@ def export_operators() -> None:
 def _load_operators(name: str) -> NoReturn:
     """A module's `__getattr__`. Once it has given up, torch looks for the operator."""
     if not name.startswith("_") and name not in declared_operators:
-        for family in pkgutil.iter_modules(load("torch_tiled.ops").__path__):
-            load(f"torch_tiled.ops.{family.name}")
+        for family in pkgutil.iter_modules(importlib.import_module("torch_tiled.ops").__path__):
+            importlib.import_module(f"torch_tiled.ops.{family.name}")
     raise AttributeError(name)

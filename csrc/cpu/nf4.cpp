@@ -27,9 +27,9 @@ TORCH_TILED_INLINE float largest_magnitude(const T* values, int64_t count) {
 }
 
 // Adds the significand of each block's largest magnitude to the entry of `sums` for its exponent.
-void nf4_survey(const TensorView& values, int64_t block_size, const TensorView& sums) {
+void nf4_sum_scales(const TensorView& values, int64_t block_size, const TensorView& sums) {
   block_shift(block_size);
-  require(values.contiguous(), "nf4_survey takes contiguous values");
+  require(values.contiguous(), "nf4_sum_scales takes contiguous values");
   require_flat(sums, DType::kInt64, kExponents);
   visit_float(values.dtype, [&]<typename T>(T) {
     parallel_ranges(values.numel(), 4 * kElementsPerTask, [&](int64_t begin, int64_t end) {
@@ -254,7 +254,7 @@ void nf4_decode_panel(const TensorView& codes, const TensorView& scales,
 
 }  // namespace
 
-TORCH_TILED_KERNEL(nf4_survey);
+TORCH_TILED_KERNEL(nf4_sum_scales);
 TORCH_TILED_KERNEL(nf4_encode);
 TORCH_TILED_KERNEL(nf4_encode_scales);
 TORCH_TILED_KERNEL(nf4_decode);

@@ -47,15 +47,15 @@ inline bool starts_a_block(constant Blocks& blocks, long at) {
 }
 
 // So many spans a SIMD group hold at most 256 blocks a group, whose significands fit 32 bits.
-constant constexpr uint kSurveyedSpans = 4;
+constant constexpr uint kSummedSpans = 4;
 
 // Adds the significand of each block's scale to the 64-bit sum for its exponent.
-KERNEL(survey, device const scalar_t* values, device atomic_uint* sums, VALUE(Blocks) blocks) {
+KERNEL(sum_scales, device const scalar_t* values, device atomic_uint* sums, VALUE(Blocks) blocks) {
   SHARED atomic_uint near_sums[kGroupSize];
   atomic_store_explicit(&near_sums[MEMBER], 0u, memory_order_relaxed);
   threadgroup_barrier(mem_flags::mem_threadgroup);
-  for (uint i = 0; i < kSurveyedSpans; ++i) {
-    const long first = (SIMD_GROUP * kSurveyedSpans + i) * span_of(blocks) + LANE * kEach;
+  for (uint i = 0; i < kSummedSpans; ++i) {
+    const long first = (SIMD_GROUP * kSummedSpans + i) * span_of(blocks) + LANE * kEach;
     const uint bits = as_type<uint>(block_scale(values, blocks, first)), exponent = bits >> 23;
     if (starts_a_block(blocks, first)) {
       const uint significand = (bits & 0x7fffff) | (exponent > 0 ? 0x800000 : 0);

@@ -13,7 +13,7 @@ from torch_tiled.tiling import (
     Input,
     Job,
     Output,
-    Pace,
+    Packing,
     Temporary,
     limits_for,
     pacing,
@@ -209,15 +209,17 @@ def test_patched_calls_show_no_automatic_progress(mps, capsys, monkeypatch):
     assert capsys.readouterr().err == ""
 
 
-@pytest.mark.parametrize("pace", [Pace(5), Pace(5, 2), Pace(3, 8, first=7), Pace(4, 2, first=1)])
-def test_a_paced_operand_gives_each_tile_the_entries_that_it_needs(pace):
+@pytest.mark.parametrize(
+    "packing", [Packing(5), Packing(5, 2), Packing(3, 8, first=7), Packing(4, 2, first=1)]
+)
+def test_a_packed_operand_gives_each_tile_the_entries_that_it_needs(packing):
     axis = Axis("points", 9, most=2)
-    items = torch.arange(pace.first, pace.first + 9 * pace.items).view(9, -1)
-    entries = Input((items // pace.per_entry).unique(), [axis], pace=pace)
+    items = torch.arange(packing.first, packing.first + 9 * packing.items).view(9, -1)
+    entries = Input((items // packing.per_entry).unique(), [axis], packing=packing)
 
     def kernel(tile):
-        needed = (items[tile.span(axis)] // pace.per_entry).unique()
-        assert len(needed) <= tile.length(axis) * pace.most_entries
+        needed = (items[tile.span(axis)] // packing.per_entry).unique()
+        assert len(needed) <= tile.length(axis) * packing.most_entries
         assert torch.equal(tile.read(entries), needed)
 
     job = Job(route="test", device=CPU, axes=[axis], operands=[entries], kernel=kernel)

@@ -32,7 +32,7 @@ PACKED_SCHEMA = (
     " SymInt first"
 )
 
-_SURVEY = Routes(portable=portable.survey, cpu=cpu.survey, gpu=gpu.survey)
+_SUM_SCALES = Routes(portable=portable.sum_scales, cpu=cpu.sum_scales, gpu=gpu.sum_scales)
 _ENCODE = Routes(portable=portable.CODEC.encode, cpu=cpu.CODEC.encode, gpu=gpu.encode)
 _DECODE = Routes(portable=portable.CODEC.decode, cpu=cpu.CODEC.decode, gpu=gpu.decode)
 
@@ -52,7 +52,7 @@ class Quantized(NamedTuple):
 Source = Tensor | Quantized
 
 
-class Survey(NamedTuple):
+class ScaleSum(NamedTuple):
     """What a first pass over a source finds."""
 
     sum_of_scales: Fraction
@@ -86,7 +86,7 @@ def _gather(op: str, source: Source, start: int, out: Tensor) -> None:
 
 
 def _in_pieces(
-    op: str, source: Source, unit: int, visit: Callable[[int, Tensor], None], *, is_survey: bool
+    op: str, source: Source, unit: int, visit: Callable[[int, Tensor], None], *, is_first_pass: bool
 ) -> None:
     """Calls `visit(start, values)` for flat, contiguous pieces that start at multiples of `unit`.
 
@@ -114,7 +114,7 @@ def _in_pieces(
         temporaries=[piece, Temporary(shape, torch.uint8, _PIECE_SCRATCH_BYTES)],
         kernel=kernel,
         cost=portable.CODEC.cost * unit,  # A piece is coded or decoded, on the slowest route.
-        preparatory=is_survey,
+        preparatory=is_first_pass,
     )
     run(op, job)
 
@@ -136,20 +136,20 @@ def are_equal(op: str, weight: Quantized, dense: Tensor) -> bool:
         _gather(op, dense, start, others)
         verdicts.append(torch.equal(values, others))
 
-    _in_pieces(op, weight, weight.packed.block_size, compare, is_survey=True)
+    _in_pieces(op, weight, weight.packed.block_size, compare, is_first_pass=True)
     return all(verdicts)
 
 
-def survey(op: str, source: Source, dtype: torch.dtype, block_size: int) -> Survey:
+def sum_scales(op: str, source: Source, dtype: torch.dtype, block_size: int) -> ScaleSum:
     """Raises ValueError unless every value is finite in `dtype`."""
     sums = torch.zeros(EXPONENTS, dtype=torch.int64, device="cpu")
 
     def add(start: int, values: Tensor) -> None:
         own = torch.zeros_like(sums)  # Apart, since a piece that fails is visited again.
-        _SURVEY.run(op, device_of(values), values, dtype, block_size, own)
+        _SUM_SCALES.run(op, device_of(values), values, dtype, block_size, own)
         sums.add_(own)
 
-    _in_pieces(op, source, block_size, add, is_survey=True)
+    _in_pieces(op, source, block_size, add, is_first_pass=True)
     *finite, non_finite = sums.tolist()
     if non_finite:
         raise ValueError(
@@ -158,7 +158,7 @@ def survey(op: str, source: Source, dtype: torch.dtype, block_size: int) -> Surv
         )
     shifted = (total << max(exponent - 1, 0) for exponent, total in enumerate(finite) if total)
     top_exponent = math.floor(math.log2(torch.finfo(dtype).max)) + _EXPONENT_BIAS
-    return Survey(sum(shifted) * _SMALLEST_FLOAT, finite[top_exponent] > 0)
+    return ScaleSum(sum(shifted) * _SMALLEST_FLOAT, finite[top_exponent] > 0)
 
 
 def encode_into(
@@ -178,14 +178,14 @@ def encode_into(
         _ENCODE.run(op, device_of(packed.codes), values, dtype, window)
 
     unit = packed.group_elements if packed.is_nested else packed.block_size
-    _in_pieces(op, source, unit, encode, is_survey=False)
+    _in_pieces(op, source, unit, encode, is_first_pass=False)
     if packed.is_nested and is_near_overflow:
         run(op, portable.keep_scales_finite(packed, dtype))
 
 
 def quantize_into(op: str, source: Source, dtype: torch.dtype, packed: Packed) -> None:
     """Writes nothing unless every value is finite."""
-    total, is_near_overflow = survey(op, source, dtype, packed.block_size)
+    total, is_near_overflow = sum_scales(op, source, dtype, packed.block_size)
     encode_into(op, source, dtype, packed, total / max(len(packed.scales), 1), is_near_overflow)
 
 

@@ -4,13 +4,14 @@ A kernel, once registered, stays: removing one while another thread calls it cra
 guard is only ever switched off.
 """
 
+import importlib
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import torch
 
-from torch_tiled import internals, lazy, table
+from torch_tiled import internals, table
 from torch_tiled.overrides import transforms
 from torch_tiled.overrides.call import Call, signature_of, with_numbers_as_tensors
 from torch_tiled.overrides.gate import build
@@ -81,5 +82,8 @@ class Guard:
             return None
         call = Call(op, arguments, label_of(self._overload, self._row))
         return partial(
-            lazy.load("torch_tiled.overrides.takeover").take_over, call, self._row, hazard
+            importlib.import_module("torch_tiled.overrides.takeover").take_over,
+            call,
+            self._row,
+            hazard,
         )

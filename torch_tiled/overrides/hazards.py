@@ -1,10 +1,10 @@
 """Tells from an op's row why a call is unsafe, if it is."""
 
+import importlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from torch_tiled import lazy
 from torch_tiled.overrides import formulas
 from torch_tiled.table import Platform, Row
 from torch_tiled.tiling import Limits
@@ -52,4 +52,4 @@ def first_hazard(
 def function_named(name: str) -> Callable[..., Any]:
     """A rule's module loads at its first use, which keeps the import quick."""
     module, _, function = name.partition(".")
-    return getattr(lazy.load(f"torch_tiled.overrides.rules.{module}"), function)
+    return getattr(importlib.import_module(f"torch_tiled.overrides.rules.{module}"), function)

@@ -1,5 +1,6 @@
 """Turns the guards on and off."""
 
+import importlib
 import os
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from torch_tiled import internals, lazy, settings, table
+from torch_tiled import internals, settings, table
 from torch_tiled.locks import fork_safe_lock
 from torch_tiled.table.entries import EVERY_DEVICE
 from torch_tiled.tiling import limits_for
@@ -59,7 +60,9 @@ def patch_from_environment() -> None:
 
 def _switch(kind: str, *, on: Iterable[str] = (), off: Iterable[str] = ()) -> None:
     """Brings every guard of the device in line with the switches, the table and the platform."""
-    guards, hazards = (lazy.load(f"{__package__}.{name}") for name in ("guards", "hazards"))
+    guards, hazards = (
+        importlib.import_module(f"{__package__}.{name}") for name in ("guards", "hazards")
+    )
     platform = platform_of(torch.device(kind))
     with _lock:
         if not _switched_on:
@@ -75,7 +78,7 @@ def _switch(kind: str, *, on: Iterable[str] = (), off: Iterable[str] = ()) -> No
 
 
 def _publish_limits() -> None:
-    kernels, _ = lazy.load(f"{__package__}.guards").kernels()
+    kernels, _ = importlib.import_module(f"{__package__}.guards").kernels()
     for kind in tuple(_switched_on):
         kernels.set_limits(kind, limits_for(torch.device(kind), settings.current()))
 

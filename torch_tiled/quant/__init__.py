@@ -1,5 +1,6 @@
 """Quantization in bounded memory. Each name is imported when it is first used."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -71,7 +72,7 @@ if not TYPE_CHECKING:
 
 def _load_nf4(stored: dict[str, Any]) -> torch.Tensor:
     """Saved files name this function, so it can never move."""
-    return _lazy.load(f"{__name__}.nf4.tensor").load(stored)
+    return importlib.import_module(f"{__name__}.nf4.tensor").load(stored)
 
 
 torch.serialization.add_safe_globals([_load_nf4])

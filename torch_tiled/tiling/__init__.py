@@ -15,7 +15,7 @@ from torch_tiled.tiling.job import (
     Input,
     Job,
     Output,
-    Pace,
+    Packing,
     Temporary,
     axes_of,
 )
@@ -34,7 +34,7 @@ __all__ = [
     "Job",
     "Limits",
     "Output",
-    "Pace",
+    "Packing",
     "Plan",
     "Reduction",
     "Temporary",

@@ -37,7 +37,7 @@ def axes_of(name: str, shape: Sequence[int]) -> list[Axis]:
     return [Axis(f"{name}{dim}", extent) for dim, extent in enumerate(shape)]
 
 
-class Pace(NamedTuple):
+class Packing(NamedTuple):
     """How a flat tensor runs along an axis whose points are not its entries, as packed data does.
 
     Point i stands for `items` items from `first + i * items`, and one entry holds `per_entry`
@@ -73,7 +73,7 @@ class Operand:
     dtype: torch.dtype | None = None  # What the kernel works in, if not the tensor's own.
     _: KW_ONLY
     contiguous: bool = False  # The kernel cannot take strides.
-    pace: Pace | None = None  # Of a flat tensor, unless it has one entry for each point.
+    packing: Packing | None = None  # Of a flat tensor, unless it has one entry for each point.
     cuts: list[Axis | None] = field(init=False)  # `axes`, with None where it is broadcast.
 
     def __post_init__(self) -> None:
@@ -89,12 +89,12 @@ class Operand:
     @property
     def entries_per_point(self) -> int:
         """The most elements that a tile has for each point of its axes."""
-        return self.pace.most_entries if self.pace else 1
+        return self.packing.most_entries if self.packing else 1
 
     def index(self, box: Mapping[Axis, tuple[int, int]]) -> tuple[slice, ...]:
         """The tensor's part between each axis's start and stop in `box`."""
-        if self.pace and (axis := self.cuts[0]) and axis in box:
-            return (self.pace.entries(axis, *box[axis]),)
+        if self.packing and (axis := self.cuts[0]) and axis in box:
+            return (self.packing.entries(axis, *box[axis]),)
         return tuple([slice(*box[a]) if a and a in box else slice(None) for a in self.cuts])
 
 

@@ -77,7 +77,7 @@ CALLS = {
         "",
         0,
     ),
-    "to_nf4": (lambda x: partial(quant.to_nf4, x), "survey encode", None, 1),
+    "to_nf4": (lambda x: partial(quant.to_nf4, x), "sum_scales encode", None, 1),
     "dequantize": (lambda x: quant.to_nf4(x).dequantize, "decode", "", 0),
     "nf4_linear, one row": (lambda x: linear(x, 1), "multiply_one_row", "", 0),
     "nf4_linear, five rows": (lambda x: linear(x, 5), "multiply_rows", "", 0),

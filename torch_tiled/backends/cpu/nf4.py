@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_tiled import native
-from torch_tiled.backends.shared.nf4 import Codec, Product, fused_job, survey_job
+from torch_tiled.backends.shared.nf4 import Codec, Product, fused_job, scale_sum_job
 from torch_tiled.backends.shared.nf4_layout import Packed, levels_on
 from torch_tiled.tiling import (
     Axis,
@@ -30,8 +30,8 @@ _MOST_INPUT_ELEMENTS = 2**21
 _WIDEST_PANEL = 64
 
 
-def _survey_tile(values: Tensor, block_size: int, sums: Tensor) -> None:
-    native.run("nf4_survey", values, block_size, sums)
+def _sum_scales_tile(values: Tensor, block_size: int, sums: Tensor) -> None:
+    native.run("nf4_sum_scales", values, block_size, sums)
 
 
 def _encode_tile(values: Tensor, block_size: int, codes: Tensor, scales: Tensor) -> None:
@@ -58,7 +58,7 @@ CODEC = Codec(
     decode_tile=_decode_tile,
     decode_panel=_decode_panel,
 )
-survey = functools.partial(survey_job, CODEC, _survey_tile)
+sum_scales = functools.partial(scale_sum_job, CODEC, _sum_scales_tile)
 
 
 def _is_fusable(rows: int, inner: int, block_size: int) -> bool:

@@ -22,10 +22,10 @@ from torch_tiled.backends.gpu.route import Arguments, native_route
 from torch_tiled.backends.portable import nf4 as portable
 from torch_tiled.backends.shared.nf4 import EXPONENTS, Codec, Product, fused_job
 from torch_tiled.backends.shared.nf4_layout import DTYPES, Packed, lay_out, levels_on
-from torch_tiled.tiling import Axis, Input, Job, Pace, Tile, device_of, run
+from torch_tiled.tiling import Axis, Input, Job, Packing, Tile, device_of, run
 
 _KERNELS = Family("nf4", SCALAR=FLOAT_DTYPES)
-_EACH, _SURVEYED_SPANS = 8, 4  # As in the kernels.
+_EACH, _SUMMED_SPANS = 8, 4  # As in the kernels.
 _MOST_FUSED_ROWS, _MOST_FUSED_INNER = 8, 2**30
 # Costs, which also keep a tile's threads under 2**32.
 _CODING_COST = 3 * PASS  # Of a value: it is read for its block's scale and its code, and written.
@@ -97,7 +97,7 @@ def _codec_named(route: str) -> Codec:
     )
 
 
-def _survey_cases() -> Iterator[Arguments]:
+def _scale_sum_cases() -> Iterator[Arguments]:
     for values, dtype, packed in _encode_cases():
         yield values, dtype, packed.block_size, torch.zeros(EXPONENTS, dtype=torch.int64)
     values = torch.full((600 * 32,), 1.9)  # Their sum needs over 32 bits.
@@ -139,21 +139,23 @@ def _multiply_cases() -> Iterator[Arguments]:
     yield (Product(torch.randn(11, 21), weight, None, torch.zeros(11, 33), True),)
 
 
-@native_route("nf4_survey", reference=portable.survey, cases=_survey_cases, float64=False)
-def survey(values: Tensor, dtype: torch.dtype, block_size: int, sums: Tensor) -> Job | None:
+@native_route(
+    "nf4_sum_scales", reference=portable.sum_scales, cases=_scale_sum_cases, float64=False
+)
+def sum_scales(values: Tensor, dtype: torch.dtype, block_size: int, sums: Tensor) -> Job | None:
     """Adds to `sums` once, at its end, so that it can be run again after a fault."""
     if dtype not in FLOAT_DTYPES:
         return None
     device, axis = device_of(values), Axis("blocks", groups_for(len(values), block_size))
-    source = Input(values, [axis], dtype, pace=Pace(block_size))
+    source = Input(values, [axis], dtype, packing=Packing(block_size))
 
     def kernel(tile: Tile) -> None:
         found = torch.zeros_like(sums, device=device)
         for step in tile.steps():
             part = step.read(source)
             sizes, spans = _blocks(part, block_size)
-            groups = groups_for_simd(groups_for(spans, _SURVEYED_SPANS))
-            _KERNELS.launch("survey", (dtype,), part, found, sizes, groups=groups)
+            groups = groups_for_simd(groups_for(spans, _SUMMED_SPANS))
+            _KERNELS.launch("sum_scales", (dtype,), part, found, sizes, groups=groups)
         sums.add_(watchdog.to_host(found).to(sums.device))
 
     return Job(

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.shared.nf4 import Codec, PackedInput, survey_job
+from torch_tiled.backends.shared.nf4 import Codec, PackedInput, scale_sum_job
 from torch_tiled.backends.shared.nf4_layout import GROUP_SIZE, LEVELS, Packed, divide_up, levels_on
 from torch_tiled.tiling import Axis, Job, Output, Temporary, device_of
 
@@ -32,7 +32,7 @@ def _nearest(values: Tensor, levels: Tensor) -> Tensor:
     return torch.bucketize(values, midpoints, out_int32=True)
 
 
-def _survey_tile(values: Tensor, block_size: int, sums: Tensor) -> None:
+def _sum_scales_tile(values: Tensor, block_size: int, sums: Tensor) -> None:
     bits = _largest_magnitudes(_in_rows(values, block_size)).cpu().view(torch.int32).long()
     exponents = bits >> _SIGNIFICAND_BITS
     sums.index_add_(0, exponents, bits - ((exponents - 1).clamp_(min=0) << _SIGNIFICAND_BITS))
@@ -107,7 +107,7 @@ CODEC = Codec(
     float_copies=3,
     cost=1000,
 )
-survey = functools.partial(survey_job, CODEC, _survey_tile)
+sum_scales = functools.partial(scale_sum_job, CODEC, _sum_scales_tile)
 
 
 def decode_scales(packed: Packed, out: Tensor) -> Job:

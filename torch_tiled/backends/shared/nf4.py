@@ -16,7 +16,7 @@ from torch_tiled.tiling import (
     Input,
     Job,
     Output,
-    Pace,
+    Packing,
     Temporary,
     Tile,
     axes_of,
@@ -51,7 +51,7 @@ class PackedInput:
         self._packed, self._axis, self._each = packed, axis, each
         entries = (2, packed.block_size, packed.group_elements)
         self.operands = [
-            Input(tensor, [axis], pace=Pace(each, per, packed.first))
+            Input(tensor, [axis], packing=Packing(each, per, packed.first))
             for tensor, per in zip(packed[:3], entries, strict=True)
             if tensor is not None
         ]
@@ -91,9 +91,9 @@ class Codec:
         block_size, count = packed.block_size, values.numel()
         each = packed.group_elements if packed.is_nested else block_size
         axis = Axis("groups" if packed.is_nested else "blocks", divide_up(count, each))
-        source = Input(values, [axis], dtype, pace=Pace(each))
-        codes = Output(packed.codes, [axis], pace=Pace(each, 2))
-        scales = Output(packed.scales, [axis], pace=Pace(each, block_size))
+        source = Input(values, [axis], dtype, packing=Packing(each))
+        codes = Output(packed.codes, [axis], packing=Packing(each, 2))
+        scales = Output(packed.scales, [axis], packing=Packing(each, block_size))
         operands = [source, codes, scales]
         temporaries = self.scratch(axis, min(each, packed.scales.numel() * block_size), block_size)
         if packed.group_scales is not None and packed.offset is not None:
@@ -126,7 +126,7 @@ class Codec:
         """Fills the flat `out`."""
         each = packed.block_size
         axis = Axis("blocks", divide_up(out.numel(), each))
-        weight, result = PackedInput(packed, axis, each), Output(out, [axis], pace=Pace(each))
+        weight, result = PackedInput(packed, axis, each), Output(out, [axis], packing=Packing(each))
         return Job(
             route=self.route,
             device=device_of(packed.codes),
@@ -226,7 +226,7 @@ def _add_product(added: Tensor | None, left: Tensor, right: Tensor, out: Tensor)
         torch.addmm(added, left, right, out=out)
 
 
-def survey_job(
+def scale_sum_job(
     codec: Codec,
     add_tile: Callable[[Tensor, int, Tensor], None],
     values: Tensor,
@@ -239,7 +239,7 @@ def survey_job(
     Integers make the total the same for any tiling, on any device and over any number of ranks.
     """
     axis = Axis("blocks", divide_up(values.numel(), block_size))
-    source = Input(values, [axis], dtype, pace=Pace(block_size))
+    source = Input(values, [axis], dtype, packing=Packing(block_size))
     return Job(
         route=codec.route,
         device=device_of(values),

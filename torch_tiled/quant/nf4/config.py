@@ -1,9 +1,9 @@
 """What `from_pretrained` takes to load a model in NF4."""
 
+import importlib
 from collections.abc import Iterable
 from typing import Any
 
-from torch_tiled import lazy
 from torch_tiled.quant.nf4 import formats
 
 
@@ -19,7 +19,7 @@ class NF4Config:
     def __new__(cls, block_size: Any = 64, double_quant: Any = False, skip: Any = ()) -> Any:
         # Only making one needs transformers, whose registry takes subclasses of its own base.
         if cls is NF4Config:
-            cls = lazy.load("torch_tiled.transformers").NF4Config
+            cls = importlib.import_module("torch_tiled.transformers").NF4Config
         return super().__new__(cls)
 
     def __init__(

@@ -1,5 +1,6 @@
 """Converts a model's linear layers to NF4 and back. Each stays the same object, with its hooks."""
 
+import importlib
 import sys
 import warnings
 from collections.abc import Iterable
@@ -9,7 +10,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from torch_tiled import lazy
 from torch_tiled.quant.nf4 import formats, sharding, skeleton
 from torch_tiled.quant.nf4.layers import NF4Linear
 from torch_tiled.quant.nf4.tensor import NF4Tensor, to_nf4
@@ -183,4 +183,4 @@ def _tell_transformers(model: nn.Module) -> None:
     """So that `save_pretrained` writes what the layers now are."""
     # That module came with version 5, whose way of loading our quantizer builds on.
     if "transformers.core_model_loading" in sys.modules:
-        lazy.load("torch_tiled.transformers.quantizer").match_layers(model)
+        importlib.import_module("torch_tiled.transformers.quantizer").match_layers(model)

@@ -63,9 +63,9 @@ def agreeing(shard: Shard | None) -> Iterator[None]:
 
 
 def encode_into(
-    source: ops.Source, dtype: torch.dtype, packed: Packed, own: ops.Survey, shard: Shard | None
+    source: ops.Source, dtype: torch.dtype, packed: Packed, own: ops.ScaleSum, shard: Shard | None
 ) -> None:
-    """Quantizes a weight or a shard of one, given the survey of its own values."""
+    """Quantizes a weight or a shard of one, given the sum of its own scales."""
     sums = [(own.sum_of_scales, len(packed.scales))]
     group = None
     if shard is not None and shard.is_spread and shard.double_quant:

@@ -82,7 +82,7 @@ def _copy_(target: Tensor, source: Any, non_blocking: bool = False) -> Any:
         if may_overflow and _has_values(theirs):
             stored = ops.Quantized(theirs, source.numel(), source.dtype)
             with inside_op(), sharding.agreeing(shard):
-                ops.survey("copy_", stored, target.dtype, packed.block_size)
+                ops.sum_scales("copy_", stored, target.dtype, packed.block_size)
         updates.note_read(theirs)
         _copy_packed(packed, theirs)
     elif target.is_meta:
@@ -97,7 +97,7 @@ def _copy_(target: Tensor, source: Any, non_blocking: bool = False) -> Any:
         with inside_op():
             with sharding.agreeing(shard):
                 _check_copy(target, source)
-                found = ops.survey("copy_", values, target.dtype, packed.block_size)
+                found = ops.sum_scales("copy_", values, target.dtype, packed.block_size)
                 own = ops.Quantized(packed, target.numel(), target.dtype)
                 is_new = theirs is not None or updates.changes(own, source)
             # Its own values, as DistributedDataParallel sends back, would move 8-bit scales.
