@@ -199,3 +199,12 @@ def function_mode_switch(mode: TorchFunctionMode) -> tuple[Callable[[], Any], Ca
     """Built-in functions that enter and leave the mode, so that Ctrl-C cannot come between."""
     push = torch._C._push_on_torch_function_stack
     return partial(push, mode), torch._C._pop_torch_function_stack
+
+
+def can_compile_metal() -> bool:
+    return hasattr(torch._C, "_mps_compileShader")
+
+
+def attention_kernel_for(*arguments: Any, **options: Any) -> int:
+    """The value of the `SDPBackend` that `scaled_dot_product_attention` would use."""
+    return torch._fused_sdp_choice(*arguments, **options)

@@ -223,4 +223,4 @@ def test_a_packed_operand_gives_each_tile_the_entries_that_it_needs(packing):
         assert torch.equal(tile.read(entries), needed)
 
     job = Job(route="test", device=CPU, axes=[axis], operands=[entries], kernel=kernel)
-    assert run("paced", job) == 5
+    assert run("packed", job) == 5

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from torch_tiled import internals
 from torch_tiled.backends.dtypes import HALF_TYPES, accumulation_dtype
 from torch_tiled.backends.fused import attention as fused
 from torch_tiled.backends.portable import attention as portable
@@ -235,7 +236,7 @@ def attend(
 
 
 def _is_eager() -> bool:
-    return not torch.compiler.is_compiling() and not torch._C._are_functorch_transforms_active()
+    return not torch.compiler.is_compiling() and not internals.is_in_transform()
 
 
 def _draw_seeds(batch: Sequence[int], device: torch.device, rank: int, group: int) -> Tensor:

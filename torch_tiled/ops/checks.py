@@ -22,7 +22,7 @@ def dense_tensors(op: str, **tensors: Tensor) -> None:
 
 def same_device(op: str, **tensors: Tensor) -> None:
     devices = [tensor.device for tensor in tensors.values()]
-    if any(device != devices[0] for device in devices):
+    if devices[1:] != devices[:-1]:
         found = ", ".join(f"{name} is on {tensor.device}" for name, tensor in tensors.items())
         raise RuntimeError(
             f"{op}: expected all tensors to be on the same device, but {found}. "
@@ -32,7 +32,7 @@ def same_device(op: str, **tensors: Tensor) -> None:
 
 def same_dtype(op: str, **tensors: Tensor) -> None:
     dtypes = [tensor.dtype for tensor in tensors.values()]
-    if any(dtype != dtypes[0] for dtype in dtypes):
+    if dtypes[1:] != dtypes[:-1]:
         found = ", ".join(f"{name} is {tensor.dtype}" for name, tensor in tensors.items())
         raise RuntimeError(
             f"{op}: expected all tensors to have the same dtype, but {found}. "

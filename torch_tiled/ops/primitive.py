@@ -101,6 +101,8 @@ class Operator:
         # For plain tensors the dispatcher would do no more than this, in far more time.
         wants_gradient = False
         for each in arguments:
+            if type(each) in tape.CONSTANT_TYPES:
+                continue
             if type(each) in repeats.PLAIN_TENSORS and internals.has_own_values(each):
                 wants_gradient |= each.requires_grad
             elif isinstance(each, Tensor):

@@ -121,7 +121,7 @@ def _describe(
     for value in values:
         kind = type(value)
         if kind in PLAIN_TENSORS:
-            if (value.requires_grad and torch.is_grad_enabled()) or not is_dense(value):
+            if (value.requires_grad and torch.is_grad_enabled()) or not _has_plain_memory(value):
                 return False
             # Where it lies matters beside another tensor on its storage, and to a device's limits.
             storage, offset = value.untyped_storage(), value.storage_offset()
@@ -144,7 +144,7 @@ def _describe(
     return True
 
 
-def is_dense(tensor: Tensor) -> bool:
+def _has_plain_memory(tensor: Tensor) -> bool:
     return (
         tensor.layout is torch.strided and not tensor.is_nested and internals.has_own_values(tensor)
     )

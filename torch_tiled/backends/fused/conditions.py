@@ -76,7 +76,9 @@ def stock_fuses(
         if query.is_meta:
             query, key, value = (_with_one_row(each, device) for each in tensors[:3])
             mask = None if mask is None else _with_one_row(mask, device)
-        choice = torch._fused_sdp_choice(query, key, value, mask, dropout_p, is_causal, **options)
+        choice = internals.attention_kernel_for(
+            query, key, value, mask, dropout_p, is_causal, **options
+        )
         return choice != SDPBackend.MATH.value
     if dropout_p or (torch.is_grad_enabled() and any(each.requires_grad for each in tensors)):
         return False

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_tiled import internals
 from torch_tiled.backends.gpu import watchdog
 from torch_tiled.backends.gpu.launching import GROUP_SIZE, SIMD_WIDTH, Argument, RouteError
 
@@ -14,7 +15,7 @@ ROUTE, PRELUDE = "metal", "on_metal.h"
 
 
 def obstacle() -> str | None:
-    return None if hasattr(torch._C, "_mps_compileShader") else "this torch cannot compile Metal"
+    return None if internals.can_compile_metal() else "this torch cannot compile Metal"
 
 
 def build(source: str, device: torch.device) -> Any:

@@ -301,10 +301,11 @@ def dequantize(weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """The values of an NF4Tensor as a dense tensor, by default in its own dtype."""
     if not isinstance(weight, NF4Tensor):
         raise TypeError(f"dequantize: expected an NF4Tensor, but got {type(weight).__name__}.")
-    dtype = dtype or weight.dtype
+    with internals.without_subclass_functions():
+        shape, dtype = weight.shape, dtype or weight.dtype
     formats.check_dtype("dequantize", dtype)
-    updates.note_read(packed_of(weight))
-    return ops.dequantize("dequantize", *packed_of(weight), weight.shape, dtype)
+    updates.note_read(packed := packed_of(weight))
+    return ops.dequantize("dequantize", *packed, shape, dtype)
 
 
 def _has_packed_weight(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
