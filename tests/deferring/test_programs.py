@@ -195,6 +195,7 @@ def after_it_was_built(d):
     view, row = d.T, d[0]
     d.sort()
     d.mul_(3)
+    d[:].add_(1)
     return view.sum(1), row
 
 

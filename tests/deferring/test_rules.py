@@ -143,6 +143,7 @@ BUILDING = {
     "cumsum": lambda d: d.cumsum(0),
     "flatten": lambda d: d.flatten().topk(3).values,
     "cat": lambda d: torch.cat([d, d * 2]),
+    "nested list": lambda d: d[[[0, 1], [2, 3]]],
     "masked": lambda d: d[d > 1],
     "square product": lambda d: d @ d.T,
     "into a tensor": lambda d: ramp(d, ROWS, COLUMNS).add_(d),
@@ -151,11 +152,20 @@ BUILDING = {
 }
 
 
+def on_both_devices(names):
+    """The simulated device is slow, so the quick suite gives it every fourth case."""
+    gpu = "cuda" if torch.cuda.is_available() else "mps"
+    cases = [(name, "cpu") for name in names]
+    for place, name in enumerate(names):
+        cases.append(pytest.param(name, gpu, marks=[pytest.mark.slow] if place % 4 else []))
+    return pytest.mark.parametrize(("name", "device"), cases, indirect=["device"])
+
+
 def inputs():
     return points(ROWS, DIMS), points(COLUMNS, DIMS)
 
 
-@pytest.mark.parametrize("name", SOURCES)
+@on_both_devices(SOURCES)
 def test_sources(name, device):
     def program(x, y):
         result = SOURCES[name](x, y)
@@ -164,7 +174,7 @@ def test_sources(name, device):
     assert_like_stock(program, *inputs(), device=device)
 
 
-@pytest.mark.parametrize("name", STAYING)
+@on_both_devices(STAYING)
 def test_ops_that_stay_deferred(name, device):
     def program(x, y):
         d = x @ y.T
@@ -175,7 +185,7 @@ def test_ops_that_stay_deferred(name, device):
     assert_like_stock(program, *inputs(), device=device)
 
 
-@pytest.mark.parametrize("name", ALONG)
+@on_both_devices(ALONG)
 def test_reductions_along_rows_columns_and_both(name, device):
     def program(x, y):
         ways = {"dim": -1}, {"dim": 0, "keepdim": True}, {}
@@ -184,7 +194,7 @@ def test_reductions_along_rows_columns_and_both(name, device):
     assert_like_stock(program, *inputs(), device=device)
 
 
-@pytest.mark.parametrize("name", REDUCING)
+@on_both_devices(REDUCING)
 def test_other_reductions(name, device):
     def program(x, y):
         results = REDUCING[name](x @ y.T)
@@ -196,6 +206,7 @@ def test_other_reductions(name, device):
     assert_like_stock(program, *inputs(), device=device)
 
 
+@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
 @pytest.mark.parametrize("name", BUILDING)
 def test_anything_else_materializes(name):
     assert_like_stock(lambda x, y: BUILDING[name](x @ y.T), *inputs(), builds=True)

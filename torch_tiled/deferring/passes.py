@@ -23,6 +23,7 @@ from torch_tiled.tiling import (
     Temporary,
     Tile,
     allocate,
+    limits_for,
     stream,
 )
 
@@ -30,6 +31,9 @@ from torch_tiled.tiling import (
 _CPU_BLOCK, _GPU_BLOCK = 2**20, 2**24
 # The room for each element of a block. It covers most recipes, which then all get the same blocks.
 _BYTES_EACH = 64
+# Once glibc has freed one large tensor, of up to about this size, it keeps the memory of freed
+# blocks for the next ones. Otherwise each block would pay for its page faults.
+_HEAP_BYTES = 30 * 2**20
 _SPARE_BLOCKS = 4  # For the reducer, and for the gradients on their way back through the steps.
 
 
@@ -198,15 +202,16 @@ class Pass:
     ) -> list[Tensor | None]:
         with torch.enable_grad():
             block = self._block(parts, *place)
-        output, grad = self.reducer.gradient(block, *known)
-        if not output.requires_grad:
-            return [None] * len(parts)
-        sources = [part for part, is_wanted in zip(parts, wanted, strict=True) if is_wanted]
-        grad = grad.to(output.dtype).expand(output.shape)
-        recorded = torch.is_grad_enabled()
-        found = iter(
-            torch.autograd.grad(output, sources, grad, create_graph=recorded, allow_unused=True)
+        known_grads = zip(
+            (block.values, *block.operands), self.reducer.gradient(block, *known), strict=False
         )
+        ends = [(x, grad.to(x.dtype).expand(x.shape)) for x, grad in known_grads if x.requires_grad]
+        if not ends:
+            return [None] * len(parts)
+        outputs, grads = zip(*ends, strict=True)
+        sources = [part for part, is_wanted in zip(parts, wanted, strict=True) if is_wanted]
+        options = {"create_graph": torch.is_grad_enabled(), "allow_unused": True}
+        found = iter(torch.autograd.grad(outputs, sources, grads, **options))
         return [next(found) if is_wanted else None for is_wanted in wanted]
 
     def _place(self, tile: Tile) -> tuple[list[int], list[int]]:
@@ -245,6 +250,9 @@ class Pass:
             cost=3 * (sum(step.cost for step in steps) + self.reducer.width),  # With backward.
             preferred_scratch_bytes=2**62,
         )
+        if job.device.type == "cpu":
+            count = min(_HEAP_BYTES, limits_for(job.device).budget // 2)
+            torch.empty(count, dtype=torch.uint8, device="cpu")
         for _ in stream(op, job):
             pass
 

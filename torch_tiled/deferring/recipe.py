@@ -7,7 +7,7 @@ the leaves have the shapes (rows, 1, inner) and (1, columns, inner).
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -166,8 +166,10 @@ def leaf_of(tensor: Tensor, *, has_vectors: bool = False) -> Leaf:
     if not (requires_grad or has_vectors):
         tensor = layout.unexpanded(tensor)
     with recording(requires_grad):
-        snapshot = internals.copy_on_write(tensor) if _is_worth_sharing(tensor) else tensor.clone()
-    return Leaf(snapshot, requires_grad, has_vectors)
+        if _is_worth_sharing(tensor):
+            with suppress(RuntimeError):  # Torch refuses the memory of some allocators.
+                return Leaf(internals.copy_on_write(tensor), requires_grad, has_vectors)
+        return Leaf(tensor.clone(), requires_grad, has_vectors)
 
 
 def _is_worth_sharing(tensor: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """What can be made of the blocks of a deferred result, and the gradient of each block."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -46,9 +47,9 @@ class Reducer:
     def merge(self, earlier: State, later: State) -> State:
         return (earlier[0] + later[0],)
 
-    def gradient(self, block: Block, grads: State, saved: State) -> tuple[Tensor, Tensor]:
-        """Something computed from the block, and its gradient, from which autograd goes on."""
-        return block.values, grads[0].squeeze(-1)
+    def gradient(self, block: Block, grads: State, saved: State) -> State:
+        """Of the block's values, and then of an operand that wants one."""
+        return (grads[0].squeeze(-1),)
 
 
 class Sum(Reducer):
@@ -73,9 +74,14 @@ class Product(Sum):
         shape = [1 if dim in self.dims else n for dim, n in enumerate(block.values.shape)]
         return (pairing.product(*factors, self.dims).reshape(*shape, self.width),)
 
-    def gradient(self, block: Block, grads: State, saved: State) -> tuple[Tensor, Tensor]:
-        with torch.enable_grad():
-            return self.partial(block)[0], grads[0]
+    def gradient(self, block: Block, grads: State, saved: State) -> State:
+        grad, operand = grads[0], block.operands[0]
+        of_values = pairing.product(grad, operand.conj().to(grad.dtype))
+        if not operand.requires_grad:
+            return (of_values,)
+        values = block.values.unsqueeze(-1).conj().to(grad.dtype)
+        dims = [dim for dim, length in enumerate(operand.shape[:-1]) if length == 1]
+        return of_values, pairing.product(values, grad, dims).reshape(operand.shape)
 
 
 class Extreme(Reducer):
@@ -100,9 +106,9 @@ class Extreme(Reducer):
         best = (torch.maximum if self._largest else torch.minimum)(earlier[0], later[0])
         return best, earlier[1] * (earlier[0] == best) + later[1] * (later[0] == best)
 
-    def gradient(self, block: Block, grads: State, saved: State) -> tuple[Tensor, Tensor]:
+    def gradient(self, block: Block, grads: State, saved: State) -> State:
         best, count = saved
-        return block.values, (grads[0] / count).squeeze(-1) * (block.values == best.squeeze(-1))
+        return ((grads[0] / count).squeeze(-1) * (block.values == best.squeeze(-1)),)
 
 
 class Best(Reducer):
@@ -128,9 +134,9 @@ class Best(Reducer):
         values, chosen = self._choose(values)
         return values, indices.gather(-1, chosen)
 
-    def gradient(self, block: Block, grads: State, saved: State) -> tuple[Tensor, Tensor]:
+    def gradient(self, block: Block, grads: State, saved: State) -> State:
         zeros = torch.zeros_like(block.values)
-        return block.values, _add_at(zeros, block, self.dims[0], saved[0], grads[0])
+        return (_add_at(zeros, block, self.dims[0], saved[0], grads[0]),)
 
     def _choose(self, values: Tensor) -> State:
         if self._k is None:
@@ -147,9 +153,9 @@ class Gather(Reducer):
     def partial(self, block: Block) -> State:
         return (_pick(block, self.dims[0]),)
 
-    def gradient(self, block: Block, grads: State, saved: State) -> tuple[Tensor, Tensor]:
+    def gradient(self, block: Block, grads: State, saved: State) -> State:
         zeros = torch.zeros_like(block.values)
-        return block.values, _add_at(zeros, block, self.dims[0], block.operands[0], grads[0])
+        return (_add_at(zeros, block, self.dims[0], block.operands[0], grads[0]),)
 
 
 class Diagonal(Gather):
@@ -176,17 +182,17 @@ class Exponentials(Reducer):
         dtype = accumulation_dtype(block.values.dtype)
         # Finite from below, so that a block of -inf adds nothing instead of NaN.
         peak = block.values.amax(self.dims, keepdim=True).to(dtype).clamp(torch.finfo(dtype).min)
-        total = (block.values - peak).exp_().sum(self.dims, keepdim=True)
+        total = _exp_(block.values - peak).sum(self.dims, keepdim=True)
         return peak.unsqueeze(-1), total.unsqueeze(-1)
 
     def merge(self, earlier: State, later: State) -> State:
         peak = torch.maximum(earlier[0], later[0])
         return peak, earlier[1] * (earlier[0] - peak).exp() + later[1] * (later[0] - peak).exp()
 
-    def gradient(self, block: Block, grads: State, saved: State) -> tuple[Tensor, Tensor]:
-        terms = (block.values - saved[0].squeeze(-1)).exp_()
+    def gradient(self, block: Block, grads: State, saved: State) -> State:
+        terms = _exp_(block.values - saved[0].squeeze(-1))
         scale = torch.mul if torch.is_grad_enabled() else Tensor.mul_
-        return block.values, scale(terms, grads[1].squeeze(-1))
+        return (scale(terms, grads[1].squeeze(-1)),)
 
 
 class CrossEntropy(Exponentials):
@@ -201,9 +207,14 @@ class CrossEntropy(Exponentials):
     def merge(self, earlier: State, later: State) -> State:
         return *super().merge(earlier, later), earlier[2] + later[2]
 
-    def gradient(self, block: Block, grads: State, saved: State) -> tuple[Tensor, Tensor]:
-        values, total = super().gradient(block, grads, saved)
-        return values, _add_at(total, block, self.dims[0], block.operands[0], grads[2])
+    def gradient(self, block: Block, grads: State, saved: State) -> State:
+        [total] = super().gradient(block, grads, saved)
+        return (_add_at(total, block, self.dims[0], block.operands[0], grads[2]),)
+
+
+def _exp_(x: Tensor) -> Tensor:
+    """On the CPU `exp` goes to MKL, which can be several times slower than torch's own `exp2`."""
+    return x.mul_(math.log2(math.e)).exp2_() if x.is_cpu else x.exp_()
 
 
 def _last(values: Tensor, dim: int) -> Tensor:

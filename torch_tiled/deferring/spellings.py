@@ -33,10 +33,14 @@ def plain_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call
             return Call(_WITH_SHAPE_OF[func], (args[0], model.shape), kwargs)
         if func in (Tensor.to, Tensor.type_as):
             return Call(Tensor.to, (args[0], model.device, model.dtype, *args[2:]), kwargs)
-    if func is Tensor.__getitem__:
+    if func is Tensor.__getitem__ and not _may_stand_for_tuple(args[1]):
         key = args[1] if isinstance(args[1], tuple) else (args[1],)
         return Call(func, (args[0], tuple(map(_as_number, key))), kwargs)
     return call
+
+
+def _may_stand_for_tuple(key: Any) -> bool:
+    return isinstance(key, list) and not all(isinstance(each, int) for each in key)
 
 
 def _as_number(index: Any) -> Any:
@@ -52,8 +56,8 @@ def asks_about_shape(call: Call) -> bool:
 
 
 def may_be_view(call: Call) -> bool:
-    if call.name == "getitem" and not all(map(_is_basic, call.args[1])):
-        return False
+    if call.name == "getitem":
+        return isinstance(call.args[1], tuple) and all(map(_is_basic, call.args[1]))
     return call.name in _VIEWS and call.func.__name__ != "__set__" and bool(call.args)
 
 

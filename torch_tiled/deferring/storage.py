@@ -39,6 +39,7 @@ class Storage:
         self.dense: Tensor | None = None
         self.tensors: list[weakref.ref[Tensor]] = []  # Each `Deferred` over it.
         self._excerpts: list[_Excerpt] = []
+        self._version = 0  # Of `dense`, when the excerpts last agreed with it.
 
     def recipe_of(self, view: View) -> Recipe | None:
         recipe = views.viewed(self.recipe, view.outline)
@@ -51,7 +52,7 @@ class Storage:
                 note_materialized(op, self.recipe)
                 dense = _room_like(op, views.outline_of(self.recipe), self.recipe.device)
                 passes.fill(op, self.recipe, dense, "materialized")
-                self.dense = dense
+                self.dense, self._version = dense, internals.version_of(dense)
             dense, outline = self.dense.detach() if view.is_detached else self.dense, view.outline
             if views.is_whole(self.recipe, outline):
                 return dense
@@ -84,7 +85,7 @@ class Storage:
             return _room_like(op, view.outline, values.device).copy_(values)
 
     def take_in_writes(self, op: str) -> bool:
-        """Carries over what was written to excerpts, and says whether anything was."""
+        """Carries over what was written to excerpts, and says if anything has been written."""
         written = [each for each in self._excerpts if each.is_written]
         for each in written:
             with recording(not each.view.is_detached):
@@ -94,13 +95,14 @@ class Storage:
             for each in self._excerpts
             if internals.users_of_storage(each.values) > each.own_users
         ]
-        return bool(written)
+        return self.dense is not None and internals.version_of(self.dense) != self._version
 
     def update_excerpts(self, op: str) -> None:
         for each in self._excerpts:
             with recording(not each.view.is_detached):
                 each.values.copy_(self.read(op, each.view))
             each.version = internals.version_of(each.values)
+        self._version = 0 if self.dense is None else internals.version_of(self.dense)
 
 
 def _room_like(op: str, outline: Tensor, device: torch.device) -> Tensor:

@@ -43,11 +43,16 @@ def viewed(recipe: Recipe, view: Tensor) -> Recipe | None:
 
         strides = [moved(step) * (n > 1) for n, step in zip(view.shape, view.stride(), strict=True)]
         shape = [n if step else 1 for n, step in zip(view.shape, strides, strict=True)]
-        return tensor.as_strided(
+        part = tensor.as_strided(
             [*shape, tensor.shape[-1]],
             [*(step or 1 for step in strides), tensor.stride(-1)],
             tensor.storage_offset() + moved(view.storage_offset()),
         )
+        order = layout.storage_order(part)
+        if part.numel() != tensor.numel() or not (tensor.is_contiguous() and layout.is_dense(part)):
+            return part
+        # The same view, whose gradient needs no copy.
+        return tensor.view(part.permute(order).shape).movedim(list(range(len(order))), order)
 
     return _rearranged(recipe, of_leaf, view.shape, layout.storage_order(view))
 

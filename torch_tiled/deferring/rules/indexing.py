@@ -106,9 +106,9 @@ def index_select(call: Call, input: Recipe, dim: int, index: Tensor) -> Any:
 @rule("__getitem__")
 def getitem(call: Call, input: Recipe, key: tuple[Any, ...]) -> Any:
     """For indices that stand together, between slices that take everything."""
-    if not isinstance(input, Recipe) or any(isinstance(each, Recipe) for each in key):
+    if not isinstance(key, tuple) or any(isinstance(each, Recipe) for each in key):
         return NotImplemented
-    entries = [torch.tensor(each) if isinstance(each, list) else each for each in key]
+    entries = [torch.tensor(x) if isinstance(x, (list, tuple, range)) else x for x in key]
     places = [place for place, each in enumerate(entries) if isinstance(each, Tensor)]
     if not places or places[-1] - places[0] >= len(places):
         return NotImplemented

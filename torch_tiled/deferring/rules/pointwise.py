@@ -24,7 +24,7 @@ def apply(call: Call, trial: trials.Trial) -> Any:
         return same[0] if same and not call.name.endswith("_") else NotImplemented
     shape = broadcast_shape(call.name, [each.shape for each in operands.values()])
     device = recipes[0].device
-    if result.shape != trials.tiny_shape(shape) or result.device != device:
+    if result.shape != trials.tiny_shape(shape) or result.device != device or 0 in shape:
         return NotImplemented
     if any(each.device != device and each.shape for each in operands.values()):
         return NotImplemented
