@@ -11,6 +11,8 @@ def shrink(monkeypatch, **changes):
     shapes = (2, 70, 8), (2, 300, 8)
     small = [replace(each, shapes=shapes, **changes) for each in demo.SHOWPIECES]
     monkeypatch.setattr(demo, "SHOWPIECES", small)
+    monkeypatch.setattr(demo, "SEARCH", [shape[1:] for shape in shapes])
+    monkeypatch.setattr(demo, "SEARCH_BUDGET", "64 KiB")
 
 
 def test_prints_plan_time_memory_and_verdict(device, monkeypatch, capsys):
@@ -18,8 +20,9 @@ def test_prints_plan_time_memory_and_verdict(device, monkeypatch, capsys):
     with tiny(device, 6000), expect_tiling("iter_bmm", "iter_cdist"):
         assert main(["demo", "--device", device.type]) == 0
     printed = capsys.readouterr().out
-    for word in ("  tiles ", "  time ", "  memory ", ": right"):
-        assert printed.count(word) == 2
+    assert printed.count("  tiles ") == 2 and "never built: Deferred(shape=[70, 300]" in printed
+    for word in ("  time ", "  memory ", ": right"):
+        assert printed.count(word) == 3
 
 
 def test_a_wrong_value_fails_it(monkeypatch, capsys):

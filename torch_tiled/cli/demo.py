@@ -1,4 +1,4 @@
-"""Stream a product and a cdist of over 2**32 elements each, and check them against float64.
+"""Stream a product and a cdist of over 2**32 elements, search a third, and check them all.
 
 It needs under 1 GiB of memory, though each result is 16 GiB.
 
@@ -16,7 +16,7 @@ from torch import Tensor
 
 import torch_tiled
 from torch_tiled.ops.streaming import Index
-from torch_tiled.peak_memory import peak_memory
+from torch_tiled.peak_memory import Peak, peak_memory
 from torch_tiled.tiling import devices
 from torch_tiled.tiling.sampling import fetch
 from torch_tiled.units import format_bytes
@@ -52,6 +52,9 @@ SHOWPIECES = [
     ),
 ]
 
+SEARCH = (21475, 100), (200_000, 100)  # The shapes of the queries and of the points.
+SEARCH_BUDGET = "256 MiB"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -67,6 +70,7 @@ def run(options: argparse.Namespace) -> int:
         raise argparse.ArgumentError(None, f"this machine has no {device.type} device")
     torch.manual_seed(0)
     verdicts = [_show(showpiece, device) for showpiece in SHOWPIECES]
+    verdicts.append(_search(device))
     return 0 if all(verdicts) else 1
 
 
@@ -93,9 +97,31 @@ def _show(showpiece: Showpiece, device: torch.device) -> bool:
         others = second[matrix, stop - len(found) : stop]
         exact = showpiece.exact_row(first[matrix, row].double(), others.double())
         errors.append((found - exact).abs().max() / exact.abs().max())
-    error = torch.stack(errors).max().item()
+    return _report(seconds, peak, sum(map(len, samples.values())), torch.stack(errors).max().item())
+
+
+def _search(device: torch.device) -> bool:
+    queries, points = (torch.randn(shape) for shape in SEARCH)
+    x, y = queries.to(device), points.to(device)
+    print("Stock code under deferred(), cdist(x, y).topk(3, largest=False)", flush=True)
+    with torch_tiled.config(memory_budget=SEARCH_BUDGET), peak_memory(device.type) as peak:
+        start = time.perf_counter()
+        with torch_tiled.deferred():
+            distances = torch.cdist(x, y)
+            nearest = distances.topk(3, largest=False)
+        found, indices = (each.cpu() for each in nearest)
+        seconds = time.perf_counter() - start
+    print(f"  never built: {distances!r}, {format_bytes(distances.nbytes)}")
+
+    rows, points = torch.linspace(0, len(queries) - 1, 16).long(), points.double()
+    exact = torch.cdist(queries[rows].double(), points)
+    least = exact.topk(3, largest=False).values
+    errors = torch.cat([found[rows] - least, exact.gather(1, indices[rows]) - least]) / least.max()
+    return _report(seconds, peak, least.numel(), errors.abs().max().item())
+
+
+def _report(seconds: float, peak: Peak, count: int, error: float) -> bool:
     is_right = error <= _TOLERANCE
-    count = sum(map(len, samples.values()))
     print(f"  time     {seconds:.1f} s")
     print(f"  memory   {format_bytes(peak.bytes)} at the peak, beyond the inputs")
     print(
