@@ -1,0 +1,27 @@
+"""The examples train as stock torch does, without building their matrices."""
+
+import pytest
+
+import torch_tiled
+from examples import contrastive_loss
+from tests.deferring.comparing import materialized
+
+
+def test_the_contrastive_loss():
+    options = ["--batch", "200", "--steps", "4", "--budget"]
+    expected = contrastive_loss.main([*options, "1 GiB"])
+    torch_tiled.stats(reset=True)
+    history = contrastive_loss.main([*options, "150 KiB"])
+    assert torch_tiled.stats()["cross_entropy_backward"].calls_tiled == 8 and not materialized()
+    assert history[-1][0] < history[0][0]
+    assert history == [pytest.approx(step, rel=1e-4) for step in expected]
+
+
+@pytest.mark.slow
+def test_a_pretrained_language_model(device):
+    from examples import language_model_loss
+
+    options = ["--device", device.type, "--steps", "2", "--length", "320"]
+    losses, expected = language_model_loss.main(options)
+    assert torch_tiled.stats()["cross_entropy_backward"].calls_tiled == 2 and not materialized()
+    assert losses == pytest.approx(expected, rel=1e-4)
