@@ -8,9 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from torch_tiled.backends.shared.distances import COMPUTE_MODES
+from torch_tiled.errors import NoTileFits
 from torch_tiled.ops import distances
 from torch_tiled.overrides.call import Call
-from torch_tiled.tiling import Limits, device_of, inside_op
+from torch_tiled.tiling import Limits, device_of, inside_op, limits_for
 
 _MOST_ROWS_WITHOUT_PRODUCTS = 25  # Stock's rule for p=2, in its default mode.
 
@@ -19,6 +20,8 @@ def cdist(call: Call) -> Tensor:
     x1, x2, p, mode = call.inputs
     if mode not in (None, 0, 1, 2):
         raise RuntimeError(f"cdist: possible modes are 0, 1 and 2, but got {mode}.")
+    if x1.dim() and x1.shape[-1] > limits_for(call.device).max_elements:
+        raise NoTileFits("one of its points is too large")  # For the gradient, which comes later.
     return distances.cdist(x1, x2, p, COMPUTE_MODES[mode or 0])
 
 
