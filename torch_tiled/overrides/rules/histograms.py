@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_tiled.errors import NoTileFits
 from torch_tiled.ops import histograms, quantiles
 from torch_tiled.overrides.call import Call
-from torch_tiled.tiling import Limits, device_of, inside_op
+from torch_tiled.tiling import Limits, device_of, inside_op, limits_for
 
 
 def loses_counts(arguments: Mapping[str, Any], limits: Limits) -> bool:
@@ -28,4 +29,6 @@ def histc(call: Call) -> Tensor:
 
 def quantile(call: Call) -> Tensor:
     *inputs, interpolation = call.inputs
+    if isinstance(q := call["q"], Tensor) and q.numel() > limits_for(call.device).max_elements:
+        raise NoTileFits("it asks for too many quantiles")
     return getattr(quantiles, call.name)(*inputs, interpolation=interpolation, out=call.get("out"))
