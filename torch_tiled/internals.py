@@ -1,6 +1,7 @@
 """Torch's version and its private interfaces, in one place, since any release may change them."""
 
 import re
+import sys
 import traceback
 from collections.abc import Callable
 from functools import partial
@@ -8,8 +9,10 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree  # noqa: F401
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Version = tuple[int, ...]
@@ -27,6 +30,21 @@ make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 share_storage = torch._functionalize_unsafe_set
+
+# For dispatch modes. These are built-in functions, which are quick and which Ctrl-C cannot split.
+DispatchKey: Any = torch._C.DispatchKey
+BELOW_MODES = torch._C._dispatch_keyset_full_after(DispatchKey.Python)
+keys_of = torch._C._dispatch_keys
+exclude_key = torch._C._dispatch_tls_set_dispatch_key_excluded
+push_dispatch_mode = torch._C._push_on_torch_dispatch_stack
+pop_dispatch_mode = torch._C._pop_torch_dispatch_stack
+as_above_the_mode = torch._C._RestorePythonTLSSnapshot  # type: ignore[attr-defined]
+without_autocast = torch._C._DisableAutocast
+set_grad_enabled = torch._C._set_grad_enabled
+
+functorch = torch._C._functorch  # Takes apart the tensors that `torch.func` has wrapped.
+without_functorch = torch._C._DisableFuncTorch
+never_compiled = torch._disable_dynamo  # As torch.compiler.disable, but it imports nothing yet.
 
 
 def find_op(overload: str) -> OpOverload:
@@ -55,8 +73,40 @@ def is_view(overload: str) -> bool:
     return any(alias and not alias.is_write for alias in aliases)
 
 
-def has_kernel(op: OpOverload, key: str) -> bool:
+def has_kernel(op: OpOverload, key: Any) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+
+def takes_numbers_as_tensors(op: OpOverload) -> bool:
+    return torch._C._should_allow_numbers_as_tensors(op._opname)
+
+
+def entry_of(op: OpOverload) -> Callable[..., Any]:
+    """Calling it is calling the op, without a Python frame."""
+    return op._op
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    """Unlike an address, it is also unique for meta tensors."""
+    return storage._cdata
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """As `torch.compiler.disable`, without importing the compiler or slowing each call."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def shard_of(whole: Any) -> Any:
+    """As `DTensor.to_local`, without the step that autograd records."""
+    return whole._local_tensor
+
+
+def spread_like(shard: torch.Tensor, like: Any) -> torch.Tensor:
+    """As `DTensor.from_local`, which would also move the shard to the mesh's device at once."""
+    meta = like._spec.tensor_meta._replace(dtype=shard.dtype)
+    return type(like)(shard, like._spec.shallow_copy_with_tensor_meta(meta), requires_grad=False)
 
 
 def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
@@ -122,7 +172,7 @@ def is_transforming() -> bool:
 def open_checkpoints() -> list[tuple[Any, str]]:
     """For each `checkpoint` whose forward this thread is in: where it keeps what it will rerun."""
     found: list[tuple[Any, str]] = []
-    for frame, _ in traceback.walk_stack(None):
+    for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
             if frame.f_code.co_name == "forward":
                 found.append((frame.f_locals["ctx"], "run_function"))

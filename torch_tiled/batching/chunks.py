@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from torch_tiled.batching.sizing import Sizer, Sizes, describe
 from torch_tiled.errors import is_too_big
+from torch_tiled.internals import pytree
 from torch_tiled.ops import checks
 from torch_tiled.tiling import layout, limits_for, staging
 from torch_tiled.tiling.results import require_room
@@ -92,7 +92,7 @@ class _Gathered:
 
     def __init__(self, first: Any, dim: int, count: int, length: int) -> None:
         self._dim = dim
-        leaves, self._structure = tree_flatten(first)
+        leaves, self._structure = pytree.tree_flatten(first)
         for leaf in leaves:
             self._check_length(leaf, count)
         self._models = [None if leaf is None else self._model(leaf, length) for leaf in leaves]
@@ -107,7 +107,7 @@ class _Gathered:
             self._wholes = [None if each is None else _allocate(*each) for each in self._models]
 
     def store(self, piece: Any, start: int, count: int) -> None:
-        leaves, structure = tree_flatten(piece)
+        leaves, structure = pytree.tree_flatten(piece)
         for leaf in leaves:
             self._check_length(leaf, count)
         parts = [w if w is None else w.narrow(self._dim, start, count) for w in self._wholes]
@@ -115,15 +115,15 @@ class _Gathered:
         if structure != self._structure or found != expected:
             raise RuntimeError(
                 f"{_OP}: fn must return the same kind of result for every slice. At {start} that "
-                f"is {tree_unflatten(expected, self._structure)}, but it returned "
-                f"{tree_unflatten(found, structure)}."
+                f"is {pytree.tree_unflatten(expected, self._structure)}, but it returned "
+                f"{pytree.tree_unflatten(found, structure)}."
             )
         for part, leaf in zip(parts, leaves, strict=True):
             if part is not None:
                 staging.copy(part, leaf, limits_for(leaf.device))
 
     def result(self) -> Any:
-        return tree_unflatten(self._wholes, self._structure)
+        return pytree.tree_unflatten(self._wholes, self._structure)
 
     def _check_length(self, leaf: Any, count: int) -> None:
         if leaf is None:

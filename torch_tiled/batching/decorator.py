@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, overload
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from torch_tiled.batching.sizing import Sizer, Sizes, describe
+from torch_tiled.internals import pytree
 
 Result = TypeVar("Result")
 Start = int | Sequence[int | None] | None
@@ -108,7 +108,7 @@ def _arrays_in(arguments: list[Any]) -> list[Any]:
             isinstance(getattr(value, "shape", None), tuple) and hasattr(value, "dtype")
         )
 
-    return list(filter(is_array, tree_leaves(arguments, is_leaf=is_data)))
+    return list(filter(is_array, pytree.tree_leaves(arguments, is_leaf=is_data)))
 
 
 def _first_size(name: str, choices: Sequence[Any], arrays: list[Any]) -> int:

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only
 
+from torch_tiled import internals
 from torch_tiled.backends.portable.topk import sorting_bytes
+from torch_tiled.internals import OpOverload, pytree
 from torch_tiled.tiling.layout import on_meta
 
 _MOST_REMEMBERED = 8192
@@ -52,7 +51,7 @@ def device_for(tensors: Iterable[Tensor]) -> torch.device:
 def storages_of(tensors: Iterable[Tensor]) -> dict[int, int]:
     """The size of each storage, by its identity."""
     storages = [tensor.untyped_storage() for tensor in tensors if is_dense(tensor)]
-    return {storage._cdata: storage.nbytes() for storage in storages}
+    return {internals.storage_id(storage): storage.nbytes() for storage in storages}
 
 
 _remembered: dict[Hashable, Forecast | None] = {}
@@ -96,17 +95,17 @@ def _rehearse(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     device = kwargs.get("device") or device_for(tensors)
     if device.type not in ("cpu", "mps", "cuda") or not all(map(is_dense, tensors)):
         return None
-    with _disable_current_modes():
+    with internals.without_dispatch_modes():
         try:
-            meta_args, meta_kwargs = tree_map_only(Tensor, on_meta, (args, kwargs))
-            if any(argument.name == "device" for argument in op._schema.arguments):
+            meta_args, meta_kwargs = pytree.tree_map_only(Tensor, on_meta, (args, kwargs))
+            if any(argument.name == "device" for argument in internals.schema_of(op).arguments):
                 meta_kwargs |= {"device": torch.device("meta"), "pin_memory": None}
             before = storages_of(tensors_in([meta_args, *meta_kwargs.values()]))
             after = storages_of(tensors_in([op(*meta_args, **meta_kwargs)]))
         except Exception:  # Its size depends on the data, or the real call will fail too.
             return None
     results = sum(size - before.get(key, 0) for key, size in after.items())
-    estimate = _TEMPORARIES.get((op._schema.name, device.type))
+    estimate = _TEMPORARIES.get((internals.schema_of(op).name, device.type))
     temporaries = estimate(*args) if estimate else 0
     return Forecast(device, results + temporaries, results > 0)
 

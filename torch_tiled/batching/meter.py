@@ -7,17 +7,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, _dispatch_tls_set_dispatch_key_excluded
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from torch_tiled import internals
 from torch_tiled.batching.forecast import device_for, forecast, is_dense, storages_of, tensors_in
+from torch_tiled.internals import (
+    DispatchKey,
+    OpOverload,
+    exclude_key,
+    hide_from_dynamo,
+)
 from torch_tiled.tiling.context import (
     Change,
     Context,
     flag,
     flagged,
-    hide_from_dynamo,
     scope,
     state,
 )
@@ -28,15 +31,14 @@ _OPENED_TOO = ("aten::_euclidean_dist", "aten::_safe_softmax")
 _NEVER_OPENED = ("aten::linear",)  # A composite, but one kernel on MPS.
 _AUTOCAST_KEYS = {
     "cpu": DispatchKey.AutocastCPU,
-    "mps": DispatchKey.AutocastMPS,  # type: ignore[attr-defined]
+    "mps": DispatchKey.AutocastMPS,
     "cuda": DispatchKey.AutocastCUDA,
 }
-_BELOW_MODES = torch._C._dispatch_keyset_full_after(DispatchKey.Python)
 _CONJUGATE, _NEGATIVE = DispatchKey.Conjugate, DispatchKey.Negative
-_POP_MODE = functools.partial(torch._C._pop_torch_dispatch_stack, None)
+_POP_MODE = functools.partial(internals.pop_dispatch_mode, None)
 
 
-class _Meter(TorchDispatchMode):
+class _Meter(internals.DispatchWatcher):
     """Each of its `_run_*` methods serves one kind of op."""
 
     supports_higher_order_operators = True
@@ -49,20 +51,16 @@ class _Meter(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True  # Or torch.compile would give up on every function called in a try.
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # `hide_from_dynamo` does that, without slowing each call.
-
     def pushed(self) -> Change:
         """`with self` would also save and restore global flags, which goes wrong across threads."""
-        return functools.partial(torch._C._push_on_torch_dispatch_stack, self), _POP_MODE
+        return functools.partial(internals.push_dispatch_mode, self), _POP_MODE
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(each is not Tensor for each in types):
             return NotImplemented  # A subclass goes first, and the ops that it calls come here.
         # Torch turns these off below a mode, and a kernel that calls `conj()` then goes wrong.
-        _dispatch_tls_set_dispatch_key_excluded(_CONJUGATE, False)
-        _dispatch_tls_set_dispatch_key_excluded(_NEGATIVE, False)
+        exclude_key(_CONJUGATE, False)
+        exclude_key(_NEGATIVE, False)
         try:
             run = _runners[id(op)]
         except KeyError:
@@ -80,7 +78,7 @@ class _Meter(TorchDispatchMode):
             return self._run_and_count(op, args, kwargs)
         ledger = self._ledger
         ledger.require(op, expected.device, expected.peak_bytes)
-        result = op._op(*args, **kwargs)
+        result = internals.entry_of(op)(*args, **kwargs)
         if expected.has_new_results:
             for tensor in result if type(result) in (tuple, list) else (result,):
                 if isinstance(tensor, Tensor):
@@ -95,7 +93,7 @@ class _Meter(TorchDispatchMode):
         given = storages_of(tensors_in([args, *kwargs.values()]))
         for tensor in tensors_in([result]):
             is_real = is_dense(tensor) and not tensor.is_meta
-            if is_real and tensor.untyped_storage()._cdata not in given:
+            if is_real and internals.storage_id(tensor.untyped_storage()) not in given:
                 self._ledger.enter(tensor, tensor.device)
                 self._ledger.require(op, tensor.device, 0)
         return result
@@ -105,26 +103,26 @@ class _Meter(TorchDispatchMode):
         tensors = tensors_in(args)
         if not tensors:
             return self._run_kernel(op, args, kwargs)
-        keys = functools.reduce(operator.or_, map(torch._C._dispatch_keys, tensors))
+        keys = functools.reduce(operator.or_, map(internals.keys_of, tensors))
         with scope(self._for_parts_of(op, device_for(tensors).type).pushed()):
-            return op.redispatch(keys & _BELOW_MODES, *args, **kwargs)
+            return op.redispatch(keys & internals.BELOW_MODES, *args, **kwargs)
 
     def _run_composite_of_numbers(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """`redispatch` refuses a number in the place of a tensor."""
         with scope(self.pushed()):
-            return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+            return internals.run_kernel(op, "CompositeImplicitAutograd", *args, **kwargs)
 
     def _for_parts_of(self, op: OpOverload, device_type: str) -> "_Meter":
         """Torch turns autocast off below a mode. It belongs off only in an op that it has cast."""
         key = _AUTOCAST_KEYS.get(device_type)
         if key is None or not self._may_autocast:
             return self
-        with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
+        with internals.as_above_the_mode():
             if not torch.is_autocast_enabled(device_type):
                 return self
-        if op._schema.name in _OPENED_TOO or _has_kernel(op, key):
+        if internals.schema_of(op).name in _OPENED_TOO or internals.has_kernel(op, key):
             return _Meter(self._ledger, may_autocast=False)
-        _dispatch_tls_set_dispatch_key_excluded(key, False)
+        exclude_key(key, False)
         return self
 
 
@@ -140,21 +138,17 @@ def _runner_for(op: Any) -> Callable[..., Any] | None:
         return None
     if op.namespace != "aten":
         return _Meter._run_and_count  # A rehearsal could have side effects.
-    schema = op._schema
+    schema = internals.schema_of(op)
     # Autograd opens composites before a mode sees them, but not under inference_mode.
-    is_composite = _has_kernel(op, DispatchKey.CompositeImplicitAutograd)
+    is_composite = internals.has_kernel(op, DispatchKey.CompositeImplicitAutograd)
     if schema.name in _OPENED_TOO or (is_composite and schema.name not in _NEVER_OPENED):
-        takes_numbers = torch._C._should_allow_numbers_as_tensors(op._opname)
+        takes_numbers = internals.takes_numbers_as_tensors(op)
         return _Meter._run_composite_of_numbers if takes_numbers else _Meter._run_composite
     may_resize = "resize" in schema.name or any(argument.is_out for argument in schema.arguments)
     is_new = (each.alias_info is None and "Tensor" in str(each.type) for each in schema.returns)
     if not may_resize and not any(is_new):
         return None
     return _Meter._run_pointwise if torch.Tag.pointwise in op.tags else _Meter._run_kernel
-
-
-def _has_kernel(op: OpOverload, key: DispatchKey) -> bool:
-    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
 
 
 def metered(ledger: Ledger) -> Context:

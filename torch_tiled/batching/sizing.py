@@ -7,9 +7,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import torch
-
-from torch_tiled import settings
+from torch_tiled import internals, settings
 from torch_tiled.batching.meter import metered
 from torch_tiled.errors import is_too_big
 from torch_tiled.tiling import devices
@@ -39,7 +37,7 @@ class Sizer:
         self._ceilings: dict[Hashable, _Ceiling] = {}
         self._lock = threading.Lock()
 
-    @torch._disable_dynamo  # As torch.compiler.disable, which would import the compiler now.
+    @internals.never_compiled
     def run(self, inputs: Hashable, wanted: Sizes, attempt: Callable[[Sizes], Result]) -> Result:
         """The result of `attempt` with the first sizes, at most `wanted`, that are not too big."""
         key = settings.current(), inputs

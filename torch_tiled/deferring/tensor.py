@@ -13,8 +13,8 @@ from torch_tiled.deferring import checkpoints, passes, rules, spellings, views
 from torch_tiled.deferring.recipe import Recipe, recording
 from torch_tiled.deferring.rules import Call, Written
 from torch_tiled.deferring.storage import Storage, View
+from torch_tiled.internals import hide_from_dynamo
 from torch_tiled.tiling import layout
-from torch_tiled.tiling.context import hide_from_dynamo
 
 # Each step is computed again for every pass, so a loop that keeps adding steps must end somewhere.
 _MOST_NODES = 256

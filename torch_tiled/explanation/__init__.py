@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from torch_tiled.explanation import names
 from torch_tiled.explanation.rehearsal import rehearse
 from torch_tiled.explanation.stand_ins import on_meta
+from torch_tiled.internals import pytree
 from torch_tiled.tiling import Plan, inside_op
 from torch_tiled.tiling.context import flagged
 from torch_tiled.tiling.devices import default_device
@@ -33,7 +33,7 @@ def explain(
         For one of this package's ops, or torch's op of that name, its `Plan`. For anything else
         an `Explanation`: a row for each oversize op that it would run.
     """
-    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+    tensors = [each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
     target = torch.device(device or _home_of(tensors))
     ours = names.our_op(op)
     if ours is None:

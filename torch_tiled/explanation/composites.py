@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from torch_tiled import internals, table
+from torch_tiled.internals import OpOverload
 from torch_tiled.overrides.call import Call
 from torch_tiled.tiling.context import flagged
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from torch_tiled.internals import OpOverload
 from torch_tiled.overrides.call import signature_of
 from torch_tiled.overrides.formulas import tensors_in
 

@@ -10,9 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map, tree_map_only
 
 from torch_tiled import history, internals, settings, table
 from torch_tiled.errors import NoTileFits
@@ -26,6 +23,7 @@ from torch_tiled.explanation.stand_ins import (
     keeping_models_real,
     on_meta,
 )
+from torch_tiled.internals import OpOverload, TorchDispatchMode, pytree
 from torch_tiled.overrides import takeover
 from torch_tiled.overrides.call import Call, signature_of, with_numbers_as_tensors
 from torch_tiled.overrides.formulas import tensors_in
@@ -55,7 +53,7 @@ def rehearse(
         stack.callback(stand_ins.restore_gradients)
         stack.enter_context(keeping_models_real())
         stack.enter_context(torch.random.fork_rng(devices=[]))
-        args, kwargs = tree_map_only(Tensor, stand_ins.twin_of, (args, kwargs))
+        args, kwargs = pytree.tree_map_only(Tensor, stand_ins.twin_of, (args, kwargs))
         try:
             with flagged("rehearsal_device", device), stand_ins, rehearsal:
                 function(*args, **kwargs)
@@ -269,7 +267,7 @@ def _for_meta(op: OpOverload, args: Any, kwargs: Any) -> tuple[Any, Any]:
         raise NeedsValues("cpu", args[0].shape)
     if "device" in signature_of(op).names[len(args) :]:
         kwargs = kwargs | {"device": META}
-    return tree_map(on_meta, (args, kwargs))
+    return pytree.tree_map(on_meta, (args, kwargs))
 
 
 def _run_on_meta(op: OpOverload, args: Any, kwargs: Any) -> Any:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_tiled import history, internals
+from torch_tiled.internals import pytree
 from torch_tiled.tiling import layout
 from torch_tiled.tiling.context import flagged
 
@@ -63,7 +63,7 @@ class StandIns(TorchFunctionMode):
             tensor.grad = gradient
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(Tensor, self._usable, (args, dict(kwargs or {})))
+        args, kwargs = pytree.tree_map_only(Tensor, self._usable, (args, dict(kwargs or {})))
         reads = func in _READERS or (func is Tensor.__format__ and args[1])
         if reads and not self._has_values(args[0]):
             raise NeedsValues(func.__name__.strip("_"), args[0].shape)
@@ -73,7 +73,7 @@ class StandIns(TorchFunctionMode):
         if func in (Tensor.cpu, Tensor.cuda) and func.__name__ == self._kind:
             return args[0].to(META)
         if func is Tensor.to:
-            args = tree_map(self._redirected, args)
+            args = pytree.tree_map(self._redirected, args)
         if "device" in kwargs:
             kwargs["device"] = self._redirected(kwargs["device"])
         return func(*args, **kwargs)

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from torch_tiled import internals, table
 from torch_tiled.errors import NoTileFits
+from torch_tiled.internals import OpOverload
 from torch_tiled.overrides.formulas import tensors_in
 from torch_tiled.tiling import allocate, device_of, layout
 from torch_tiled.tiling.results import require_room

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from torch_tiled import internals
+from torch_tiled.internals import hide_from_dynamo
 from torch_tiled.overrides.call import with_numbers_as_tensors
 from torch_tiled.overrides.gate.library import Judge, SetFormulas
 from torch_tiled.tiling import Limits
-from torch_tiled.tiling.context import hide_from_dynamo
 
 
 class PythonKernels:

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
-from torch._C import _functorch as functorch
+
+from torch_tiled import internals
+from torch_tiled.internals import functorch
 
 Verdict = TypeVar("Verdict")
 
@@ -24,7 +25,7 @@ def for_all_samples(
             return value - ranks[0]  # From the end, where the batch cannot shift it.
         return _unwrapped(value, levels, max(ranks)) if isinstance(value, Tensor) else value
 
-    with torch._C._DisableFuncTorch():
+    with internals.without_functorch():
         return judge({name: plain(name, value) for name, value in arguments.items()})
 
 

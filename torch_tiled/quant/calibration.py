@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from torch_tiled.internals import pytree
 from torch_tiled.tiling.progress import Progress
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -100,7 +100,7 @@ def _forward(model: nn.Module, batch: Any) -> None:
 def _moved(batch: Any, device: str | torch.device) -> Any:
     if hasattr(batch, "to"):  # A tensor, or a container such as those of transformers.
         return batch.to(device)
-    return tree_map_only(Tensor, lambda tensor: tensor.to(device), batch)
+    return pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device), batch)
 
 
 def _is_iterable(value: object) -> bool:

@@ -46,14 +46,14 @@ class _Kept:
     """A tensor without its graph. Hooks turn off autograd's check for changes, so this has one."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._version = tensor.detach(), tensor._version
+        self._tensor, self._version = tensor.detach(), internals.version_of(tensor)
 
     def __call__(self) -> Tensor:
-        if self._tensor._version != self._version:
+        if (version := internals.version_of(self._tensor)) != self._version:
             raise RuntimeError(
                 f"{_OP}: one of the variables needed for gradient computation has been modified "
                 f"by an inplace operation: a {self._tensor.dtype} tensor is at version "
-                f"{self._tensor._version}; expected version {self._version} instead. Change a "
+                f"{version}; expected version {self._version} instead. Change a "
                 "clone of it, or change it after backward."
             )
         return self._tensor
@@ -82,7 +82,11 @@ class Packer:
         if not _has_plain_storage(tensor):
             return _Kept(tensor)
         recipe = self._recipes.get(tensor.untyped_storage())
-        if recipe is None or recipe[1:] != (tensor._version, tensor.dtype) or tensor.is_neg():
+        if (
+            recipe is None
+            or recipe[1:] != (internals.version_of(tensor), tensor.dtype)
+            or tensor.is_neg()
+        ):
             self._kept.add(tensor.untyped_storage())
             return _Kept(tensor)
         view = tensor.shape, tensor.stride(), tensor.storage_offset()
@@ -101,7 +105,9 @@ class Packer:
         else:
             values, mask, codes = fake_quant.quantize_with_mask(op, x, *grid, True)
             rebuild = functools.partial(fake_quant.decode, _OP, codes, mask, grid, x.dtype)
-        self._recipes[values.untyped_storage()] = _Recipe(rebuild, values._version, values.dtype)
+        self._recipes[values.untyped_storage()] = _Recipe(
+            rebuild, internals.version_of(values), values.dtype
+        )
         return values
 
     def takes(self, x: Tensor) -> bool:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from torch_tiled import _C, settings
+from torch_tiled import _C, internals, settings
 from torch_tiled.settings import Settings
 from torch_tiled.tiling.ledger import Ledger
 
@@ -49,7 +49,7 @@ def flagged(name: str, value: Any = True) -> Context:
 
 def plain_ops(*changes: Change) -> Context:
     """A context without autograd or autocast, in which the settings stay as they are."""
-    no_autocast, set_grad = torch._C._DisableAutocast(), torch._C._set_grad_enabled
+    no_autocast, set_grad = internals.without_autocast(), internals.set_grad_enabled
     return scope(
         (no_autocast.__enter__, partial(no_autocast.__exit__, None, None, None)),
         (partial(set_grad, False), partial(set_grad, torch.is_grad_enabled())),
@@ -68,10 +68,3 @@ def device_of(tensor: Tensor) -> torch.device:
     if tensor.is_meta and state.rehearsal_device is not None:
         return state.rehearsal_device
     return tensor.device
-
-
-def hide_from_dynamo(function: Callable[..., Any]) -> None:
-    """As `torch.compiler.disable`, without importing the compiler or slowing each call."""
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))

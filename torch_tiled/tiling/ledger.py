@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_tiled import settings
+from torch_tiled import internals, settings
 from torch_tiled.tiling import devices
 from torch_tiled.tiling.job import UNLIMITED
 from torch_tiled.units import format_bytes
@@ -80,7 +80,7 @@ class Ledger:
     def enter(self, tensor: Tensor, device: torch.device) -> None:
         """Counts the tensor's storage, once, until it dies."""
         storage = tensor.untyped_storage()
-        key, size = storage._cdata, storage.nbytes()
+        key, size = internals.storage_id(storage), storage.nbytes()
         entry = self._entries.get(key)
         if entry is None:
             entry = self._entries[key] = _Entry(storage, self._strike)

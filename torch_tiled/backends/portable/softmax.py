@@ -142,7 +142,7 @@ def normalize(values: Tensor, out: Tensor, dim: int, is_log: bool) -> Job:
     wide = accumulation_dtype(out.dtype)
     dtype = rows.dtype_of_torch_kernel() if values.dtype == out.dtype else wide
     source, target = operands(dtype)
-    stock = torch._log_softmax if is_log else torch._softmax
+    stock = (torch.ops.aten._log_softmax if is_log else torch.ops.aten._softmax).out
 
     def on_whole_rows(tile: Tile) -> None:
         stock(tile.read(source).to(dtype), rows.dim, False, out=tile.write(target))

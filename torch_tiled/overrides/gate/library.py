@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from torch_tiled import internals
+from torch_tiled.internals import hide_from_dynamo
 from torch_tiled.locks import fork_safe_lock
 from torch_tiled.overrides import formulas
 from torch_tiled.table.entries import EVERY_DEVICE
 from torch_tiled.tiling import Limits
-from torch_tiled.tiling.context import hide_from_dynamo
 
 # Given an op's arguments, it returns None to leave the call to torch, or else what computes it.
 Judge = Callable[..., Callable[[], Any] | None]

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
 from torch_tiled.errors import NoTileFits
+from torch_tiled.internals import suggest_memory_format
 from torch_tiled.ops import checks
 from torch_tiled.overrides.call import Call
 from torch_tiled.overrides.rules.nest import Nest, wide, with_halo

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_tiled import internals
 from torch_tiled.backends.shared.nf4_layout import LEVELS
 from torch_tiled.ops import nf4 as ops
 from torch_tiled.quant.nf4 import exchange, formats
@@ -56,7 +57,7 @@ class NF4Linear(nn.Linear):
 
     @property
     def _local_weight(self) -> NF4Tensor:
-        return self.weight._local_tensor if is_dtensor(self.weight) else self.weight
+        return internals.shard_of(self.weight) if is_dtensor(self.weight) else self.weight
 
     def reset_parameters(self) -> None:
         """Draws codes at random, for weights in the range of `nn.Linear`'s."""
@@ -87,8 +88,9 @@ class NF4Linear(nn.Linear):
 
     def _check_shard(self, weight: Any) -> None:
         whole = self._parameters.get("weight")
-        if isinstance(whole, NF4Tensor) and not isinstance(weight._local_tensor, NF4Tensor):
-            ranks = weight._spec.num_shards
+        if isinstance(whole, NF4Tensor) and not isinstance(internals.shard_of(weight), NF4Tensor):
+            sides = zip(weight.device_mesh.shape, weight.placements, strict=True)
+            ranks = math.prod(side for side, placement in sides if placement.is_shard())
             raise misaligned(
                 -(-len(whole) // ranks) * whole.shape[1], whole.shape, whole.block_size
             )
@@ -118,7 +120,7 @@ class NF4Linear(nn.Linear):
         if isinstance(source, Tensor) and source.shape == self.weight.shape:
             if is_dtensor(self.weight) and not is_dtensor(source):
                 state_dict[key] = source = _own_rows(source, self.weight)
-            local = source._local_tensor if is_dtensor(source) else source  # type: ignore[attr-defined]
+            local = internals.shard_of(source) if is_dtensor(source) else source
             if assigns and (is_dtensor(source) or not isinstance(source, NF4Tensor)):
                 state_dict[key] = self._quantized(source, local)
         bias = state_dict.get(f"{prefix}bias")
@@ -131,17 +133,11 @@ class NF4Linear(nn.Linear):
         """A weight like this layer's, in the dtype and on the device of the source."""
         weight = torch.empty_like(self._local_weight, dtype=local.dtype, device=local.device)
         weight.copy_(local)
-        return _spread_like(weight, self.weight) if is_dtensor(source) else weight
+        return internals.spread_like(weight, self.weight) if is_dtensor(source) else weight
 
 
 def _is_dense_matrix(value: Any) -> bool:
     return type(value) in (Tensor, nn.Parameter) and value.dim() == 2
-
-
-def _spread_like(local: Tensor, like: Any) -> Tensor:
-    """`DTensor.from_local`, which would also move a dense weight to the mesh's device at once."""
-    meta = like._spec.tensor_meta._replace(dtype=local.dtype)
-    return type(like)(local, like._spec.shallow_copy_with_tensor_meta(meta), requires_grad=False)
 
 
 def _own_rows(whole: Tensor, like: Any) -> Tensor:
@@ -151,4 +147,4 @@ def _own_rows(whole: Tensor, like: Any) -> Tensor:
             length = -(-whole.shape[placement.dim] // like.device_mesh.size(dim))
             start = length * like.device_mesh.get_local_rank(dim)
             whole = whole[(*[slice(None)] * placement.dim, slice(start, start + length))]
-    return _spread_like(whole.detach(), like)
+    return internals.spread_like(whole.detach(), like)

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from torch_tiled import internals
+
 
 class Place(NamedTuple):
     """Where a model keeps a tensor."""
@@ -63,7 +65,9 @@ def _initial_values(module: nn.Module, names: list[str], initialize: Any) -> dic
         for name in names:
             setattr(twin, name, torch.empty_like(getattr(twin, name), device="cpu"))
         initialize(twin)
-    return {name: getattr(twin, name) for name in names if getattr(twin, name)._version}
+    return {
+        name: getattr(twin, name) for name in names if internals.version_of(getattr(twin, name))
+    }
 
 
 class _Completion:

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_tiled import internals
 from torch_tiled.backends.shared.nf4_layout import Packed
+from torch_tiled.internals import pytree
 from torch_tiled.ops import nf4 as ops
 from torch_tiled.quant.nf4 import updates
 
@@ -106,23 +106,25 @@ def run_on_values(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     if schema.name.endswith("_") and not schema.is_mutable:
         raise refusal(str(func))
 
-    inputs = {id(each): each for each in tree_leaves((args, kwargs)) if isinstance(each, StandIn)}
+    inputs = {
+        id(each): each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, StandIn)
+    }
     values = {key: each._dense() for key, each in inputs.items()}
-    args, kwargs = tree_map_only(StandIn, lambda each: values[id(each)], (args, kwargs))
+    args, kwargs = pytree.tree_map_only(StandIn, lambda each: values[id(each)], (args, kwargs))
     result = func(*args, **kwargs)
     if targets and _changes_old_values(func):
         updates.warn()
     for target in targets:
         target.copy_(values[id(target)])
     originals = {id(values[id(target)]): target for target in targets}
-    return tree_map_only(Tensor, lambda each: originals.get(id(each), each), result)
+    return pytree.tree_map_only(Tensor, lambda each: originals.get(id(each), each), result)
 
 
 def _written(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[StandIn]:
     for position, parameter in enumerate(internals.schema_of(func).arguments):
         if parameter.is_write:
             given = args[position] if position < len(args) else kwargs.get(parameter.name)
-            yield from (each for each in tree_leaves(given) if isinstance(each, StandIn))
+            yield from (each for each in pytree.tree_leaves(given) if isinstance(each, StandIn))
 
 
 def _changes_old_values(func: Any) -> bool:
@@ -145,4 +147,4 @@ def _view(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
             raise refusal("a view of another dtype, as its bits are not those of its values")
         return ValuesView(base, like)
 
-    return tree_map_only(Tensor, view, func(empty, *others, **kwargs))
+    return pytree.tree_map_only(Tensor, view, func(empty, *others, **kwargs))

@@ -1,0 +1,220 @@
+"""Each private interface of torch does what we rely on, and is used from one module only."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+import torch_tiled
+from torch_tiled import internals
+
+aten = torch.ops.aten
+SOURCE = Path(internals.__file__)
+PRIVATE = re.compile(
+    r"\btorch(\.(?!ops\.)\w+)*\._(?!_)|from torch\b\S* import _|torch\.__version__ *[<>]"
+    r"|(?<!self)\._(schema|op|op_dk|opname|version|cdata|spec|local_tensor|current_level)\b"
+)
+
+
+def test_no_other_module_uses_one():
+    files = [file for file in Path(*torch_tiled.__path__).rglob("*.py") if file != SOURCE]
+    assert PRIVATE.search(SOURCE.read_text())
+    assert [file.name for file in files if PRIVATE.search(file.read_text())] == []
+
+
+def test_each_has_a_test_here():
+    body = ast.parse(SOURCE.read_text()).body
+    targets = [
+        getattr(node, "target", None) or getattr(node, "targets", [node])[0] for node in body
+    ]
+    names = {getattr(node, "name", None) or getattr(node, "id", "") for node in targets}
+    tested = set(re.findall(r"internals\.(\w+)", Path(__file__).read_text()))
+    assert names - tested == {"", "Schema", "Version"}
+
+
+class Dispatched(internals.DispatchWatcher):
+    def __init__(self, inside=list):
+        super().__init__()
+        self.ops, self.inside = [], inside
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.ops.append(op)
+        self.inside()
+        return op(*args, **kwargs or {})
+
+
+class Called(TorchFunctionMode):
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.count += 1
+        return function(*args, **kwargs or {})
+
+
+def test_the_version():
+    assert torch.__version__.startswith("{}.{}.".format(*internals.TORCH_VERSION))
+
+
+def test_ops_and_their_schemas():
+    op = internals.find_op("add.out")
+    assert op is aten.add.out and internals.name_of(op) == "add.out"
+    assert internals.schema_of(op).arguments[-1].is_out
+    assert internals.is_view("view") and not internals.is_view("add_.Tensor")
+    assert internals.takes_numbers_as_tensors(op)
+    assert not internals.takes_numbers_as_tensors(aten.mm.default)
+
+
+def test_kernels():
+    x = torch.ones(2, 2)
+    assert "mm" in internals.overloads_with_kernel("CPU")
+    assert internals.has_kernel(aten.mm.default, "CPU")
+    assert not internals.has_kernel(aten.matmul.default, internals.DispatchKey.CPU)
+    assert not internals.has_kernel(aten.add.out, internals.TRANSFORMS_KEY)
+    assert internals.entry_of(aten.mm.default)(x, x).sum() == 8
+    assert internals.run_kernel(aten.matmul.default, "CompositeImplicitAutograd", x, x).sum() == 8
+    assert internals.decomposition_of(aten.renorm.default)(x, 1, 0, 1).sum().round() == 2
+
+
+def test_dispatch_modes():
+    x, mode = torch.ones(2, requires_grad=True), Dispatched()
+    internals.push_dispatch_mode(mode)
+    try:
+        x.sin()
+        with internals.without_dispatch_modes():
+            x.cos()
+        with internals.below_autograd():
+            x.square()
+    finally:
+        assert internals.pop_dispatch_mode(None) is mode
+    assert mode.ops == [aten.sin.default, aten.square.default]
+    keys = internals.keys_of(x) & internals.BELOW_MODES
+    assert keys.highestPriorityTypeId() == internals.DispatchKey.CPU
+
+
+def test_autocast():
+    def look():
+        with internals.as_above_the_mode():
+            seen.append(torch.is_autocast_enabled("cpu"))
+        seen.append(torch.is_autocast_enabled("cpu"))
+
+    x, seen = torch.ones(2), []
+    with torch.autocast("cpu"):
+        with Dispatched(look):
+            x.sin()
+        with internals.without_autocast():
+            seen.append(torch.is_autocast_enabled("cpu"))
+        internals.exclude_key(internals.DispatchKey.AutocastCPU, True)
+        seen.append(torch.is_autocast_enabled("cpu"))
+    assert seen == [True, False, False, False]
+
+
+def test_function_modes():
+    x = torch.ones(2, requires_grad=True)
+    with Called() as mode, internals.without_function_modes():
+        x.sin()
+    assert mode.count == 0
+    x.register_hook(lambda grad: grad.neg())
+    loss = x.sum()
+    with Called() as mode:
+        internals.backward_under_function_modes(loss, None, None, False, None)
+    assert x.grad.tolist() == [-1, -1] and mode.count
+
+
+def test_subclasses():
+    class Hollow(torch.Tensor):
+        __torch_function__ = internals.no_torch_function
+
+        @classmethod
+        def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+            return torch.tensor(7)
+
+    class Loud(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *arguments):
+            raise AssertionError
+
+    like = torch.empty(2, 3).T
+    hollow = internals.hollow_tensor(Hollow, like, like.device)
+    assert hollow.stride() == (1, 3) and type(hollow.sum()) is torch.Tensor
+    other = internals.make_wrapper(Hollow, (6,))
+    internals.share_storage(other, hollow)
+    assert len({internals.storage_id(each.untyped_storage()) for each in (other, hollow)}) == 1
+    with internals.without_subclass_functions():
+        assert torch.ones(1).as_subclass(Loud).item() == 1
+
+
+def test_storages_and_versions():
+    x = torch.zeros(2, 3, 4, 5)
+    users, snapshot = internals.users_of_storage(x), internals.copy_on_write(x)
+    view = x[0].add_(1)
+    with internals.keeping_version(x):
+        x.add_(1)
+    assert (internals.version_of(view), internals.users_of_storage(x)) == (1, users + 1)
+    assert not snapshot.any()
+    assert internals.has_storage(x) and not internals.has_storage(x.to_sparse())
+    assert internals.suggest_memory_format(x.permute(0, 3, 1, 2)) == torch.channels_last
+    assert internals.pytree.tree_leaves({"a": [1, (2,)]}) == [1, 2]
+
+
+def test_autograd():
+    with torch.enable_grad():
+        internals.set_grad_enabled(False)
+        assert not torch.is_grad_enabled()
+    with torch.autograd.graph.saved_tensors_hooks(abs, id):
+        assert internals.innermost_pack_hook() is abs
+    assert not internals.innermost_pack_hook() and not internals.open_checkpoints()
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_open_checkpoints(is_reentrant):
+    def body(x):
+        found.extend(internals.open_checkpoints())
+        return x.sin()
+
+    found = []
+    checkpoint(body, torch.ones(1, requires_grad=True), use_reentrant=is_reentrant)
+    ((keeper, name),) = found
+    assert callable(getattr(keeper, name))
+
+
+def test_transforms():
+    def body(x):
+        assert internals.is_transforming()
+        with internals.outside_transforms():
+            assert not internals.is_transforming()
+        with internals.without_functorch():
+            assert internals.functorch.get_unwrapped(x).shape == (3, 2)
+        return x
+
+    torch.vmap(body)(torch.ones(3, 2))
+    assert not internals.is_faking_tensors()
+    with torch._subclasses.FakeTensorMode():
+        assert internals.is_faking_tensors()
+
+
+def test_hiding_from_the_compiler():
+    def hidden():
+        return torch.compiler.is_dynamo_compiling()
+
+    never = internals.never_compiled(lambda: torch.compiler.is_dynamo_compiling())
+    assert torch.compile(lambda x: (x + 1, never()), backend="eager")(torch.ones(1))[1] is False
+    internals.hide_from_dynamo(hidden)
+    assert torch.compile(hidden, backend="eager")() is False
+
+
+def test_shards():
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    torch.distributed.init_process_group(
+        "gloo", rank=0, world_size=1, store=torch.distributed.HashStore()
+    )
+    try:
+        whole = distribute_tensor(torch.ones(4), init_device_mesh("cpu", (1,)), [Shard(0)])
+        other = internals.spread_like(internals.shard_of(whole).half() * 2, whole)
+        assert (other.dtype, other.full_tensor().sum()) == (torch.half, 8)
+    finally:
+        torch.distributed.destroy_process_group()
