@@ -1,19 +1,24 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import os
 import re
 import runpy
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 import torch_tiled
+from tests.support.pages import blocks
 from tests.support.processes import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *MANUAL]
 
 
 def examples(page):
-    """Blocks marked `py` are fragments."""
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return blocks(page, "python")
 
 
 def anchors(page):
@@ -25,10 +30,40 @@ def anchors(page):
 @pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["example"])
     settings, namespace = repr(torch_tiled.config()), {"__name__": "example"}
     for example in examples(page):
         exec(compile(example, page.name, "exec"), namespace)
     assert repr(torch_tiled.config()) == settings
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the pages show the output on Linux")
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "console")], ids=lambda p: p.name)
+def test_commands_print_what_is_shown(page, tmp_path):
+    (tmp_path / "search.py").write_text(examples(ROOT / "docs" / "getting-started.md")[0])
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    for block in blocks(page, "console"):
+        commands = "\n".join(re.findall(r"^\$ (.*)", block, re.MULTILINE))
+        printed = subprocess.run(
+            f"exec 2>&1; {commands}",
+            shell=True,
+            cwd=tmp_path,
+            env=os.environ | {"PATH": path, "PYTHONUNBUFFERED": "1"},
+            capture_output=True,
+            text=True,
+        ).stdout
+        assert printed == re.sub(r"^\$ .*\n", "", block, flags=re.MULTILINE)
+
+
+def test_no_other_kind_of_block_goes_untested():
+    """Those marked `py` need a model, and tests/quant/test_transformers.py runs them."""
+    kinds = {
+        (p.name, kind) for p in PAGES for kind in re.findall(r"^```(\w+)", p.read_text(), re.M)
+    }
+    others = {pair for pair in kinds if pair[1] not in ("python", "console", "text", "sh")}
+    assert others == {("nf4.md", "py")}
+    for target in re.findall(r"(?:^|`)make ([\w-]+)", "".join(map(Path.read_text, PAGES)), re.M):
+        subprocess.run(["make", "--dry-run", target], cwd=ROOT, check=True, capture_output=True)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -41,7 +76,7 @@ def test_links(page):
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    assert [page.name for page in MANUAL if f"(docs/{page.name})" not in readme] == []
 
 
 def test_every_public_name_is_listed():

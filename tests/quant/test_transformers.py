@@ -24,7 +24,8 @@ from tests.quant.tiny_models import (
 )
 from tests.support.memory import peak_cpu_bytes
 from tests.support.nf4 import assert_same_bits, no_warnings
-from tests.support.processes import run_python
+from tests.support.pages import blocks
+from tests.support.processes import ROOT, run_python
 from torch_tiled import quant
 from torch_tiled.transformers import from_bitsandbytes
 
@@ -313,6 +314,20 @@ def test_a_checkpoint_of_bitsandbytes_opens(kind, options, with_bitsandbytes, tm
         load_file(each / "model.safetensors") for each in (tmp_path / "ours", path)
     )
     assert written.keys() == published.keys()
+
+
+def test_the_examples_of_the_manual(with_bitsandbytes, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yours = {
+        "name": checkpoint(),
+        "published_name": with_bitsandbytes(**NF4)[1],
+        "device": "cpu",
+        "arguments": transformers.TrainingArguments("out", max_steps=1, use_cpu=True),
+        "dataset": [{"input_ids": row, "labels": row} for row in TOKENS],
+    }
+    for example in blocks(ROOT / "docs" / "nf4.md", "py"):
+        exec(example, yours)
+    assert nf4_layers(yours["model"]) and not nf4_layers(yours["merged"])
 
 
 def dense_layers(model):
