@@ -1,11 +1,14 @@
 """Each private interface of torch does what we rely on, and is used from one module only."""
 
 import ast
+import ctypes
 import re
+import sys
 from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
@@ -57,6 +60,11 @@ class Called(TorchFunctionMode):
 
 def test_the_version():
     assert torch.__version__.startswith("{}.{}.".format(*internals.TORCH_VERSION))
+
+
+def test_the_library():
+    assert ctypes.CDLL(internals.TORCH_LIBRARY).torch_parallel_for
+    assert internals.can_compile_metal() == sys.platform.startswith("darwin")
 
 
 def test_ops_and_their_schemas():
@@ -115,8 +123,13 @@ def test_autocast():
 def test_function_modes():
     x = torch.ones(2, requires_grad=True)
     with Called() as mode, internals.without_function_modes():
+        assert internals.are_function_modes_off()
         x.sin()
-    assert mode.count == 0
+    assert mode.count == 0 and not internals.is_observed()
+    enter, leave = internals.function_mode_switch(mode)
+    enter()
+    was_observed, _ = internals.is_observed(), x.sin()
+    assert leave() is mode and was_observed and mode.count == 1
     x.register_hook(lambda grad: grad.neg())
     loss = x.sum()
     with Called() as mode:
@@ -157,6 +170,8 @@ def test_storages_and_versions():
     assert not snapshot.any()
     assert internals.has_storage(x) and not internals.has_storage(x.to_sparse())
     assert internals.suggest_memory_format(x.permute(0, 3, 1, 2)) == torch.channels_last
+    assert internals.has_own_values(x) and not internals.has_own_values(x.cfloat().conj().imag)
+    assert internals.attention_kernel_for(x, x, x) == SDPBackend.FLASH_ATTENTION.value
     assert internals.pytree.tree_leaves({"a": [1, (2,)]}) == [1, 2]
 
 
@@ -183,7 +198,8 @@ def test_open_checkpoints(is_reentrant):
 
 def test_transforms():
     def body(x):
-        assert internals.is_transforming()
+        assert internals.is_transforming() and internals.is_in_transform()
+        assert internals.is_under_functorch()
         with internals.outside_transforms():
             assert not internals.is_transforming()
         with internals.without_functorch():

@@ -21,6 +21,8 @@ Schema = torch.FunctionSchema
 # A nightly counts as the release that it leads to.
 TORCH_VERSION: Version = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
 
+TORCH_LIBRARY = torch._C.__file__  # Its handle finds the symbols of every library of torch.
+
 # Where a call meets `torch.func`, which takes a composite op apart before any device sees it.
 TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"
 
@@ -43,6 +45,7 @@ without_autocast = torch._C._DisableAutocast
 set_grad_enabled = torch._C._set_grad_enabled
 
 functorch = torch._C._functorch  # Takes apart the tensors that `torch.func` has wrapped.
+is_under_functorch = torch._C._are_functorch_transforms_active
 without_functorch = torch._C._DisableFuncTorch
 never_compiled = torch._disable_dynamo  # As torch.compiler.disable, but it imports nothing yet.
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torch_tiled import _C, tape
+from torch_tiled import _C, internals, tape
 
 _KNOWN_LEVELS = ("baseline", "avx2", "avx512", "neon")
 
@@ -122,7 +122,7 @@ def _checked_level(level: str, source: str) -> str:
 @functools.cache
 def _share_threads() -> None:
     # A lookup in torch's extension module also searches what it links, libtorch_cpu included.
-    library = ctypes.CDLL(torch._C.__file__)
+    library = ctypes.CDLL(internals.TORCH_LIBRARY)
     functions = library.torch_parallel_for, library.torch_get_num_threads
     _C.use_threads(*map(_address, functions))
 

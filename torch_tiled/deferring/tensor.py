@@ -6,14 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_tiled import internals
 from torch_tiled.deferring import checkpoints, passes, rules, spellings, views
 from torch_tiled.deferring.recipe import Recipe, recording
 from torch_tiled.deferring.rules import Call, Written
 from torch_tiled.deferring.storage import Storage, View
-from torch_tiled.internals import hide_from_dynamo
+from torch_tiled.internals import hide_from_dynamo, pytree
 from torch_tiled.tiling import layout
 
 # Each step is computed again for every pass, so a loop that keeps adding steps must end somewhere.
@@ -62,7 +61,9 @@ class Deferred(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Only C++ gets here, and autograd has then been dealt with."""
         with torch.overrides.enable_reentrant_dispatch():
-            args, kwargs = tree_map_only(cls, lambda x: x.materialize().detach(), (args, kwargs))
+            args, kwargs = pytree.tree_map_only(
+                cls, lambda x: x.materialize().detach(), (args, kwargs)
+            )
         return func(*args, **(kwargs or {}))
 
 
@@ -72,7 +73,9 @@ def wrap(recipe: Recipe) -> Deferred:
 
 def handle(call: Call, budget: int | None = None) -> Any:
     """With a budget, the call may also defer a product of its own."""
-    tensors = [each for each in tree_leaves((call.args, call.kwargs)) if isinstance(each, Deferred)]
+    tensors = [
+        each for each in pytree.tree_leaves((call.args, call.kwargs)) if isinstance(each, Deferred)
+    ]
     with internals.without_function_modes():
         if spellings.asks_about_shape(call) and tensors[0]._dense is None:
             return call.run()
@@ -130,7 +133,7 @@ def _view_of(call: Call) -> Any:
     tensor, *others = call.args
     if call.name == "diagonal":
         return _diagonal_of(call)
-    if any(isinstance(each, (Tensor, bool)) for each in tree_leaves((others, call.kwargs))):
+    if any(isinstance(each, (Tensor, bool)) for each in pytree.tree_leaves((others, call.kwargs))):
         return NotImplemented
     outline, shared = tensor._view.outline, tensor._shared
     found = call.func(outline, *others, **call.kwargs)
@@ -266,7 +269,7 @@ def _state_of(tensor: Tensor) -> tuple[int, bool]:
 
 
 def _check_gradient_is_whole(call: Call) -> None:
-    for tensor in tree_leaves(spellings.gradients_wanted(call)):
+    for tensor in pytree.tree_leaves(spellings.gradients_wanted(call)):
         if isinstance(tensor, Deferred) and tensor._was_bypassed:
             raise RuntimeError(
                 f"{call.name}: this deferred result has no gradient of its own, since ops have "

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_tiled import internals
 from torch_tiled.ops import checks
 from torch_tiled.ops.extremes import extremes
 from torch_tiled.ops.quant_grid import check_input, make_grid
@@ -135,7 +136,7 @@ class FakeQuantize(KeepsDtypes):
             )
 
     def _clamped_scale(self) -> Tensor:
-        if torch._C._are_functorch_transforms_active():  # They forbid changing a parameter.
+        if internals.is_under_functorch():  # It forbids changing a parameter.
             return self.scale.clamp(min=_LEAST_SCALE)
         # Through .data, since an earlier call may have saved the scale for its backward.
         self.scale.data.clamp_(min=_LEAST_SCALE)

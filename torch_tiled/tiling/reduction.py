@@ -21,7 +21,7 @@ class Reduction(ABC, Generic[State]):
 
     @abstractmethod
     def merge(self, first: State, second: State) -> State:
-        """The state of two disjoint sets of steps together. It also joins the states of ranks."""
+        """The state of two disjoint sets of steps together."""
 
     @abstractmethod
     def finish(self, state: State, tile: Tile) -> None:

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_tiled.deferring.recipe import Recipe
+from torch_tiled.internals import pytree
 
 _NAMESPACES = (torch, Tensor, torch.nn.functional)
 
@@ -33,7 +33,7 @@ class Call:
         return name.strip("_") if name.endswith("__") else name
 
     def arguments(self) -> list[Any]:
-        return tree_leaves((self.args, self.kwargs))
+        return pytree.tree_leaves((self.args, self.kwargs))
 
     def operands(self) -> dict[int | str, Any]:
         """The tensors and recipes that are arguments themselves, by their position or name."""
@@ -41,7 +41,7 @@ class Call:
         return {key: value for key, value in given if isinstance(value, (Tensor, Recipe))}
 
     def replacing(self, kinds: Any, change: Callable[[Any], Any]) -> "Call":
-        args, kwargs = tree_map_only(kinds, change, (self.args, self.kwargs))
+        args, kwargs = pytree.tree_map_only(kinds, change, (self.args, self.kwargs))
         return Call(self.func, args, kwargs, self.budget)
 
     def run(self) -> Any:
