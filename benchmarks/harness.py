@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from torch_tiled.peak_memory import peak_memory
+from torch_tiled.common.peak_memory import peak_memory
 
 from . import fairness, machine
 from .case import Case, Context, Options, Peer

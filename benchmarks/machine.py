@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from torch_tiled import native
+from torch_tiled.common import native
 
 from . import fairness
 

@@ -12,8 +12,8 @@ from torch.ao.quantization import MinMaxObserver, PerChannelMinMaxObserver
 from torch.ao.quantization._learnable_fake_quantize import _LearnableFakeQuantize
 
 from torch_tiled import quant
-from torch_tiled.peak_memory import peak_memory
-from torch_tiled.units import format_bytes
+from torch_tiled.common.peak_memory import peak_memory
+from torch_tiled.common.units import format_bytes
 
 from .case import Context
 

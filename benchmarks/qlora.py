@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from torch_tiled import quant
-from torch_tiled.units import format_bytes
+from torch_tiled.common.units import format_bytes
 
 from .case import Case, Options, Peer
 from .nf4 import near

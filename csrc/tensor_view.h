@@ -1,4 +1,4 @@
-// What native code knows of a tensor. torch_tiled/native.py fills it in.
+// What native code knows of a tensor. torch_tiled/common/native.py fills it in.
 #pragma once
 
 #include <cstdint>

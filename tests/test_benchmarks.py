@@ -20,7 +20,7 @@ from benchmarks import (
     publishing,
 )
 from benchmarks.__main__ import main
-from torch_tiled.peak_memory import peak_memory
+from torch_tiled.common.peak_memory import peak_memory
 
 QUICK = harness.Effort(repeats=2, seconds=10)
 

@@ -11,6 +11,7 @@ import torch_tiled
 PACKAGE = Path(torch_tiled.__file__).parent
 # A layer imports from those before it. Modules at the top of the package belong to none.
 LAYERS = [
+    "common",
     "table",
     "tiling",
     "backends",

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from torch_tiled.isolation import Outcome, run
+from torch_tiled.common.isolation import Outcome, run
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ every other name and submodule is internal.
 
 from typing import TYPE_CHECKING
 
-from torch_tiled import lazy as _lazy
 from torch_tiled import overrides as _overrides
 from torch_tiled import quant
+from torch_tiled.common import lazy as _lazy
 from torch_tiled.errors import ResultTooLargeError
 from torch_tiled.overrides import is_patched, patch, unpatch
 from torch_tiled.settings import config

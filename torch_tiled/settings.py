@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from torch_tiled.locks import fork_safe_lock
-from torch_tiled.units import parse_bytes, parse_count
+from torch_tiled.common.locks import fork_safe_lock
+from torch_tiled.common.units import parse_bytes, parse_count
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ import torch
 import torch_tiled
 from tests.support import simulated_mps
 from tests.support.processes import run_python
-from torch_tiled import native
 from torch_tiled.backends.gpu import route, verdicts
 from torch_tiled.backends.gpu.launching import RouteError
 from torch_tiled.cli import probes, trials
 from torch_tiled.cli.probes import PROBES
 from torch_tiled.cli.trials import SMALL_TRIAL, TRIALS
+from torch_tiled.common import native
 from torch_tiled.overrides import guards
 from torch_tiled.overrides.gate import build
 from torch_tiled.overrides.python_check import PythonKernels

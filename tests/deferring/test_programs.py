@@ -23,7 +23,8 @@ from tests.deferring.comparing import (
     points,
 )
 from tests.support.memory import peak_cpu_bytes
-from torch_tiled import Deferred, ResultTooLargeError, history
+from torch_tiled import Deferred, ResultTooLargeError
+from torch_tiled.common import history
 
 
 def inputs():

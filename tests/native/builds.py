@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from tests.support.toolchain import CACHE, ROOT, clang, run
-from torch_tiled import native
+from torch_tiled.common import native
 
 CSRC = ROOT / "csrc"
 

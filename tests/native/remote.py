@@ -14,7 +14,8 @@ from unittest import mock
 
 import torch
 
-from torch_tiled import _C, native
+from torch_tiled import _C
+from torch_tiled.common import native
 
 _KERNEL, _CHOOSE_TILING, _SCRATCH_BYTES, _WALK = range(4)  # Request in driver.cpp.
 _NOTHING, _TENSOR, _INTEGER, _REAL = range(4)  # Value::Kind in csrc/cpu/core/runtime.h.

@@ -12,8 +12,8 @@ from tests.native.remote import DriverError, running_in
 from tests.native.workloads import WORKLOADS, Draw
 from tests.support.threads import threads
 from tests.tiling import test_planner
-from torch_tiled import native
 from torch_tiled.backends.cpu.distances import Form
+from torch_tiled.common import native
 
 pytestmark = pytest.mark.toolchain
 

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 import torch_tiled
 from tests.support import simulated_mps
 from tests.support.tiling import expect_tiling, unpatched
-from torch_tiled.peak_memory import peak_memory
+from torch_tiled.common.peak_memory import peak_memory
 from torch_tiled.tiling.sampling import fetch
 
 pytestmark = pytest.mark.slow

@@ -9,7 +9,7 @@ import torch
 
 import torch_tiled
 from tests.support.processes import run_python
-from torch_tiled import isolation
+from torch_tiled.common import isolation
 from torch_tiled.overrides import formulas, guards
 from torch_tiled.overrides.gate import build
 from torch_tiled.tiling import limits_for

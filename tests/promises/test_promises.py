@@ -10,8 +10,8 @@ from tests.support import simulated_mps
 from tests.support.memory import peak_cpu_bytes
 from tests.support.threads import threads
 from tests.support.tiling import expect_tiling, patched, tiny, unpatched
-from torch_tiled import native
 from torch_tiled.backends.portable.topk import sorting_bytes
+from torch_tiled.common import native
 from torch_tiled.explanation import known_ops
 
 

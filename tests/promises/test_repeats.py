@@ -14,9 +14,10 @@ from tests.support import simulated_mps
 from tests.support.metal import launches
 from tests.support.threads import threads
 from tests.support.tiling import expect_tiling, tiny
-from torch_tiled import internals, quant, settings, tape
+from torch_tiled import internals, quant, settings
 from torch_tiled.backends.gpu import verdicts
 from torch_tiled.backends.gpu.route import RouteWarning, all_routes
+from torch_tiled.common import tape
 from torch_tiled.ops import repeats
 from torch_tiled.tiling import planner
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 from tests.support.toolchain import cached, run
-from torch_tiled import native
+from torch_tiled.common import native
 
 SOURCE = Path(__file__).with_suffix(".cpp")
 

@@ -1,6 +1,6 @@
 import pytest
 
-from torch_tiled import native
+from torch_tiled.common import native
 
 
 @pytest.fixture(params=native.simd_levels())

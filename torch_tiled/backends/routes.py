@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from torch_tiled import settings
-from torch_tiled.backends.gpu import guard
+from torch_tiled.backends.gpu import supervision
 from torch_tiled.backends.gpu.route import GPUS, NativeRoute
 from torch_tiled.tiling import Job, fits, run
 from torch_tiled.tiling.context import state
@@ -30,7 +30,7 @@ class TunedRoutes:
         if backend is None or (state.settings or settings.current()).backend != "auto":
             return None
         if isinstance(backend, NativeRoute):
-            return guard.admit(backend, device, arguments)
+            return supervision.admit(backend, device, arguments)
         job = backend(*arguments)
         return job if job is not None and fits(job) else None
 
@@ -51,7 +51,7 @@ class Routes(TunedRoutes):
         if job is None:
             self.run_portable(op, *arguments)
         elif isinstance(backend := self._backends[device.type], NativeRoute):
-            guard.run_guarded(op, backend, job, arguments)
+            supervision.run_supervised(op, backend, job, arguments)
         else:
             run(op, job)
 

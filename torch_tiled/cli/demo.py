@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 
 import torch_tiled
+from torch_tiled.common.peak_memory import Peak, peak_memory
+from torch_tiled.common.units import format_bytes
 from torch_tiled.ops.streaming import Index
-from torch_tiled.peak_memory import Peak, peak_memory
 from torch_tiled.tiling import devices
 from torch_tiled.tiling.sampling import fetch
-from torch_tiled.units import format_bytes
 
 _TOLERANCE = 1e-5  # Of the largest value in a row.
 

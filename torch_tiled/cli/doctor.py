@@ -21,17 +21,18 @@ from typing import Any
 import torch
 
 import torch_tiled
-from torch_tiled import _C, native, table
+from torch_tiled import _C, table
 from torch_tiled.backends.gpu import verdicts
 from torch_tiled.backends.gpu.route import all_routes
 from torch_tiled.cli import probes, trials
+from torch_tiled.common import native
+from torch_tiled.common.units import format_bytes
 from torch_tiled.overrides import guards
 from torch_tiled.overrides.gate import build
 from torch_tiled.overrides.gate.library import Gates
 from torch_tiled.tiling import UNLIMITED, limits_for
 from torch_tiled.tiling.devices import default_device, facts_for
 from torch_tiled.tiling.limits import platform_of
-from torch_tiled.units import format_bytes
 
 Facts = dict[str, Any]
 

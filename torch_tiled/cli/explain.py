@@ -31,10 +31,10 @@ import torch
 from torch import Tensor
 
 from torch_tiled import config, explanation, quant
+from torch_tiled.common.units import format_bytes
 from torch_tiled.explanation import names
 from torch_tiled.explanation.rows import Explanation
 from torch_tiled.tiling.devices import default_device, facts_for, is_present
-from torch_tiled.units import format_bytes
 
 _TENSOR = re.compile(r"(?P<shape>\d+(?:x\d+)*x?)(?P<transposed>\.m?T)?(?::(?P<dtype>\w+))?")
 _SETTINGS = {

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 import torch_tiled
-from torch_tiled import isolation
 from torch_tiled.backends.gpu.route import RouteWarning
+from torch_tiled.common import isolation
+from torch_tiled.common.units import format_bytes
 from torch_tiled.tiling import devices
 from torch_tiled.tiling.sampling import fetch
-from torch_tiled.units import format_bytes
 
 Shape = tuple[int, int, int]
 

@@ -1,10 +1,10 @@
 """Tells `stats()` and the table of `run` what was deferred, and what had a result built."""
 
-from torch_tiled import history
+from torch_tiled.common import history
+from torch_tiled.common.units import format_bytes
 from torch_tiled.deferring.recipe import Recipe
 from torch_tiled.errors import ResultTooLargeError
 from torch_tiled.tiling import results, statistics
-from torch_tiled.units import format_bytes
 
 
 def note_deferred(op: str, recipe: Recipe) -> None:

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiled import history, internals, settings, table
+from torch_tiled import internals, settings, table
+from torch_tiled.common import history
+from torch_tiled.common.units import format_bytes
 from torch_tiled.errors import NoTileFits
 from torch_tiled.explanation import composites
 from torch_tiled.explanation.host_values import HostValues
@@ -35,7 +37,6 @@ from torch_tiled.tiling.context import flagged, state
 from torch_tiled.tiling.devices import facts_for, is_present
 from torch_tiled.tiling.executor import Rehearsed
 from torch_tiled.tiling.limits import platform_of
-from torch_tiled.units import format_bytes
 
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _CPU = torch.device("cpu")

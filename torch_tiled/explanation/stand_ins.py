@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torch_tiled import history, internals
+from torch_tiled import internals
+from torch_tiled.common import history
 from torch_tiled.internals import pytree
 from torch_tiled.tiling import layout
 from torch_tiled.tiling.context import flagged

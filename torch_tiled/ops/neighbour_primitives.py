@@ -13,13 +13,13 @@ from torch_tiled.backends.gpu import neighbours as gpu
 from torch_tiled.backends.portable import neighbours as portable
 from torch_tiled.backends.routes import Routes
 from torch_tiled.backends.shared.neighbours import Ragged, Search
+from torch_tiled.common.units import format_bytes
 from torch_tiled.errors import ResultTooLargeError
 from torch_tiled.ops import checks
 from torch_tiled.ops.neighbour_gradients import Matches
 from torch_tiled.ops.primitive import Primitive, Result, define, samples_first
 from torch_tiled.tiling import allocate, device_of, layout
 from torch_tiled.tiling.results import require_room
-from torch_tiled.units import format_bytes
 
 _NEAREST = Routes(portable=portable.nearest, cpu=cpu.nearest, gpu=gpu.nearest)
 _COUNT_WITHIN = Routes(portable=portable.count_within, cpu=cpu.count_within, gpu=gpu.count_within)

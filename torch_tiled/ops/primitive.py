@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_tiled import internals, lazy, tape
+from torch_tiled import internals
+from torch_tiled.common import lazy, tape
 from torch_tiled.ops import destination, repeats
 from torch_tiled.tiling import allocate, device_of, inside_op, layout
 from torch_tiled.tiling.context import state

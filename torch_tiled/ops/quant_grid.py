@@ -6,8 +6,8 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
-from torch_tiled import tape
 from torch_tiled.backends.shared.fake_quant import Grid
+from torch_tiled.common import tape
 from torch_tiled.ops import checks
 
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)

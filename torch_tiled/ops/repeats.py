@@ -8,7 +8,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from torch_tiled import internals, native, settings, tape
+from torch_tiled import internals, settings
+from torch_tiled.common import native, tape
 from torch_tiled.tiling import limits_for
 from torch_tiled.tiling.context import flag, scope, state
 

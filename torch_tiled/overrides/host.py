@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiled import history, settings
+from torch_tiled import settings
 from torch_tiled.backends.dtypes import accumulation_dtype
+from torch_tiled.common import history
+from torch_tiled.common.units import format_bytes
 from torch_tiled.errors import ResultTooLargeError
 from torch_tiled.overrides import formulas
 from torch_tiled.overrides.call import Call
@@ -16,7 +18,6 @@ from torch_tiled.overrides.rules.moves import copy
 from torch_tiled.table import Row
 from torch_tiled.tiling import host, layout, limits_for
 from torch_tiled.tiling.context import flagged
-from torch_tiled.units import format_bytes
 
 _warned: set[str] = set()
 

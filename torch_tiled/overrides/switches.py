@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from torch_tiled import internals, settings, table
-from torch_tiled.locks import fork_safe_lock
+from torch_tiled.common.locks import fork_safe_lock
 from torch_tiled.table.entries import EVERY_DEVICE
 from torch_tiled.tiling import limits_for
 from torch_tiled.tiling.devices import is_present

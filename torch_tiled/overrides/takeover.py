@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_tiled import history, internals, tape
+from torch_tiled import internals
+from torch_tiled.common import history, tape
 from torch_tiled.errors import NoTileFits
 from torch_tiled.ops import checks, destination
 from torch_tiled.overrides import host

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torch_tiled import lazy as _lazy
+from torch_tiled.common import lazy as _lazy
 
 if TYPE_CHECKING:
     from torch_tiled.quant.calibration import calibrate

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_tiled import internals, tape
+from torch_tiled import internals
 from torch_tiled.backends.shared.fake_quant import Grid
+from torch_tiled.common import tape
 from torch_tiled.ops import fake_quant
 from torch_tiled.tiling import inside_op
 

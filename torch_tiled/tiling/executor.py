@@ -6,7 +6,7 @@ Ctrl-C needs no code here: the planner keeps each tile short, and Python checks 
 from collections.abc import Iterator
 from typing import Any
 
-from torch_tiled import tape
+from torch_tiled.common import tape
 from torch_tiled.errors import is_too_big
 from torch_tiled.tiling import devices, pacing, statistics
 from torch_tiled.tiling.context import inside_op, state

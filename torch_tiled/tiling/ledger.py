@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from torch_tiled import internals, settings
+from torch_tiled.common.units import format_bytes
 from torch_tiled.tiling import devices
 from torch_tiled.tiling.job import UNLIMITED
-from torch_tiled.units import format_bytes
 
 # Asking the system for its free memory takes a while, so small tries never do, and none often.
 _WORTH_ASKING_BYTES = 16 * 2**20

@@ -5,7 +5,7 @@ A long queue would outlive Ctrl-C, and MPS frees a graph's scratch only at a wai
 
 import torch
 
-from torch_tiled import tape
+from torch_tiled.common import tape
 from torch_tiled.tiling import devices
 from torch_tiled.tiling.limits import Limits
 from torch_tiled.tiling.planner import tile_work

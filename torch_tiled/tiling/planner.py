@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 
 from torch_tiled import _C
+from torch_tiled.common.units import format_bytes
 from torch_tiled.errors import NoTileFits
 from torch_tiled.tiling import staging
 from torch_tiled.tiling.job import UNLIMITED, Axis, Job
 from torch_tiled.tiling.limits import Limits, limits_for
-from torch_tiled.units import format_bytes
 
 # Multiply-adds in about a third of a second, on one CPU thread or on a modest GPU.
 _TILE_WORK = {"cpu": 2**33, "mps": 2**39, "cuda": 2**42}

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torch_tiled import native, tape
+from torch_tiled.common import native, tape
+from torch_tiled.common.units import format_bytes
 from torch_tiled.errors import ResultTooLargeError, is_too_big
 from torch_tiled.tiling import devices
 from torch_tiled.tiling.context import state
-from torch_tiled.units import format_bytes
 
 _WORTH_ASKING_BYTES = 64 * 2**20  # Asking the system for its free memory takes a while.
 

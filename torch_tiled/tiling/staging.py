@@ -11,7 +11,7 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
-from torch_tiled import native
+from torch_tiled.common import native
 from torch_tiled.tiling import layout
 from torch_tiled.tiling.context import device_of
 from torch_tiled.tiling.job import Job, Operand, Output

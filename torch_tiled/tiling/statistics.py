@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from torch_tiled.locks import fork_safe_lock
+from torch_tiled.common.locks import fork_safe_lock
 from torch_tiled.tiling.context import state
 
 

@@ -13,9 +13,9 @@ from tests.ops.test_distances import NORMS, assert_like_float64, with_gradients
 from tests.support.blas import stand_in_blas
 from tests.support.points import HARD_POINTS, assert_accurate, exact_distances
 from tests.support.threads import threads
-from torch_tiled import native
 from torch_tiled.backends.cpu import distances as cpu
 from torch_tiled.backends.shared.distances import NO_PRODUCTS, Pairs
+from torch_tiled.common import native
 
 # Rows, columns and dims that end inside a vector, a patch, a block and a pass.
 AWKWARD_SIZES = [(1, 1, 1), (7, 67, 19), (500, 9, 3), (5, 1030, 2), (13, 70, 300)]

@@ -9,11 +9,12 @@ import torch_tiled
 from tests.support.blas import stand_in_blas
 from tests.support.neighbours import TABLES, assert_nearest, awkward_sets, table
 from tests.support.threads import threads
-from torch_tiled import knn, native, radius
+from torch_tiled import knn, radius
 from torch_tiled.backends.cpu import neighbours as cpu
 from torch_tiled.backends.cpu.neighbours import _Filter
 from torch_tiled.backends.portable.neighbour_metrics import has_product_form
 from torch_tiled.backends.shared.neighbours import METRICS, Search
+from torch_tiled.common import native
 
 
 def filters_for(metric, dims):

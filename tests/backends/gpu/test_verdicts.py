@@ -11,10 +11,11 @@ import pytest
 import torch
 
 import torch_tiled
-from torch_tiled import _C, isolation
+from torch_tiled import _C
 from torch_tiled.backends.gpu import self_check, verdicts
 from torch_tiled.backends.gpu.route import RouteWarning
 from torch_tiled.backends.mps.products import multiply
+from torch_tiled.common import isolation
 from torch_tiled.tiling.devices import facts_for
 
 MPS = torch.device("mps", 0)

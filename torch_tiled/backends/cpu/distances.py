@@ -6,8 +6,8 @@ import math
 import torch
 from torch import Tensor
 
-from torch_tiled import native
 from torch_tiled.backends.shared.distances import NO_PRODUCTS, PairAxes, Pairs
+from torch_tiled.common import native
 from torch_tiled.tiling import UNLIMITED, Input, Job, Output, Temporary, Tile, limits_for
 
 _MOST_TENSOR_DIMS = 8  # kMaxDims in csrc/tensor_view.h.

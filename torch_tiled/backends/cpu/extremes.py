@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from torch_tiled import native
 from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.dtypes import FLOAT_TYPES
+from torch_tiled.common import native
 from torch_tiled.tiling import Input, Job, Output, Tile, axes_of, device_of
 
 _MOST_DIMS = 8  # kMaxDims in csrc/tensor_view.h.

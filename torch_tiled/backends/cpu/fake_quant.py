@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from torch_tiled import native
 from torch_tiled.backends.shared.fake_quant import (
     Gradients,
     Grid,
@@ -11,6 +10,7 @@ from torch_tiled.backends.shared.fake_quant import (
     Pass,
     Quantized,
 )
+from torch_tiled.common import native
 from torch_tiled.tiling import Job, Tile
 
 

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from torch_tiled import native
 from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.dtypes import INTEGER_TYPES, accumulation_dtype
 from torch_tiled.backends.shared.binning import Bins, FloatBins
 from torch_tiled.backends.shared.histograms import counting_job
+from torch_tiled.common import native
 from torch_tiled.tiling import Job
 
 _MOST_DIMS = 8

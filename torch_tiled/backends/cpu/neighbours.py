@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from torch_tiled import native
 from torch_tiled.backends.costs import PASS, SORT
 from torch_tiled.backends.portable.neighbour_metrics import has_product_form
 from torch_tiled.backends.shared.best import Best
@@ -18,6 +17,7 @@ from torch_tiled.backends.shared.neighbours import (
     SearchTiles,
     key_of_radius,
 )
+from torch_tiled.common import native
 from torch_tiled.tiling import Job, Output, Temporary, Tile, limits_for
 
 _MOST_ROWS = 2**30  # In one call, and the largest k: the kernel numbers pairs with 32 bits.

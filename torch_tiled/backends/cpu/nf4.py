@@ -7,9 +7,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torch_tiled import native
 from torch_tiled.backends.shared.nf4 import Codec, Product, fused_job, scale_sum_job
 from torch_tiled.backends.shared.nf4_layout import Packed, levels_on
+from torch_tiled.common import native
 from torch_tiled.tiling import (
     Axis,
     Bound,

@@ -4,9 +4,9 @@ import sys
 
 import torch
 
-from torch_tiled import native
 from torch_tiled.backends.dtypes import HALF_TYPES, has_fast_gemm
 from torch_tiled.backends.shared.products import Contraction, ProductAxes
+from torch_tiled.common import native
 from torch_tiled.tiling import Input, Job, Output, Tile
 
 # Below these, packing the operands costs more than the kernel gains.

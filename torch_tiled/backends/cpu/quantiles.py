@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from torch_tiled import native
 from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.shared import quantiles as shared
 from torch_tiled.backends.shared.keys import key_dtype
 from torch_tiled.backends.shared.quantile_ranks import Quantiles
 from torch_tiled.backends.shared.quantile_selection import Kernels, Needs, Selector
 from torch_tiled.backends.shared.quantiles import Rows
+from torch_tiled.common import native
 from torch_tiled.tiling import Job, Temporary
 
 _VALUES_PER_WORKER = 2**15

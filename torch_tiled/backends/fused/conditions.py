@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from torch_tiled import internals, tape
+from torch_tiled import internals
 from torch_tiled.backends.dtypes import HALF_TYPES
 from torch_tiled.backends.shared.attention import Attention
+from torch_tiled.common import tape
 from torch_tiled.table import Platform, faults
 from torch_tiled.tiling import device_of
 

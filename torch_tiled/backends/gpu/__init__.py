@@ -1,1 +1,1 @@
-"""Launchers of the kernels that Metal and CUDA share, and the guards of every native GPU route."""
+"""Launchers of the kernels that Metal and CUDA share, and the checks of every native GPU route."""

@@ -10,9 +10,9 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from torch_tiled import tape
 from torch_tiled.backends.gpu import cuda, metal
 from torch_tiled.backends.gpu.launching import GROUP_SIZE, SIMD_WIDTH, Argument, RouteError
+from torch_tiled.common import tape
 
 _PACKAGE = Path(__file__).parents[2]
 _SHIPPED = _PACKAGE / "gpu_sources"

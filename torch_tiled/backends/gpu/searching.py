@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torch_tiled import tape
 from torch_tiled.backends.gpu import differences
 from torch_tiled.backends.gpu.kernels import (
     FLOAT_DTYPES,
@@ -25,6 +24,7 @@ from torch_tiled.backends.gpu.kernels import (
 )
 from torch_tiled.backends.gpu.launching import SIMD_WIDTH
 from torch_tiled.backends.shared.neighbours import METRICS, SearchTiles, signed
+from torch_tiled.common import tape
 from torch_tiled.tiling import Temporary, Tile
 
 _ENDS = Family("search_ends", SCALAR=FLOAT_DTYPES)

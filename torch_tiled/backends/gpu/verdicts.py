@@ -12,10 +12,11 @@ from typing import Literal
 
 import torch
 
-from torch_tiled import _C, isolation, tape
+from torch_tiled import _C
 from torch_tiled.backends.gpu import kernels, self_check
 from torch_tiled.backends.gpu.launching import RouteError
 from torch_tiled.backends.gpu.route import NativeRoute, RouteWarning
+from torch_tiled.common import isolation, tape
 from torch_tiled.tiling.devices import facts_for, is_present
 
 _PATIENCE_SECONDS = 120.0  # The child imports torch and compiles every variant of a kernel.

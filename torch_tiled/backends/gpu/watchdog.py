@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from torch_tiled import tape
 from torch_tiled.backends.gpu.launching import RouteError
+from torch_tiled.common import tape
 from torch_tiled.tiling import Bound, Job, fits, pacing, plan_job, run
 from torch_tiled.tiling.planner import timed_points
 

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from torch_tiled import _C, tape
+from torch_tiled import _C
 from torch_tiled.backends.dtypes import HALF_TYPES
 from torch_tiled.backends.gpu.kernels import FLOAT_DTYPES
 from torch_tiled.backends.gpu.launching import RouteError
 from torch_tiled.backends.gpu.route import Arguments, native_route
 from torch_tiled.backends.portable import products as portable
 from torch_tiled.backends.shared.products import Contraction, ProductAxes, contract
+from torch_tiled.common import tape
 from torch_tiled.tiling import (
     UNLIMITED,
     Axis,

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_tiled import tape
 from torch_tiled.backends.portable.distance_norms import norm_, norm_gradient_, weigh_
 from torch_tiled.backends.shared.distances import NO_PRODUCTS, PairAxes, Pairs
+from torch_tiled.common import tape
 from torch_tiled.tiling import Temporary, limits_for
 
 TRUSTED_SHARE = 0.25  # Of the summed squared norms. An eighth lets errors pass 1e-5.

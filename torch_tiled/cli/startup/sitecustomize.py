@@ -55,7 +55,7 @@ class _AfterImports:
             print(f"torch_tiled: {sys.executable} is not patched: {error}", file=sys.stderr)
 
     def _begin(self) -> None:
-        from torch_tiled import history
+        from torch_tiled.common import history
 
         history.start(self._folder)
         if self._defer:

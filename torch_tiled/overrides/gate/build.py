@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from torch_tiled import isolation
+from torch_tiled.common import isolation
 
 SOURCES = Path(__file__).parent
 _TORCH = Path(torch.__file__).parent

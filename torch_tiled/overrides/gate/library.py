@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from torch_tiled import internals
+from torch_tiled.common.locks import fork_safe_lock
 from torch_tiled.internals import hide_from_dynamo
-from torch_tiled.locks import fork_safe_lock
 from torch_tiled.overrides import formulas
 from torch_tiled.table.entries import EVERY_DEVICE
 from torch_tiled.tiling import Limits

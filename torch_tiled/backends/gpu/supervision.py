@@ -2,10 +2,10 @@
 
 import torch
 
-from torch_tiled import tape
 from torch_tiled.backends.gpu import spot_check, verdicts, watchdog
 from torch_tiled.backends.gpu.launching import RouteError
 from torch_tiled.backends.gpu.route import Arguments, NativeRoute
+from torch_tiled.common import tape
 from torch_tiled.tiling import Job, Output, devices, fits, plan_job, run
 from torch_tiled.tiling.context import state
 from torch_tiled.tiling.sampling import can_sample_results
@@ -26,7 +26,7 @@ def admit(route: NativeRoute, device: torch.device, arguments: Arguments) -> Job
     return job if may_run(route, device) else None
 
 
-def run_guarded(op: str, route: NativeRoute, job: Job, arguments: Arguments) -> None:
+def run_supervised(op: str, route: NativeRoute, job: Job, arguments: Arguments) -> None:
     """Runs an admitted job. After a fault, the portable route runs the call again."""
     if state.rehearsal_device is not None:
         run(op, job)

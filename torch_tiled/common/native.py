@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from torch_tiled import _C, internals, tape
+from torch_tiled import _C, internals
+from torch_tiled.common import tape
 
 _KNOWN_LEVELS = ("baseline", "avx2", "avx512", "neon")
 

@@ -16,9 +16,10 @@ from typing import NamedTuple
 
 import torch
 
-from torch_tiled.locks import fork_safe_lock
+from torch_tiled.common.locks import fork_safe_lock
 
-_OURS_AND_TORCHS = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch.__file__))
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_OURS_AND_TORCHS = _PACKAGE + os.sep, os.path.dirname(torch.__file__) + os.sep
 
 
 class Line(NamedTuple):
