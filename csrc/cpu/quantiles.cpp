@@ -279,17 +279,17 @@ struct Selector {
   using Unsigned = std::make_unsigned_t<Key>;
   static constexpr int kMostBucketBits = 11, kFewKeys = 32;
 
-  const int64_t* ranks;
+  const int64_t* ordinals;
   Key* found;
   int64_t* occurrences;
 
-  // `keys` are those of ranks from `offset` on, which include targets [first, stop).
+  // `keys` are those of ordinals from `offset` on, which include targets [first, stop).
   void select(Key* keys, Key* spare, int count, int64_t offset, int first, int stop) const {
     if (count <= kFewKeys) return select_among_few(keys, count, offset, first, stop);
     Key least = keys[0], most = keys[0];
     for (int i = 1; i < count; ++i) least = min(least, keys[i]), most = max(most, keys[i]);
     if (least == most) {
-      for (int t = first; t < stop; ++t) found[t] = least, occurrences[t] = ranks[t] - offset;
+      for (int t = first; t < stop; ++t) found[t] = least, occurrences[t] = ordinals[t] - offset;
       return;
     }
 
@@ -305,7 +305,7 @@ struct Selector {
     const auto bucket_at = [&](int target) {
       int bucket = 0;
       for (int left = buckets; left > 1; left -= left / 2) {
-        bucket += starts[bucket + left / 2] <= ranks[target] - offset ? left / 2 : 0;
+        bucket += starts[bucket + left / 2] <= ordinals[target] - offset ? left / 2 : 0;
       }
       return bucket;
     };
@@ -326,38 +326,38 @@ struct Selector {
     for (int i = 0; i < count; ++i) spare[next[bucket_of(keys[i])]++] = keys[i];
     for (int end = first; first < stop; first = end) {
       const int bucket = bucket_at(first), start = starts[bucket];
-      while (end < stop && ranks[end] - offset < starts[bucket + 1]) ++end;
+      while (end < stop && ordinals[end] - offset < starts[bucket + 1]) ++end;
       select(spare + start, keys + start, starts[bucket + 1] - start, offset + start, first, end);
     }
   }
 
   // Comparing all pairs takes no branch that depends on the keys.
   void select_among_few(const Key* keys, int count, int64_t offset, int first, int stop) const {
-    Key by_rank[kFewKeys];
-    uint64_t is_filled = 0;  // Equal keys all go to the first of their ranks.
+    Key by_ordinal[kFewKeys];
+    uint64_t is_filled = 0;  // Equal keys all go to the first of their ordinals.
     for (int i = 0; i < count; ++i) {
       int below = 0;
       for (int j = 0; j < count; ++j) below += keys[j] < keys[i];
-      by_rank[below] = keys[i];
+      by_ordinal[below] = keys[i];
       is_filled |= uint64_t{1} << below;
     }
     for (int target = first; target < stop; ++target) {
-      const int rank = static_cast<int>(ranks[target] - offset);
-      occurrences[target] = __builtin_clzll(is_filled << (63 - rank));
-      found[target] = by_rank[rank - occurrences[target]];
+      const int ordinal = static_cast<int>(ordinals[target] - offset);
+      occurrences[target] = __builtin_clzll(is_filled << (63 - ordinal));
+      found[target] = by_ordinal[ordinal - occurrences[target]];
     }
   }
 };
 
 // Each row of `scratch` is a worker's, with room for twice a row's keys and a vector.
-void select_ranks(const TensorView& values, const TensorView& ranks, const TensorView& keys,
-                  const TensorView& occurrences, const TensorView& scratch) {
+void select_ordinals(const TensorView& values, const TensorView& ordinals, const TensorView& keys,
+                     const TensorView& occurrences, const TensorView& scratch) {
   visit_values(values, [&]<typename T>(T) {
     using Key = KeyOf<T>;
     const int64_t rows = values.sizes[0], length = values.sizes[1];
     require(length <= INT32_MAX, "the rows are too long to select from whole");
-    require_matrix<int64_t>(ranks, rows, 1);
-    const int64_t targets = ranks.sizes[1], half = round_up(length, kLanes);
+    require_matrix<int64_t>(ordinals, rows, 1);
+    const int64_t targets = ordinals.sizes[1], half = round_up(length, kLanes);
     require_matrix<Key>(keys, rows, targets);
     require_matrix<int64_t>(occurrences, rows, targets);
     require_matrix<Key>(scratch, max<int64_t>(scratch.sizes[0], 1), 2 * half);
@@ -366,7 +366,7 @@ void select_ranks(const TensorView& values, const TensorView& ranks, const Tenso
       for (int64_t i = 0; i < length; i += kLanesOf<Key>) {
         store_bits(own + i, load_keys(row_of<T>(values, row) + i, length - i));
       }
-      const Selector<Key> selector{row_of<int64_t>(ranks, row), row_of<Key>(keys, row),
+      const Selector<Key> selector{row_of<int64_t>(ordinals, row), row_of<Key>(keys, row),
                                    row_of<int64_t>(occurrences, row)};
       selector.select(own, own + half, length, 0, 0, targets);
     });
@@ -379,6 +379,6 @@ TORCH_TILED_KERNEL(count_first_digits);
 TORCH_TILED_KERNEL(count_digits);
 TORCH_TILED_KERNEL(locate_keys);
 TORCH_TILED_KERNEL(count_nans);
-TORCH_TILED_KERNEL(select_ranks);
+TORCH_TILED_KERNEL(select_ordinals);
 
 }  // namespace torch_tiled::cpu::TORCH_TILED_LEVEL

@@ -68,9 +68,9 @@ FORMULAS = [
     ),
     *(f"{m}({name}, {d})" for m in WITH_DIM for name in ("values", "addends") for d in (0, -2, 5)),
     "reach(operands) + numel(first)",
-    "prod(size(values, d) + d for d in range(rank(values)))",
+    "prod(size(values, d) + d for d in range(ndim(values)))",
     "(7 - numel(values)) // 2 + numel(values) / 4",
-    "min(rank(values), 2, 3) if is_floating(values) and not absent else max(-1, 0 or 3)",
+    "min(ndim(values), 2, 3) if is_floating(values) and not absent else max(-1, 0 or 3)",
     "dtype_of(values) == dtype_of(first)",
 ]
 
@@ -84,7 +84,7 @@ def test_both_checks_evaluate_formulas_alike(addends, holds):
         for formula in FORMULAS:
             value = float(formulas.for_python(formula)(arguments, limits_for(values.device)))
             assert holds(f"({formula}) == {value}", values, addends), (formula, values.stride())
-    assert not holds("rank(values) == 3", base, addends)
+    assert not holds("ndim(values) == 3", base, addends)
 
 
 @pytest.fixture

@@ -55,7 +55,7 @@ def _common_length(fn: Any, tensors: Sequence[Tensor], dim: int) -> int:
         raise TypeError(f"{_OP}: pass a function and at least one tensor: {_OP}(fn, x, ...).")
     named = {f"tensor {index}": tensor for index, tensor in enumerate(tensors)}
     checks.dense_tensors(_OP, **named)
-    checks.least_rank(_OP, 1, **named)
+    checks.least_ndim(_OP, 1, **named)
     lengths = [tensor.shape[checks.dimension(_OP, dim, tensor)] for tensor in tensors]
     if len(set(lengths)) > 1:
         raise RuntimeError(

@@ -15,10 +15,10 @@ class Pairing:
     """`left` is (batch, rows, inner) and `right` is (batch, columns, inner)."""
 
     def __init__(self, a: Tensor, b: Tensor, inner: Sequence[int]) -> None:
-        rank = max(a.dim(), b.dim())
-        a, b = (each[(None,) * (rank - each.dim())] for each in (a, b))
-        inner = [dim % rank for dim in inner]
-        outer = [dim for dim in range(rank) if dim not in inner]
+        ndim = max(a.dim(), b.dim())
+        a, b = (each[(None,) * (ndim - each.dim())] for each in (a, b))
+        inner = [dim % ndim for dim in inner]
+        outer = [dim for dim in range(ndim) if dim not in inner]
         rows = [dim for dim in outer if b.shape[dim] == 1]
         self.columns = [dim for dim in outer if a.shape[dim] == 1 and dim not in rows]
         batch = [dim for dim in outer if dim not in rows + self.columns]

@@ -219,18 +219,18 @@ def attend(
     if mask is not None:
         checks.expands_to(_OP, "attn_mask", mask, [*batch, query.shape[-2], key.shape[-2]])
 
-    rank = max(len(batch) + 2, 4)
+    ndim = max(len(batch) + 2, 4)
     tensors = (
-        _grouped(query, rank, group),
-        _grouped(key, rank, 1),
-        _grouped(value, rank, 1),
-        None if mask is None else _grouped(mask, rank, group),
+        _grouped(query, ndim, group),
+        _grouped(key, ndim, 1),
+        _grouped(value, ndim, 1),
+        None if mask is None else _grouped(mask, ndim, group),
     )
     options = float(dropout_p), is_causal, None if scale is None else float(scale)
     if _is_eager() and (job := _HAND_OVER.tuned(query.device, *tensors, *options)):
         (result,) = stream(_OP, job)
     else:
-        seeds = _draw_seeds(batch, query.device, rank, group) if dropout_p else None
+        seeds = _draw_seeds(batch, query.device, ndim, group) if dropout_p else None
         result = _attend(_OP, *tensors, seeds, *options)[0]
     return result.view(*batch, query.shape[-2], value.shape[-1])
 
@@ -239,21 +239,21 @@ def _is_eager() -> bool:
     return not torch.compiler.is_compiling() and not internals.is_in_transform()
 
 
-def _draw_seeds(batch: Sequence[int], device: torch.device, rank: int, group: int) -> Tensor:
+def _draw_seeds(batch: Sequence[int], device: torch.device, ndim: int, group: int) -> Tensor:
     seeds = torch.randint(2**31 - 1, (*batch, 1, 1), dtype=torch.int32, device=device)
-    return _grouped(seeds, rank, group)
+    return _grouped(seeds, ndim, group)
 
 
-def _grouped(tensor: Tensor, rank: int, group: int) -> Tensor:
-    """A view with `rank` dimensions, and then its heads split into (heads, group)."""
-    *batch, heads, rows, columns = [*[1] * (rank - tensor.dim()), *tensor.shape]
+def _grouped(tensor: Tensor, ndim: int, group: int) -> Tensor:
+    """A view with `ndim` dimensions, and then its heads split into (heads, group)."""
+    *batch, heads, rows, columns = [*[1] * (ndim - tensor.dim()), *tensor.shape]
     group = 1 if heads == 1 else group
     return tensor.view(*batch, heads // group, group, rows, columns)
 
 
 def _check_tensors(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> None:
     checks.same_dtype(_OP, query=query, key=key, value=value)
-    checks.least_rank(_OP, 2, query=query, key=key, value=value)
+    checks.least_ndim(_OP, 2, query=query, key=key, value=value)
     if query.dtype not in _DTYPES:
         raise NotImplementedError(
             f"{_OP}: not implemented for {query.dtype}. Cast to a floating-point type."

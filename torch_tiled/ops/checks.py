@@ -57,7 +57,7 @@ def real_number(op: str, name: str, value: Any) -> float:
     return float(value)
 
 
-def rank(op: str, expected: int, **tensors: Tensor) -> None:
+def ndim(op: str, expected: int, **tensors: Tensor) -> None:
     for name, tensor in tensors.items():
         if tensor.dim() != expected:
             raise RuntimeError(
@@ -65,7 +65,7 @@ def rank(op: str, expected: int, **tensors: Tensor) -> None:
             )
 
 
-def least_rank(op: str, least: int, **tensors: Tensor) -> None:
+def least_ndim(op: str, least: int, **tensors: Tensor) -> None:
     for name, tensor in tensors.items():
         if tensor.dim() < least:
             raise RuntimeError(

@@ -70,10 +70,10 @@ def _over_samples(
 ) -> Tensor:
     """The vmap rule of every primitive here: the samples are one more batch dimension."""
     given = list(zip(arguments, in_dims, strict=True))
-    rank = max(each.dim() - (dim is not None) for each, dim in given if isinstance(each, Tensor))
+    ndim = max(each.dim() - (dim is not None) for each, dim in given if isinstance(each, Tensor))
 
     def batched(tensor: Tensor, dim: int | None) -> Tensor:
-        return samples_first(tensor, dim, rank).expand(count, *[-1] * rank)
+        return samples_first(tensor, dim, ndim).expand(count, *[-1] * ndim)
 
     return call(*(batched(each, dim) if isinstance(each, Tensor) else each for each, dim in given))
 
@@ -262,7 +262,7 @@ def _checked(
     op: str, x1: Tensor, x2: Tensor, p: Any, *, casts: bool
 ) -> tuple[Tensor, Tensor, float]:
     checks.dense_tensors(op, x1=x1, x2=x2)
-    checks.least_rank(op, 2, x1=x1, x2=x2)
+    checks.least_ndim(op, 2, x1=x1, x2=x2)
     checks.same_device(op, x1=x1, x2=x2)
     if x1.shape[-1] != x2.shape[-1]:
         raise RuntimeError(

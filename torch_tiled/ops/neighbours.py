@@ -37,7 +37,7 @@ def knn(
 ) -> Neighbours:
     """The `k` nearest points to each query, nearest first, with ties going to the lower index.
 
-    The search is exact. NaN distances rank last, and the distances carry gradients.
+    The search is exact. NaN distances come last, and the distances carry gradients.
 
     Args:
         queries: (*batch, queries, dims). The results are (*batch, queries, k), on their device.
@@ -81,7 +81,7 @@ def radius(
     inner_product it finds the points whose product is at least `r`.
     """
     dtype = _check_inputs("radius", queries, points, metric)
-    checks.rank("radius", 2, queries=queries, points=points)
+    checks.ndim("radius", 2, queries=queries, points=points)
     r = checks.real_number("radius", "r", r)
     if not r >= (-math.inf if metric == "inner_product" else 0):
         raise ValueError(
@@ -97,7 +97,7 @@ def radius(
 def _check_inputs(op: str, queries: Tensor, points: Tensor, metric: str) -> torch.dtype:
     """Returns the dtype of the distances."""
     checks.dense_tensors(op, queries=queries, points=points)
-    checks.least_rank(op, 2, queries=queries, points=points)
+    checks.least_ndim(op, 2, queries=queries, points=points)
     if metric not in METRICS:
         raise ValueError(f"{op}: unknown metric {metric!r}. Use one of {', '.join(METRICS)}.")
     if queries.shape[-1] != points.shape[-1]:

@@ -217,7 +217,7 @@ def loop_over_samples(
     return tuple(map(torch.stack, zip(*results, strict=True))), (0,) * len(results[0])
 
 
-def samples_first(tensor: Tensor, dim: int | None, rank: int) -> Tensor:
-    """For vmap rules: the mapped dimension first, then the sample padded to `rank` dimensions."""
+def samples_first(tensor: Tensor, dim: int | None, ndim: int) -> Tensor:
+    """For vmap rules: the mapped dimension first, then the sample padded to `ndim` dimensions."""
     tensor = tensor[None] if dim is None else tensor.movedim(dim, 0)
-    return tensor[(slice(None), *[None] * (rank + 1 - tensor.dim()))]
+    return tensor[(slice(None), *[None] * (ndim + 1 - tensor.dim()))]

@@ -81,10 +81,10 @@ class _Product(Primitive):
     def vmap(info: Any, in_dims: Sequence[Any], op: str, *arguments: Any) -> tuple[Tensor, int]:
         a, b, addend, alpha, beta, batch, dtype = arguments
         a_dim, b_dim, addend_dim = in_dims[1:4]
-        rank = max(a.dim() - (a_dim is not None), b.dim() - (b_dim is not None), len(batch) + 2)
-        a, b = samples_first(a, a_dim, rank), samples_first(b, b_dim, rank)
-        addend = None if addend is None else samples_first(addend, addend_dim, rank)
-        padded = [info.batch_size, *[1] * (rank - 2 - len(batch)), *batch]
+        ndim = max(a.dim() - (a_dim is not None), b.dim() - (b_dim is not None), len(batch) + 2)
+        a, b = samples_first(a, a_dim, ndim), samples_first(b, b_dim, ndim)
+        addend = None if addend is None else samples_first(addend, addend_dim, ndim)
+        padded = [info.batch_size, *[1] * (ndim - 2 - len(batch)), *batch]
         result = _product(op, a, b, addend, alpha, beta, padded, dtype)
         return result.view(info.batch_size, *batch, *result.shape[-2:]), 0
 
@@ -184,7 +184,7 @@ def _scalar(op: str, name: str, value: Any, dtype: torch.dtype) -> Scalar:
 
 def _check_batches(op: str, **operands: Tensor) -> None:
     checks.dense_tensors(op, **operands)
-    checks.rank(op, 3, **operands)
+    checks.ndim(op, 3, **operands)
     first, second = operands.values()
     if first.shape[0] != second.shape[0]:
         raise RuntimeError(
@@ -195,7 +195,7 @@ def _check_batches(op: str, **operands: Tensor) -> None:
 
 def _check_matrices(op: str, **operands: Tensor) -> None:
     checks.dense_tensors(op, **operands)
-    checks.rank(op, 2, **operands)
+    checks.ndim(op, 2, **operands)
 
 
 @replayed
@@ -220,7 +220,7 @@ def mm(
 def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
     """`torch.matmul` at any size. A broadcast operand is never copied whole."""
     checks.dense_tensors("matmul", input=input, other=other)
-    checks.least_rank("matmul", 1, input=input, other=other)
+    checks.least_ndim("matmul", 1, input=input, other=other)
     return multiply("matmul", input, other, out=out)
 
 
@@ -266,7 +266,7 @@ def linear(
 ) -> Tensor:
     """`torch.nn.functional.linear` at any size."""
     checks.dense_tensors("linear", input=input, weight=weight)
-    checks.least_rank("linear", 1, input=input, weight=weight)
+    checks.least_ndim("linear", 1, input=input, weight=weight)
     if weight.dim() > 2:
         raise RuntimeError(
             f"linear: weight must be 1-D or 2-D, but has shape {list(weight.shape)}."

@@ -28,7 +28,7 @@ def make_grid(
     check_input(op, x)
     _check_levels(op, quant_min, quant_max)
     if axis is not None:
-        checks.least_rank(op, 1, x=x)
+        checks.least_ndim(op, 1, x=x)
         axis = checks.dimension(op, axis, x)
     scale = _per_channel(op, "scale", scale, x, axis).float()
     zero_point = _per_channel(op, "zero_point", zero_point, x, axis)

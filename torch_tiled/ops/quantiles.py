@@ -16,7 +16,7 @@ from torch_tiled.backends.dtypes import FLOAT_TYPES, HALF_TYPES, INTEGER_TYPES, 
 from torch_tiled.backends.gpu import quantiles as gpu
 from torch_tiled.backends.portable import quantiles as portable
 from torch_tiled.backends.routes import Routes
-from torch_tiled.backends.shared.quantile_ranks import INTERPOLATIONS, Quantiles
+from torch_tiled.backends.shared.quantile_ordinals import INTERPOLATIONS, Quantiles
 from torch_tiled.backends.shared.quantiles import Rows
 from torch_tiled.ops import checks, destination
 from torch_tiled.ops.primitive import Primitive, Result, define, loop_over_samples
@@ -44,7 +44,8 @@ def quantile(
 ) -> Tensor:
     """As `torch.quantile`, for any size and for half types and integers too, without sorting.
 
-    Ranks are computed in float64. `q` may also be a list of numbers, which keeps their precision.
+    Places in the sorted order are computed in float64. `q` may also be a list of numbers, which
+    keeps their precision.
     """
     return _quantile("quantile", input, q, dim, keepdim, interpolation, out)
 

@@ -47,9 +47,9 @@ class _SumTo(Primitive):
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, op: str, tensor: Tensor, shape: Any, *others: Any) -> Any:
-        rank = tensor.dim() - 1
-        padded = [info.batch_size, *[1] * (rank - len(shape)), *shape]
-        total = sum_to(op, samples_first(tensor, in_dims[1], rank), padded, *others)
+        ndim = tensor.dim() - 1
+        padded = [info.batch_size, *[1] * (ndim - len(shape)), *shape]
+        total = sum_to(op, samples_first(tensor, in_dims[1], ndim), padded, *others)
         return total.view(info.batch_size, *shape), 0
 
 

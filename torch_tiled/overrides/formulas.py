@@ -63,7 +63,7 @@ def _most(measure: Callable[[Tensor], Any]) -> Callable[[Any], Any]:
 # As in gate/formula.h.
 MEASURES: dict[str, Callable[..., Any]] = {
     "size": _size,
-    "rank": lambda value: len(_shape(value)),
+    "ndim": lambda value: len(_shape(value)),
     "numel": _numel,
     "others": lambda value, dim: _count(_shape(value)) // (_size(value, dim) or 1),
     "total": lambda value: sum(each.numel() for each in tensors_in(value)),

@@ -18,12 +18,12 @@ def for_all_samples(
     tensors = [each for each in arguments.values() if isinstance(each, Tensor)]
     if tensors[0].device.type != device:
         return None
-    levels, ranks = vmap_levels(), [tensor.dim() for tensor in tensors]
+    levels, ndims = vmap_levels(), [tensor.dim() for tensor in tensors]
 
     def plain(name: str, value: Any) -> Any:
-        if name == "dim" and value is not None and 0 <= value < ranks[0]:
-            return value - ranks[0]  # From the end, where the batch cannot shift it.
-        return _unwrapped(value, levels, max(ranks)) if isinstance(value, Tensor) else value
+        if name == "dim" and value is not None and 0 <= value < ndims[0]:
+            return value - ndims[0]  # From the end, where the batch cannot shift it.
+        return _unwrapped(value, levels, max(ndims)) if isinstance(value, Tensor) else value
 
     with internals.without_functorch():
         return judge({name: plain(name, value) for name, value in arguments.items()})
@@ -35,9 +35,9 @@ def vmap_levels() -> list[int]:
     return [each.level() for each in stack if each.key() == functorch.TransformType.Vmap]
 
 
-def _unwrapped(tensor: Tensor, levels: list[int], rank: int) -> Tensor:
-    """If it is mapped, it gets a leading dimension for each of `levels`, then `rank` more."""
-    padding, requires_grad = rank - tensor.dim(), tensor.requires_grad
+def _unwrapped(tensor: Tensor, levels: list[int], ndim: int) -> Tensor:
+    """If it is mapped, it gets a leading dimension for each of `levels`, then `ndim` more."""
+    padding, requires_grad = ndim - tensor.dim(), tensor.requires_grad
     places = list(range(len(levels), len(levels) + tensor.dim()))
     while functorch.is_functorch_wrapped_tensor(tensor):
         if functorch.is_batchedtensor(tensor):

@@ -201,7 +201,7 @@ class _ChannelObserver:
         self._ends = None
 
     def __call__(self, x: Tensor) -> None:
-        checks.least_rank(_OP, 1, x=x)
+        checks.least_ndim(_OP, 1, x=x)
         axis = checks.dimension(_OP, self._axis, x)
         if x.numel() == 0:
             return

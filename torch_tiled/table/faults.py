@@ -10,8 +10,8 @@ SOURCE = "torch's source"
 def batch_of(*matrices: str) -> str:
     """A formula for how many matrices these batches broadcast to."""
     sizes = ", ".join(f"size({each}, -3 - d)" for each in matrices)
-    ranks = ", ".join(f"rank({each})" for each in matrices)
-    return f"prod(max({sizes}, 1) for d in range(max({ranks}, 2) - 2))"
+    ndims = ", ".join(f"ndim({each})" for each in matrices)
+    return f"prod(max({sizes}, 1) for d in range(max({ndims}, 2) - 2))"
 
 
 # ---- Products. The blanks are the two factors, and the lengths of one product.
@@ -132,7 +132,7 @@ BINS_FOR_EACH_VALUE = Fault(
     "pytorch#192164, pytorch#195446",
     until=(2, 15),
 )
-ROW_OF_QUANTILE = "(size(self, dim) if is_given(dim) and rank(self) else numel(self))"
+ROW_OF_QUANTILE = "(size(self, dim) if is_given(dim) and ndim(self) else numel(self))"
 WHOLE_SORT = Fault(
     "a whole sort",
     # A copy, the sorted values with their indices, a mask of NaN, and six numbers for each result.
@@ -229,8 +229,8 @@ MANY_GROUPS = Fault("many groups", "max(N * group, C // group * HxW) > max_eleme
 _PADDING_5D = Fault("5-D padding", "", "pytorch#194922", cure="resampling.resample")
 # The fault needs 65,536 elements after a padded dimension. Padding may add to those.
 CONSTANT_PADDING_5D = _PADDING_5D._replace(
-    when="rank(self) >= 5 and prod(size(self, -1 - d) + max(size(pad, 2 * d), 0)"
-    " + max(size(pad, 2 * d + 1), 0) for d in range(max(rank(pad) // 2 - 1, 1))) >= 65536",
+    when="ndim(self) >= 5 and prod(size(self, -1 - d) + max(size(pad, 2 * d), 0)"
+    " + max(size(pad, 2 * d + 1), 0) for d in range(max(ndim(pad) // 2 - 1, 1))) >= 65536",
     cure="",
 )
 EDGE_PADDING_5D = _PADDING_5D._replace(
@@ -249,7 +249,7 @@ LONGEST_CONVOLUTION = 65536
 LONG_CONVOLUTION = Fault(
     "long convolution",
     f"not prod(max({{length}}, size(input, 2 + d)) <= {LONGEST_CONVOLUTION}"
-    " for d in range(rank(input) - 2))"
+    " for d in range(ndim(input) - 2))"
     f" or max(size(input, 0), size(weight, 0), size(weight, 1) * groups) > {LONGEST_CONVOLUTION}",
     "pytorch#144445",
     macos=[((), (15, 1))],

@@ -267,7 +267,7 @@ SLICES = [
         "pytorch#185663",
         "numel(kernel_size) * prod((size(self, -1 - d) + 2 * size(padding, -1 - d)"
         " - size(dilation, -1 - d) * (size(kernel_size, -1 - d) - 1) - 1) // size(stride, -1 - d)"
-        " + 1 if d < 2 else size(self, -1 - d) for d in range(rank(self)))",
+        " + 1 if d < 2 else size(self, -1 - d) for d in range(ndim(self)))",
     ),
     Row(
         "col2im",
@@ -289,19 +289,19 @@ SLICES = [
 ]
 
 
-def _pooled(rank: int) -> str:
+def _pooled(ndim: int) -> str:
     return (
         "prod((size(self, -1 - d) + 2 * size(padding, -1 - d) - 1"
         " - (size(kernel_size, -1 - d) - 1) * (size(dilation, -1 - d) or 1))"
         " // (size(stride, -1 - d) or size(kernel_size, -1 - d)) + 1 + ceil_mode"
-        f" if d < {rank} else size(self, -1 - d) for d in range(rank(self)))"
+        f" if d < {ndim} else size(self, -1 - d) for d in range(ndim(self)))"
     )
 
 
 def _padded(pad: str) -> str:
     return (
         f"prod(size(self, -1 - d) + size({pad}, 2 * d) + size({pad}, 2 * d + 1)"
-        " for d in range(rank(self)))"
+        " for d in range(ndim(self)))"
     )
 
 
@@ -314,7 +314,7 @@ def _resampling(ops: str, launches: str, evidence: str, result: str, **others: A
     return row._replace(**others)
 
 
-_RESIZED = "numel(output_size) * prod(size(self, d) for d in range(rank(self) - rank(output_size)))"
+_RESIZED = "numel(output_size) * prod(size(self, d) for d in range(ndim(self) - ndim(output_size)))"
 _NEAREST = (
     "upsample_nearest1d upsample_nearest2d _upsample_nearest_exact1d _upsample_nearest_exact2d"
 )
@@ -338,7 +338,7 @@ WINDOWS = [
         "convolution.convolve",
         HOST_CODE,
         "size(input, 0) * (size(weight, 1) * groups if transposed else size(weight, 0))"
-        f" * prod({_CONVOLVED_LENGTH} for d in range(rank(input) - 2))",
+        f" * prod({_CONVOLVED_LENGTH} for d in range(ndim(input) - 2))",
         faults=[f.LONG_CONVOLUTION.of(length=_CONVOLVED_LENGTH)],
     ),
     Row(
@@ -350,8 +350,8 @@ WINDOWS = [
         faults=[f.LONG_CONVOLUTION.of(length="size(grad_output, 2 + d)")],
     ),
     *(
-        Row(ops, "graph", "slices.planes pooling.pool", _POOLING, _pooled(rank), itemsize)
-        for ops, rank, itemsize in [
+        Row(ops, "graph", "slices.planes pooling.pool", _POOLING, _pooled(ndim), itemsize)
+        for ops, ndim, itemsize in [
             ("avg_pool2d max_pool2d", 2, "itemsize(first)"),
             ("avg_pool3d", 3, "itemsize(first)"),
             ("max_pool2d_with_indices", 2, "8"),
@@ -468,10 +468,10 @@ INDEXING = [
         "graph, 2.12 kernel, 2.14 safe",
         "counting.nonzero",
         "pytorch#188816",
-        "numel(self) * rank(self)",
+        "numel(self) * ndim(self)",
         "8",
     ),
-    Row("nonzero_static", "kernel", "", HOST_CODE, "size * rank(self)"),
+    Row("nonzero_static", "kernel", "", HOST_CODE, "size * ndim(self)"),
     Row(
         "masked_select",
         "kernel, 2.14 safe",
@@ -579,7 +579,7 @@ NORMS = [
 
 def _product(ops: str, a: str, b: str, *faults: Fault, **others: Any) -> Row:
     """`a` by `b`, where either may be a vector or a batch of matrices."""
-    rows, columns = f"(size({a}, -2) or 1)", f"(size({b}, -1) if rank({b}) > 1 else 1)"
+    rows, columns = f"(size({a}, -2) or 1)", f"(size({b}, -1) if ndim({b}) > 1 else 1)"
     terms = {"a": a, "b": b, "rows": rows, "inner": f"size({a}, -1)", "columns": columns}
     found = [each.of(**terms) for each in (*_INNER_FAULTS, *faults)]
     result = f"others({a}, -1) * {columns}"
@@ -704,7 +704,7 @@ ON_THE_HOST = [
         "graph",
         "",
         "pytorch#192164",
-        "numel(self) * (1 + (numel(bins) if rank(bins) else bins))",
+        "numel(self) * (1 + (numel(bins) if ndim(bins) else bins))",
         names="histogram",
     ),
     Row(
@@ -742,9 +742,9 @@ ON_THE_HOST = [
         "graph",
         "",
         UNTESTED,
-        # Factors of unequal rank put their groups side by side, in one matrix.
+        # Factors of unequal ndim put their groups side by side, in one matrix.
         "size(self, -2) * size(mat2, -1)"
-        " * (max(numel(offs), size(self, -3), 1) if rank(self) == rank(mat2) else 1)",
+        " * (max(numel(offs), size(self, -3), 1) if ndim(self) == ndim(mat2) else 1)",
         "4",
     ),
     Row(

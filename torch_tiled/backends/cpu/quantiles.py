@@ -6,7 +6,7 @@ from torch import Tensor
 from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.shared import quantiles as shared
 from torch_tiled.backends.shared.keys import key_dtype
-from torch_tiled.backends.shared.quantile_ranks import Quantiles
+from torch_tiled.backends.shared.quantile_ordinals import Quantiles
 from torch_tiled.backends.shared.quantile_selection import Kernels, Needs, Selector
 from torch_tiled.backends.shared.quantiles import Rows
 from torch_tiled.common import native
@@ -44,12 +44,12 @@ class _CpuKernels(Kernels):
         native.run("count_nans", values, counts)
         return counts
 
-    def select(self, values: Tensor, ranks: Tensor) -> tuple[Tensor, Tensor]:
-        keys = ranks.new_empty(ranks.shape, dtype=key_dtype(values.dtype))
-        occurrences = ranks.new_empty(ranks.shape)
+    def select(self, values: Tensor, ordinals: Tensor) -> tuple[Tensor, Tensor]:
+        keys = ordinals.new_empty(ordinals.shape, dtype=key_dtype(values.dtype))
+        occurrences = ordinals.new_empty(ordinals.shape)
         workers = min(self._workers, len(values))
         scratch = keys.new_empty(workers, 2 * (values.shape[1] + _PADDING))
-        native.run("select_ranks", values, ranks, keys, occurrences, scratch)
+        native.run("select_ordinals", values, ordinals, keys, occurrences, scratch)
         return keys, occurrences
 
     def count_first_digits(self, values: Tensor, bits: int, counts: Tensor) -> None:

@@ -10,7 +10,7 @@ from torch_tiled.backends.gpu.kernels import FLOAT_DTYPES, Family, route_name
 from torch_tiled.backends.gpu.route import Arguments, native_route
 from torch_tiled.backends.portable import quantiles as portable
 from torch_tiled.backends.shared import quantiles as shared
-from torch_tiled.backends.shared.quantile_ranks import Quantiles
+from torch_tiled.backends.shared.quantile_ordinals import Quantiles
 from torch_tiled.backends.shared.quantile_selection import Needs, Selector
 from torch_tiled.backends.shared.quantiles import Rows
 from torch_tiled.tiling import Job, device_of

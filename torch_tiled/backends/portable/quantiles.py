@@ -32,10 +32,12 @@ class PortableKernels(Kernels):
     def count_nans(self, values: Tensor) -> Tensor:
         return values.isnan().sum(1, keepdim=True).to(ledger_device(values.device))
 
-    def select(self, values: Tensor, ranks: Tensor) -> tuple[Tensor, Tensor]:
+    def select(self, values: Tensor, ordinals: Tensor) -> tuple[Tensor, Tensor]:
         rising = keys_of(values).sort(dim=1).values
-        keys = rising.gather(1, ranks.contiguous().to(values.device))
-        return keys.to(ranks.device), ranks - torch.searchsorted(rising, keys).to(ranks.device)
+        keys = rising.gather(1, ordinals.contiguous().to(values.device))
+        return keys.to(ordinals.device), ordinals - torch.searchsorted(rising, keys).to(
+            ordinals.device
+        )
 
     def count_first_digits(self, values: Tensor, bits: int, counts: Tensor) -> None:
         digits = (keys_of(values) >> 8 * values.itemsize - bits).add_(2 ** (bits - 1))

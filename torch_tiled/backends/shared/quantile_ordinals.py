@@ -1,4 +1,4 @@
-"""What quantiles are made of: the ranks of their ends, and the weights between those."""
+"""What quantiles are made of: the ordinals of their ends, and the weights between those."""
 
 from dataclasses import dataclass
 
@@ -23,7 +23,7 @@ class Quantiles:
         """How many of a row's values make one quantile."""
         return 1 if self.interpolation in _ROUNDINGS else 2
 
-    def ranks_and_weights(self, span: slice, length: int, nans: Tensor) -> tuple[Tensor, Tensor]:
+    def ordinals_and_weights(self, span: slice, length: int, nans: Tensor) -> tuple[Tensor, Tensor]:
         """For rows with these counts of NaN. Rows without any share one row of the result."""
         nans = (nans if nans.any() else nans[:1]).double()
         q = torch.tensor(self.q[span], dtype=torch.float64, device=nans.device)
@@ -34,10 +34,10 @@ class Quantiles:
         places = (q * (last - first)).add_(first)
         if self.ends == 1:
             return _ROUNDINGS[self.interpolation](places).long(), places
-        ranks = torch.cat([places.floor(), places.ceil()], dim=1).long()
+        ordinals = torch.cat([places.floor(), places.ceil()], dim=1).long()
         if self.slope:
-            return ranks, (last - first).expand_as(places)
-        return ranks, places.frac_() if self.interpolation == "linear" else places.fill_(0.5)
+            return ordinals, (last - first).expand_as(places)
+        return ordinals, places.frac_() if self.interpolation == "linear" else places.fill_(0.5)
 
     def blend(self, values: Tensor, weights: Tensor) -> Tensor:
         """The quantiles, from the values of their ends."""

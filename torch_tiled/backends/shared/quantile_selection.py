@@ -1,4 +1,4 @@
-"""Finds the values of given ranks in each row of a tile, with the kernels of any backend.
+"""Finds the values of given ordinals in each row of a tile, with the kernels of any backend.
 
 A short row is selected from in one piece. A long one is never moved: each pass counts the next
 digit of the keys that begin as a wanted one does, which tells that digit of the wanted key.
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.shared.keys import key_bits, key_dtype
-from torch_tiled.backends.shared.quantile_ranks import Quantiles
+from torch_tiled.backends.shared.quantile_ordinals import Quantiles
 from torch_tiled.tiling import Axis, Input, Temporary, Tile
 
 
@@ -29,7 +29,7 @@ class Needs(NamedTuple):
 class Kernels(ABC):
     """`values` is a contiguous (rows, length) tile, and other tensors are (rows, targets).
 
-    Ranks, keys and prefixes rise along each row. They and all results are on the `ledger_device`.
+    Ordinals, keys and prefixes rise along each row. They and all results are on `ledger_device`.
     Equal keys are told apart by their occurrence: how many come before in the row.
     """
 
@@ -46,8 +46,8 @@ class Kernels(ABC):
         """Of shape (rows, 1)."""
 
     @abstractmethod
-    def select(self, values: Tensor, ranks: Tensor) -> tuple[Tensor, Tensor]:
-        """The key and the occurrence at each rank."""
+    def select(self, values: Tensor, ordinals: Tensor) -> tuple[Tensor, Tensor]:
+        """The key and the occurrence at each ordinal."""
 
     @abstractmethod
     def count_first_digits(self, values: Tensor, bits: int, counts: Tensor) -> None:
@@ -68,7 +68,7 @@ class Kernels(ABC):
 
 
 def ledger_device(device: torch.device) -> torch.device:
-    """Where ranks and counts are kept. They need float64, which MPS lacks."""
+    """Where ordinals and counts are kept. They need float64, which MPS lacks."""
     return torch.device("cpu") if device.type == "mps" else device
 
 
@@ -104,8 +104,8 @@ class Selector:
         if self.digit_bits is not None:
             return self._select_by_counting(tile, self.digit_bits)
         values = self.as_rows(tile.read(self.source))
-        ranks, order, weights = self._rising_ranks(tile, self.kernels.count_nans(values))
-        return Selection(*self.kernels.select(values, ranks), order, weights)
+        ordinals, order, weights = self._rising_ordinals(tile, self.kernels.count_nans(values))
+        return Selection(*self.kernels.select(values, ordinals), order, weights)
 
     def positions(self, tile: Tile, selection: Selection) -> Iterator[tuple[Tile, Tensor]]:
         """Each step that has a selected value, and where in it each is, or -1."""
@@ -118,24 +118,24 @@ class Selector:
     def as_rows(self, values: Tensor) -> Tensor:
         return values.view(values.shape[: len(self.rows)].numel(), -1)
 
-    def _rising_ranks(self, tile: Tile, nans: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _rising_ordinals(self, tile: Tile, nans: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         span, length = tile.span(self.quantile_axis), math.prod(map(tile.length, self.values))
-        ranks, weights = self.quantiles.ranks_and_weights(span, length, nans)
-        ranks, order = ranks.sort(dim=1, stable=True)
-        return ranks.expand(len(nans), -1), order.expand(len(nans), -1), weights
+        ordinals, weights = self.quantiles.ordinals_and_weights(span, length, nans)
+        ordinals, order = ordinals.sort(dim=1, stable=True)
+        return ordinals.expand(len(nans), -1), order.expand(len(nans), -1), weights
 
     def _select_by_counting(self, tile: Tile, bits: int) -> Selection:
         rows = math.prod(map(tile.length, self.rows))
         counts = torch.zeros(rows, 2**bits + 1, dtype=torch.int64, device=self.ledger)
         for step in tile.steps():
             self.kernels.count_first_digits(self.as_rows(step.read(self.source)), bits, counts)
-        ranks, order, weights = self._rising_ranks(tile, counts[:, -1:])
-        digits, ranks = _narrow(counts, torch.zeros_like(ranks), ranks)
+        ordinals, order, weights = self._rising_ordinals(tile, counts[:, -1:])
+        digits, ordinals = _narrow(counts, torch.zeros_like(ordinals), ordinals)
         dtype = self.source.tensor.dtype
         prefixes = (digits - 2 ** (bits - 1)).to(key_dtype(dtype))
         if (is_nan := digits == 2**bits).any():  # Counted apart, they now rejoin their digit.
             prefixes -= is_nan.to(prefixes.dtype)
-            ranks += is_nan * counts[:, -2:-1]
+            ordinals += is_nan * counts[:, -2:-1]
 
         width = 8 * prefixes.itemsize
         shift, unused = width - bits, width - key_bits(dtype)
@@ -143,22 +143,24 @@ class Selector:
             bits = min(bits, shift - unused)
             shift -= bits
             del counts
-            counts = ranks.new_zeros(rows, ranks.shape[1] << bits)
+            counts = ordinals.new_zeros(rows, ordinals.shape[1] << bits)
             for step in tile.steps():
                 values = self.as_rows(step.read(self.source))
                 self.kernels.count_digits(values, prefixes, shift, bits, counts)
-            digits, ranks = _narrow(counts, torch.searchsorted(prefixes, prefixes) << bits, ranks)
+            digits, ordinals = _narrow(
+                counts, torch.searchsorted(prefixes, prefixes) << bits, ordinals
+            )
             prefixes = (prefixes << bits).add_(digits)
-        return Selection(prefixes << unused, ranks, order, weights)
+        return Selection(prefixes << unused, ordinals, order, weights)
 
 
-def _narrow(counts: Tensor, tables: Tensor, ranks: Tensor) -> tuple[Tensor, Tensor]:
-    """The digit at each rank of the table that starts at `tables`, and the rank within that."""
+def _narrow(counts: Tensor, tables: Tensor, ordinals: Tensor) -> tuple[Tensor, Tensor]:
+    """The digit at each ordinal of the table that starts at `tables`, and the ordinal in that."""
     passed = counts.cumsum(1)
 
     def before(places: Tensor) -> Tensor:
         return passed.gather(1, places).sub_(counts.gather(1, places))
 
-    ranks = before(tables).add_(ranks)
-    places = torch.searchsorted(passed, ranks, right=True)
-    return places - tables, ranks.sub_(before(places))
+    ordinals = before(tables).add_(ordinals)
+    places = torch.searchsorted(passed, ordinals, right=True)
+    return places - tables, ordinals.sub_(before(places))

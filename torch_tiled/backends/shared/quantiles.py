@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torch_tiled.backends.dtypes import accumulation_dtype
 from torch_tiled.backends.shared.keys import floats_of, key_bits, key_dtype
-from torch_tiled.backends.shared.quantile_ranks import Quantiles
+from torch_tiled.backends.shared.quantile_ordinals import Quantiles
 from torch_tiled.backends.shared.quantile_selection import Kernels, Selector, ledger_device
 from torch_tiled.tiling import (
     UNLIMITED,
@@ -36,7 +36,7 @@ _MOST_QUANTILES = 1024  # In a tile: kMostTargets of csrc/cpu/quantiles.cpp, at 
 _LEAST_BITS, _MOST_BITS = 8, 16
 _EFFICIENT_VALUES = 2**16
 _ROWS_IN_A_CACHE_LINE = 16
-_NUMBERS_PER_TARGET = 16  # Ranks, weights, keys, positions and such that are alive at once.
+_NUMBERS_PER_TARGET = 16  # Ordinals, weights, keys, positions and such that are alive at once.
 _BUDGET_PER_COUNT = 256  # Leaves most of a small budget to the values.
 
 

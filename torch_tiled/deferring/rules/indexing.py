@@ -44,10 +44,10 @@ def check_range(op: str, index: Tensor, length: int) -> None:
 
 @rule("diagonal")
 def diagonal(call: Call, input: Recipe, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Any:
-    rank = len(input.shape)
+    ndim = len(input.shape)
     outline = views.outline_of(input)
     length = outline.diagonal(offset, dim1, dim2).shape[-1]
-    rows, columns, first = dim1 % rank, dim2 % rank, max(-offset, 0)
+    rows, columns, first = dim1 % ndim, dim2 % ndim, max(-offset, 0)
     part = views.viewed(input, outline.narrow(rows, first, length)) if length else None
     if part is None:
         return NotImplemented

@@ -24,10 +24,10 @@ Operand = Tensor | Recipe
 
 @rule("matmul __matmul__ mm bmm mv", is_source=True)
 def matmul(call: Call, input: Operand, other: Operand) -> Any:
-    ranks = len(input.shape), len(other.shape)
-    rows, columns = ["i"][: ranks[0] - 1], ["j"][: ranks[1] - 1]
+    ndims = len(input.shape), len(other.shape)
+    rows, columns = ["i"][: ndims[0] - 1], ["j"][: ndims[1] - 1]
     first, second = [*_batch(input, 2), *rows, "k"], [*_batch(other, 2), "k", *columns]
-    result = [*range(2 - max(ranks), 0), *rows, *columns]
+    result = [*range(2 - max(ndims), 0), *rows, *columns]
     return _product(call, input, other, first, second, result)
 
 
@@ -62,8 +62,8 @@ def einsum(call: Call, equation: Any, *operands: Any) -> Any:
     if not arrow:
         letters = re.findall("[a-zA-Z]", terms)
         result = "..." + "".join(sorted(each for each in letters if letters.count(each) == 1))
-    rank = len(result.replace("...", "")) + batch
-    return _product(call, operands[0], operands[1], first, second, _labels(result, rank))
+    ndim = len(result.replace("...", "")) + batch
+    return _product(call, operands[0], operands[1], first, second, _labels(result, ndim))
 
 
 @rule("cdist", is_source=True)
@@ -87,9 +87,9 @@ def _batch(x: Operand, others: int) -> range:
     return range(others - len(x.shape), 0)
 
 
-def _labels(term: str, rank: int) -> list[Hashable]:
+def _labels(term: str, ndim: int) -> list[Hashable]:
     before, dots, after = term.partition("...")
-    return [*before, *range(len(before + after) - rank if dots else 0, 0), *after]
+    return [*before, *range(len(before + after) - ndim if dots else 0, 0), *after]
 
 
 def _plus(product: Any, addend: Operand, add: Any) -> Any:

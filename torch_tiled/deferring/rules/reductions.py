@@ -167,12 +167,12 @@ def apply(call: Call, trial: trials.Trial) -> Any:
 
     names = [each.name for each in internals.schema_of(last.func).arguments]
     arguments = dict(zip(names, last.args, strict=False)) | last.kwargs
-    dim, rank = arguments.get("dim"), len(x.shape)
+    dim, ndim = arguments.get("dim"), len(x.shape)
     aten = table.base_name(internals.name_of(last.func))
     if dim == [] and aten in ("any", "all"):  # Which, for these alone, reduces nothing.
         return NotImplemented
-    dims = [dim] if isinstance(dim, int) else dim or range(rank)
-    request = Request(call.name, aten, x, tuple(sorted(d % rank for d in dims)), arguments, results)
+    dims = [dim] if isinstance(dim, int) else dim or range(ndim)
+    request = Request(call.name, aten, x, tuple(sorted(d % ndim for d in dims)), arguments, results)
     found = way(request)
     if found is NotImplemented or isinstance(found, Recipe):
         return found

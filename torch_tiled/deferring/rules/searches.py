@@ -58,8 +58,8 @@ def _nearest(x: Recipe, dim: int, k: int) -> list[Tensor] | None:
     distances, indices = map(pairing.restore, found)
     # `knn` rounds otherwise than blocks do, and `d <= kth` must still hold where it was found.
     if len(step.operands) < 2 + _MOST_KNOWN * 3:
-        for rank in {0, k - 1}:
-            known = x.positions(dim), *(each.narrow(dim, rank, 1) for each in (indices, distances))
+        for ndim in {0, k - 1}:
+            known = x.positions(dim), *(each.narrow(dim, ndim, 1) for each in (indices, distances))
             step.operands = [*step.operands, *(node_of(each.detach(), x.device) for each in known)]
     return [distances, indices]
 

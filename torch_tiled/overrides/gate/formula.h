@@ -54,14 +54,14 @@ class Subject {
     return value.isScalar() ? value.toScalar().toDouble() : 1;
   }
 
-  int64_t rank() const {
+  int64_t ndim() const {
     if (const at::Tensor* tensor = first_tensor()) return tensor->dim();
     return is_list() ? int64_t(values_[0].toListRef().size()) : 0;
   }
 
   double size(int64_t dim) const {
     const at::Tensor* tensor = first_tensor();
-    const int64_t count = rank();
+    const int64_t count = ndim();
     if (!tensor && count == 1) dim = 0;
     if (dim < -count || dim >= count) return 0;
     if (dim < 0) dim += count;
@@ -70,7 +70,7 @@ class Subject {
 
   double count() const {
     double product = 1;
-    for (int64_t dim = rank(); dim-- > 0;) product *= std::max(size(dim), 1.0);
+    for (int64_t dim = ndim(); dim-- > 0;) product *= std::max(size(dim), 1.0);
     return product;
   }
 
@@ -260,7 +260,7 @@ class Formula {
         WORD("others", kSubjectAndDim,
              self.subject(call).count() /
                  std::max(self.subject(call).size(int64_t(self.parts_[0](call))), 1.0)),
-        WORD("rank", kSubject, self.subject(call).rank()),
+        WORD("ndim", kSubject, self.subject(call).ndim()),
         WORD("numel", kSubject, self.subject(call).numel()),
         WORD("total", kSubject, self.subject(call).total()),
         WORD("broadcast", kSubject, self.subject(call).broadcast()),

@@ -121,7 +121,7 @@ def is_too_long(arguments: Mapping[str, Any], limits: Limits) -> bool:
 
 def bincount(call: Call) -> Tensor:
     x, weights, least = call.inputs
-    checks.rank(call.label, 1, input=x)
+    checks.ndim(call.label, 1, input=x)
     if x.is_floating_point() or least < 0 or (x.numel() and int(x.min()) < 0):
         raise RuntimeError("bincount: the input and minlength must be non-negative integers.")
     if weights is None:
@@ -135,7 +135,7 @@ def bincount(call: Call) -> Tensor:
 
 def repeat_interleave(call: Call) -> Tensor:
     repeats, length = call.inputs
-    checks.rank(call.label, 1, repeats=repeats)
+    checks.ndim(call.label, 1, repeats=repeats)
     total = int(repeats.sum())
     if (repeats.numel() and int(repeats.min()) < 0) or length not in (None, total):
         raise RuntimeError("repeat_interleave: repeats must not be negative, and sum to the size.")

@@ -49,7 +49,7 @@ def coordinates(tile: Tile, axes: Axes, index: Tensor, dim: int, like: Any = Non
 
 
 def _as_index(call: Call, table: Tensor, dim: int) -> tuple[Tensor, list[int]]:
-    """The index with the table's rank, and the shape of the elements that it picks."""
+    """The index with as many dimensions as the table, and the shape of what it picks."""
     index = torch.atleast_1d(call["index"])
     if call.name.startswith("index"):
         if index.dim() > 1:

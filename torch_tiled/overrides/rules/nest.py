@@ -211,8 +211,8 @@ def positions(tile: Tile, axis: Axis | None, like: Tensor, dim: int) -> Tensor:
 
 
 def _broadcast(tensors: Sequence[Tensor]) -> list[int]:
-    rank = max(tensor.dim() for tensor in tensors)
-    shapes = [[1] * (rank - tensor.dim()) + [*tensor.shape] for tensor in tensors]
+    ndim = max(tensor.dim() for tensor in tensors)
+    shapes = [[1] * (ndim - tensor.dim()) + [*tensor.shape] for tensor in tensors]
     return [0 if 0 in lengths else max(lengths) for lengths in zip(*shapes, strict=True)]
 
 

@@ -6,16 +6,16 @@ from torch import Tensor
 from torch_tiled.overrides.call import Call
 from torch_tiled.overrides.rules import indexing
 from torch_tiled.overrides.rules.nest import Nest, loops, new, wide, with_halo
-from torch_tiled.overrides.rules.slices import spatial_rank
+from torch_tiled.overrides.rules.slices import spatial_ndim
 from torch_tiled.overrides.rules.sliding import Halo, Slide, each_dim
 from torch_tiled.tiling import Tile
 
 
 def _slides(call: Call, coarse: Tensor) -> list[Slide]:
-    rank = spatial_rank(call)
+    ndim = spatial_ndim(call)
     lists = call["kernel_size"], call["stride"] or call["kernel_size"], call["padding"]
-    numbers = [each_dim(each, rank) for each in (*lists, call.get("dilation", [1]))]
-    rows = zip(call["self"].shape[-rank:], coarse.shape[-rank:], *numbers, strict=True)
+    numbers = [each_dim(each, ndim) for each in (*lists, call.get("dilation", [1]))]
+    rows = zip(call["self"].shape[-ndim:], coarse.shape[-ndim:], *numbers, strict=True)
     return [Slide(*row, call["ceil_mode"]) for row in rows]  # type: ignore[call-arg]
 
 
@@ -76,12 +76,12 @@ def by_indices(call: Call) -> Tensor:
 
 def to_indices(call: Call) -> Tensor:
     """Unpooling, and the gradient of a max pooling: each value goes to its place in a plane."""
-    values, rank, is_gradient = call.inputs[0], spatial_rank(call), "backward" in call.name
+    values, ndim, is_gradient = call.inputs[0], spatial_ndim(call), "backward" in call.name
     if call["indices"].shape != values.shape:
         raise RuntimeError(f"{call.label}: the indices must have shape {list(values.shape)}.")
-    shape = call["self"].shape if is_gradient else [*values.shape[:-rank], *call["output_size"]]
+    shape = call["self"].shape if is_gradient else [*values.shape[:-ndim], *call["output_size"]]
     result = new(shape, values).zero_()
-    table, index, values = (each.flatten(-rank) for each in (result, call["indices"], values))
+    table, index, values = (each.flatten(-ndim) for each in (result, call["indices"], values))
     indexing.check_range(call, index, table, table.dim() - 1)
     indexing.put(table, table.dim() - 1, index, values, "sum" if is_gradient else None)
     return result

@@ -10,7 +10,7 @@ from torch_tiled.ops.sums import sum_to
 from torch_tiled.overrides.call import Call
 from torch_tiled.tiling import inside_op, layout, limits_for
 
-_RANKS = {"addbmm": (3, 3), "addmv": (2, 1), "dot": (1, 1), "vdot": (1, 1)}  # Of the factors.
+_NDIMS = {"addbmm": (3, 3), "addmv": (2, 1), "dot": (1, 1), "vdot": (1, 1)}  # Of the factors.
 
 
 def multiply(call: Call) -> Tensor:
@@ -21,10 +21,10 @@ def multiply(call: Call) -> Tensor:
     if call.signature.destinations:
         options["out"] = call[call.signature.destinations[0]]
     with inside_op():
-        if call.name not in _RANKS:
+        if call.name not in _NDIMS:
             return getattr(products, call.name)(*tensors, **options)
         *addend, a, b = tensors
-        if (a.dim(), b.dim()) != _RANKS[call.name] or a.shape[:-2] != b.shape[:-2]:
+        if (a.dim(), b.dim()) != _NDIMS[call.name] or a.shape[:-2] != b.shape[:-2]:
             raise RuntimeError(f"{call.name}: cannot multiply {list(a.shape)} by {list(b.shape)}.")
         a = a.conj() if call.name == "vdot" else a
         return products.multiply(call.label, a, b, *addend, sum_batches=a.dim() == 3, **options)

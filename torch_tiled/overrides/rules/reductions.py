@@ -88,7 +88,7 @@ def equal(call: Call) -> bool:
 
 
 def trace(call: Call) -> Tensor:
-    checks.rank(call.label, 2, input=call["self"])
+    checks.ndim(call.label, 2, input=call["self"])
     return call["self"].diagonal().sum()
 
 

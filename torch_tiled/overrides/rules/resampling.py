@@ -13,7 +13,7 @@ from torch import Tensor
 from torch_tiled.errors import NoTileFits
 from torch_tiled.overrides.call import Call
 from torch_tiled.overrides.rules.nest import Nest, Reach, loops, wide, with_halo
-from torch_tiled.overrides.rules.slices import spatial_rank
+from torch_tiled.overrides.rules.slices import spatial_ndim
 from torch_tiled.tiling import Axis, Tile, inside_op
 
 _MOST_PROBED = 2**26  # Elements on the host, for one dimension.
@@ -30,9 +30,9 @@ class _Entries(NamedTuple):
 
 def _entries(call: Call, dim: int, before: int, after: int) -> _Entries:
     """Of the forward map along a spatial dimension, from `before` to `after` elements."""
-    rank, rows = spatial_rank(call), torch.arange(after)
+    ndim, rows = spatial_ndim(call), torch.arange(after)
     if "pad" in call.name:
-        sides = call["padding"][2 * (rank - 1 - dim) :][:2]
+        sides = call["padding"][2 * (ndim - 1 - dim) :][:2]
         mode = "reflect" if "reflection" in call.name else "replicate"
         columns = torch.nn.functional.pad(torch.arange(before).double()[None], sides, mode)[0]
         return _Entries(rows, columns.long(), torch.ones(after))
@@ -44,8 +44,8 @@ def _entries(call: Call, dim: int, before: int, after: int) -> _Entries:
     teeth = torch.arange(band)
     combs = (torch.arange(before) % band == teeth[:, None]).to(wide(call.inputs[0]).to_real())
     combs = combs if combs.is_floating_point() else combs.float()
-    shape = [before if each == dim else 1 for each in range(rank)]
-    size = [after if each == dim else 1 for each in range(rank)]
+    shape = [before if each == dim else 1 for each in range(ndim)]
+    size = [after if each == dim else 1 for each in range(ndim)]
     scales = [name for name in call.arguments if name.startswith("scales")]
     options = {
         name: call[name]
@@ -95,9 +95,9 @@ class _Map:
 
 
 def resample(call: Call) -> None:
-    source, (out,), rank = call.inputs[0], call.results, spatial_rank(call)
+    source, (out,), ndim = call.inputs[0], call.results, spatial_ndim(call)
     maps = []
-    for dim, lengths in enumerate(zip(source.shape[-rank:], out.shape[-rank:], strict=True)):
+    for dim, lengths in enumerate(zip(source.shape[-ndim:], out.shape[-ndim:], strict=True)):
         with inside_op():  # The CPU may be patched too.
             if "backward" in call.name:
                 columns, rows, weights = _entries(call, dim, *lengths[::-1])
@@ -109,8 +109,8 @@ def resample(call: Call) -> None:
         raise NoTileFits("a plane of integers is too large")
 
     def attempt(side: int) -> None:
-        space = [Axis(f"space{dim}", n, least=side) for dim, n in enumerate(out.shape[-rank:])]
-        nest = Nest(call.device, [*loops(out.shape[:-rank]), *space])
+        space = [Axis(f"space{dim}", n, least=side) for dim, n in enumerate(out.shape[-ndim:])]
+        nest = Nest(call.device, [*loops(out.shape[:-ndim]), *space])
         reaches = {axis: each.reach for axis, each in zip(space, maps, strict=True)}
         windows = nest.read_windows(source, reaches, None if is_copy else wide(source))
         output = nest.write(out)
@@ -118,7 +118,7 @@ def resample(call: Call) -> None:
 
         def kernel(tile: Tile) -> None:
             values = tile.read(windows)
-            for dim in range(-1, -rank - 1, -1):  # The last first, while the window is smallest.
+            for dim in range(-1, -ndim - 1, -1):  # The last first, while the window is smallest.
                 values = maps[dim](values, dim, tile.span(space[dim]))
             tile.write(output).copy_(values)
 

@@ -16,9 +16,9 @@ from torch_tiled.tiling import Tile
 
 _WORKING_COPIES = 4  # What sorts, transforms and factorisations allocate beside their results.
 # The dimensions of one sample, for the arguments and results of linear algebra that are no matrix.
-_SAMPLE_RANKS = dict.fromkeys(["pivots", "LU_pivots", "tau", "eigenvalues", "S"], 1)
-_SAMPLE_RANKS |= dict.fromkeys(["linalg_eigvals ", "_linalg_eigvals "], 1)  # Nameless results.
-_SAMPLE_RANKS |= dict.fromkeys(["info", "sign", "logabsdet", "_linalg_det result"], 0)
+_SAMPLE_NDIMS = dict.fromkeys(["pivots", "LU_pivots", "tau", "eigenvalues", "S"], 1)
+_SAMPLE_NDIMS |= dict.fromkeys(["linalg_eigvals ", "_linalg_eigvals "], 1)  # Nameless results.
+_SAMPLE_NDIMS |= dict.fromkeys(["info", "sign", "logabsdet", "_linalg_det result"], 0)
 
 
 def _run(
@@ -103,13 +103,13 @@ def samples(call: Call) -> None:
     _leading(call, int(is_batched))
 
 
-def spatial_rank(call: Call) -> int:
+def spatial_ndim(call: Call) -> int:
     return int(re.findall(r"(\d)d", call.name)[0])
 
 
 def planes(call: Call) -> None:
     """The op treats each channel of each sample by itself."""
-    count = call.inputs[0].dim() - spatial_rank(call)
+    count = call.inputs[0].dim() - spatial_ndim(call)
     if "input_size" not in call.arguments:
         return _leading(call, count)
     size = call["input_size"][count:]
@@ -134,11 +134,11 @@ def matrices(call: Call) -> None:
             b, results[0] = b.unsqueeze(-1), results[0].unsqueeze(-1)
         replaced["B"] = b[(None,) * (a.dim() - b.dim())]
 
-    def rank(name: str) -> int:
-        return _SAMPLE_RANKS.get(f"{call.name} {name}", _SAMPLE_RANKS.get(name, 2))
+    def ndim(name: str) -> int:
+        return _SAMPLE_NDIMS.get(f"{call.name} {name}", _SAMPLE_NDIMS.get(name, 2))
 
     named = zip(call.signature.result_names, results, strict=True)
-    axes = loops(max((each.shape[: each.dim() - rank(name)] for name, each in named), key=len))
+    axes = loops(max((each.shape[: each.dim() - ndim(name)] for name, each in named), key=len))
 
     def as_the_whole(a: Tensor) -> dict[str, Any]:
         """Torch factors the transpose of a contiguous A, and the gradient asks the whole A."""
@@ -147,7 +147,7 @@ def matrices(call: Call) -> None:
         return {"A": a.contiguous() if call["A"].is_contiguous() else a.mT.contiguous().mT}
 
     _run(
-        call, axes, lambda name, _: [*axes, *[None] * rank(name)], results, as_the_whole, **replaced
+        call, axes, lambda name, _: [*axes, *[None] * ndim(name)], results, as_the_whole, **replaced
     )
 
 

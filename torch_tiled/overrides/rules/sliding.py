@@ -85,6 +85,6 @@ class Halo:
         return ..., *(slice(span.start - start, span.stop - start) for span, start in pairs)
 
 
-def each_dim(values: Sequence[int], rank: int) -> list[int]:
+def each_dim(values: Sequence[int], ndim: int) -> list[int]:
     """A list of one number stands for that number in each dimension."""
-    return list(values) * rank if len(values) == 1 else list(values)
+    return list(values) * ndim if len(values) == 1 else list(values)
