@@ -85,9 +85,10 @@ def _attention_cases(options: Options, *, backward: bool) -> Iterator[Case]:
 
     # Stock fuses these.
     fused = partial(Peer, "torch", floor=1 / 1.1)
-    yield Case(f"{name}, 4-D", four_dims, ours, [fused(stock)], flops=flops)
-    yield Case(f"{name}, causal", four_dims, causal, [fused(stock_causal)])
-    yield Case(f"{name}, boolean mask", masked_inputs, ours, [fused(stock)])
+    case = partial(Case, group=f"{name}, 4-D: plain, causal or masked")
+    yield case(f"{name}, 4-D", four_dims, ours, [fused(stock)], flops=flops)
+    yield case(f"{name}, causal", four_dims, causal, [fused(stock_causal)])
+    yield case(f"{name}, boolean mask", masked_inputs, ours, [fused(stock)])
     if options.full:
         yield Case(
             f"{name}, bfloat16",
@@ -98,9 +99,16 @@ def _attention_cases(options: Options, *, backward: bool) -> Iterator[Case]:
         )
 
     peers = [Peer("torch", stock, floor=1 / (2 if backward else 1.5))]
-    yield Case(f"{name}, portable", four_dims, ours, peers, context=_portable, flops=flops)
+    case = partial(Case, context=_portable, group=f"{name}, portable: plain or causal")
+    yield case(f"{name}, portable", four_dims, ours, peers, flops=flops)
     peers = [
-        Peer("ours, not causal", ours, floor=1 / 0.65, context=_portable, check=_same_shapes),
+        Peer(
+            "ours without the causal mask",
+            ours,
+            floor=1 / 0.65,
+            context=_portable,
+            check=_same_shapes,
+        ),
         Peer("torch", stock_causal),
     ]
-    yield Case(f"{name}, portable, causal", four_dims, causal, peers, context=_portable)
+    yield case(f"{name}, portable, causal", four_dims, causal, peers)

@@ -30,6 +30,7 @@ def cases(options: Options) -> Iterator[Case]:
             [Peer("torch", op, max_added_seconds=20e-6)],
             check=close(rtol=0, atol=0),
             context=_in_a_try,
+            group="an op on 8x8 under auto_batch",
         )
 
     queries, points = 1000 * options.scale, 50_000

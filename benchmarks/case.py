@@ -74,3 +74,4 @@ class Case:
     flops: float | None = None
     bytes: float | None = None  # read and written, for work that memory bounds
     headline: str | None = None  # what the README and the picture call it, if they show it
+    group: str | None = None  # the docs give all cases of this name one row, of ranges

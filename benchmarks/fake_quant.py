@@ -50,6 +50,7 @@ def cases(options: Options) -> Iterator[Case]:
             check=_check,
             bytes=(20 if learns else 18) * count,
             headline="learnable fake-quant, with backward" if name == "learnable" else None,
+            group=f"learnable fake-quant {size}, with backward, three kinds" if learns else None,
         )
 
 

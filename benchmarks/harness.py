@@ -38,6 +38,7 @@ class Measurement:
     peak_bytes: int = 0  # above the inputs
     result_bytes: int = 0
     speedup: float | None = None  # of ours over this peer
+    added_seconds: float | None = None  # ours beyond this peer's, where the floor is on that
     floor: str | None = None
     floor_met: bool | None = None
 
@@ -182,7 +183,7 @@ def _judged(peer: Peer, theirs: Measurement, ours: Measurement) -> Measurement:
     if peer.floor is not None:
         theirs.floor, theirs.floor_met = f"{peer.floor:.3g}x", theirs.speedup >= peer.floor
     elif peer.max_added_seconds is not None:
-        added = ours.median - theirs.median
+        added = theirs.added_seconds = ours.median - theirs.median
         theirs.floor = f"adds {added * 1e6:.1f} of {peer.max_added_seconds * 1e6:g} us"
         theirs.floor_met = added <= peer.max_added_seconds
     return theirs

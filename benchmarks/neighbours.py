@@ -75,7 +75,7 @@ def _search(
         tree = partial(on_cpu, requires="scipy.spatial")
         peers += [
             tree("SciPy's KD-tree", lambda *inputs: _ask_tree(*_with_tree(*inputs), k=k)),
-            tree("the same, already built", partial(_ask_tree, k=k), prepare=_with_tree),
+            tree("the tree once built", partial(_ask_tree, k=k), prepare=_with_tree),
         ]
     return Case(
         f"knn {count}x{size}x{dims}, k={k}{note}",
@@ -100,7 +100,8 @@ def _arranged_searches(options: Options) -> Iterator[Case]:
     for name, arrange in ARRANGEMENTS.items():
         peers = [_on_normal_data(search, inputs, 1 / 3)]
         name = f"knn {count}x{size}x{dims}, k={k}, {name}"
-        yield Case(name, partial(arrange, inputs), search, peers)
+        group = f"knn {count}x{size}x{dims}, k={k}, on sorted or equal points"
+        yield Case(name, partial(arrange, inputs), search, peers, group=group)
 
 
 def _searches_of_tables(options: Options) -> Iterator[Case]:
@@ -119,6 +120,7 @@ def _searches_of_tables(options: Options) -> Iterator[Case]:
                 partial(inputs, change),
                 search,
                 [_on_normal_data(search, inputs, 1 / 4)],
+                group=f"knn {count}x{size}x{dims}, k={k}, on hard tables",
             )
 
 

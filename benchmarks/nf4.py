@@ -51,6 +51,7 @@ def cases(options: Options) -> Iterator[Case]:
             + [torchao(_torchao_nf4)] * double_quant,
             check=near(0.01 * double_quant),
             bytes=2.5 * count,
+            headline=f"NF4 quantization, {features} x {SIDE}" if double_quant else None,
         )
 
     yield Case(

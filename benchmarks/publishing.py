@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ def publish(root: Path, machine: dict[str, Any], outcomes: dict[str, list[Outcom
         rows = figures["families"].get(family, {}) | {each.case: _row(each) for each in measured}
         cases = harness.families()[family](Options(full=True))
         figures["families"][family] = {
-            case.name: rows[case.name] | {"headline": case.headline}
+            case.name: rows[case.name] | {"headline": case.headline, "group": case.group}
             for case in cases
             if case.name in rows
         }
@@ -52,13 +53,8 @@ def pages(root: Path, figures: Figures) -> dict[Path, str]:
     """The text of each page, with its tables made from `figures`."""
     page = _with_block((root / PAGE).read_text(), "machine", _machine(figures["machine"]))
     for family, rows in figures["families"].items():
-        cells = [
-            [name, report.duration(row["seconds"]), f"{row['spread']:.0%}", *_others(row)]
-            for name, row in rows.items()
-        ]
-        table = _table(["Case", "Ours", "Spread", "Scratch", "Speedup"], cells)
-        page = _with_block(page, family, table)
-    headlines = [[row["headline"], _speedups(row)] for row in _headlines(figures)]
+        page = _with_block(page, family, _family(rows))
+    headlines = [[row["headline"], _against_peers([row])] for row in _headlines(figures)]
     table = _table(["Work", "Speedup"], headlines)
     return {
         root / PAGE: page,
@@ -68,11 +64,17 @@ def pages(root: Path, figures: Figures) -> dict[Path, str]:
 
 def _row(outcome: Outcome) -> dict[str, Any]:
     ours = outcome.ours
+    added = {peer.name: peer.added_seconds for peer in outcome.peers}
     return {
         "seconds": float(f"{ours.median:.4g}"),
         "spread": round(ours.spread, 2),
         "scratch_bytes": ours.scratch_bytes,
-        "speedups": {peer.name: float(f"{peer.speedup:.3g}") for peer in outcome.peers},
+        "speedups": {
+            peer.name: float(f"{peer.speedup:.3g}")
+            for peer in outcome.peers
+            if added[peer.name] is None
+        },
+        "added_seconds": {name: round(each, 8) for name, each in added.items() if each is not None},
     }
 
 
@@ -81,12 +83,36 @@ def _headlines(figures: Figures) -> list[dict[str, Any]]:
     return [row for rows in families for row in rows.values() if row["headline"]]
 
 
-def _others(row: dict[str, Any]) -> list[str]:
-    return [report.mebibytes(row["scratch_bytes"]), _speedups(row)]
+def _family(rows: dict[str, dict[str, Any]]) -> str:
+    groups: dict[str, list[dict[str, Any]]] = {}
+    for name, row in rows.items():
+        groups.setdefault(row["group"] or name, []).append(row)
+    cells = [
+        [name, _range([row["seconds"] for row in group], report.duration), _against_peers(group)]
+        for name, group in groups.items()
+    ]
+    return _table(["Case", "Time", "Speedup"], cells)
 
 
-def _speedups(row: dict[str, Any]) -> str:
-    return "; ".join(f"{ratio:g}x {peer}" for peer, ratio in row["speedups"].items())
+def _against_peers(rows: list[dict[str, Any]]) -> str:
+    def by_peer(field: str) -> dict[str, list[float]]:
+        peers = {peer: None for row in rows for peer in row[field]}
+        return {peer: [row[field][peer] for row in rows if peer in row[field]] for peer in peers}
+
+    speedups = [f"{_range(each, _ratio)} {peer}" for peer, each in by_peer("speedups").items()]
+    added = [
+        f"adds {_range(each, report.duration)} to {peer}"
+        for peer, each in by_peer("added_seconds").items()
+    ]
+    return "; ".join([*speedups, *added])
+
+
+def _ratio(ratio: float) -> str:
+    return f"{ratio:.2f}x" if ratio < 2 else f"{ratio:.1f}x" if ratio < 10 else f"{ratio:.0f}x"
+
+
+def _range(values: list[float], show: Callable[[float], str]) -> str:
+    return " to ".join(dict.fromkeys([show(min(values)), show(max(values))]))
 
 
 def _machine(machine: dict[str, Any]) -> str:

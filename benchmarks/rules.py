@@ -80,6 +80,7 @@ def cases(options: Options) -> Iterator[Case]:
             [Peer("torch", call, floor=0.6)],
             check=close(rtol=1e-3, atol=1e-3),
             context=_in_tiles,
+            group=name.split(":")[0],
         )
 
 

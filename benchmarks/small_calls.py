@@ -56,6 +56,7 @@ def _case(
         in_turn(ours),
         [Peer("torch", in_turn(stock), max_added_seconds=_MOST_ADDED_SECONDS)],
         check=close(1e-3, 1e-3),
+        group="every op",
     )
 
 

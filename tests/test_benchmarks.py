@@ -1,5 +1,6 @@
 import contextlib
 import json
+import re
 import subprocess
 import sys
 import time
@@ -161,6 +162,12 @@ def test_each_family_yields_as_many_cases_at_any_scale(family):
     assert len(set(names)) == len(names) == len(list(cases(Options(scale=2)))) > 0
 
 
+def test_the_docs_show_the_published_figures():
+    figures = publishing.load(publishing.ROOT)
+    for path, text in publishing.pages(publishing.ROOT, figures).items():
+        assert path.read_text() == text, path.name
+
+
 class TestCommandLine:
     @pytest.fixture(autouse=True)
     def one_small_family(self, monkeypatch):
@@ -191,10 +198,21 @@ class TestCommandLine:
         assert list(rows) == ["sum 8", "largest"] and rows["largest"] == first
         page, readme = ((root / name).read_text() for name in (publishing.PAGE, "README.md"))
         assert page.count("## Sums") == page.count("| largest |") == page.count("| sum 8 |") == 1
-        assert f"| A short sum | {rows['sum 8']['speedups']['loop']:g}x loop |" in readme
+        [shown] = re.findall(r"\| A short sum \| ([\d.]+)x loop \|", readme)
+        assert float(shown) == pytest.approx(rows["sum 8"]["speedups"]["loop"], 0.05, 0.005)
         assert readme.startswith("Before") and readme.endswith("After\n")
         assert "largest" not in readme and "old" not in readme + page
         assert (root / publishing.PICTURE).read_bytes().startswith(b"\x89PNG")
+
+    def test_a_group_of_cases_is_one_row_of_ranges(self, root):
+        def row(seconds, speedup, added):
+            against = {"speedups": {"loop": speedup}, "added_seconds": {"torch": added}}
+            return {"seconds": seconds, "headline": None, "group": "both", **against}
+
+        rows = {"one": row(0.002, 31.2, 1e-6), "other": row(0.001, 1.5, 1e-6)}
+        figures = {"machine": machine.describe("cpu"), "families": {"sums": rows}}
+        page = publishing.pages(root, figures)[root / publishing.PAGE]
+        assert "| both | 1.0 ms to 2.0 ms | 1.50x to 31x loop; adds 1.0 us to torch |" in page
 
     def test_wrong_results_and_other_machines_are_not_published(self, root):
         assert main(["--case", "broken", "--publish"]) == 1
