@@ -12,7 +12,7 @@ from tests.support.threads import threads
 from tests.support.tiling import expect_tiling, patched, tiny, unpatched
 from torch_tiled.backends.portable.topk import sorting_bytes
 from torch_tiled.common import native
-from torch_tiled.explanation import known_ops
+from torch_tiled.explanation.names import known_ops
 
 
 def test_every_public_op_has_a_row():
