@@ -1,5 +1,7 @@
 """Calls that go wrong on a Mac although they are small, and cures that need no tiles."""
 
+import warnings
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -96,6 +98,20 @@ def test_mended_versions_are_left_alone(name, mps):
     with playing("2.14", (26, 4)):
         CURES[name](torch.randn(2, 3, 3).to(mps))
     assert not torch_tiled.stats()
+
+
+def test_a_large_selection_from_a_small_table(mps):
+    table, index = torch.randn(5, 8), torch.arange(40) % 5
+    with playing("2.14"), tiny(mps, 100), expect_tiling("index_select"):
+        assert_needs_the_patch(lambda x, rows: x.index_select(0, rows), [table, index], mps)
+
+
+def test_a_solution_that_is_larger_than_its_system(mps):
+    a, b = torch.randn(2, 9), torch.randn(2, 9)
+    with tiny(mps, 50), warnings.catch_warnings(), simulated_mps.skip_if_stock_lacks_a_kernel():
+        warnings.simplefilter("ignore")  # That it runs on the CPU.
+        found = torch.linalg.lstsq(a.to(mps), b.to(mps)).solution
+    assert_close(found.cpu(), torch.linalg.lstsq(a, b).solution)
 
 
 @pytest.mark.parametrize(

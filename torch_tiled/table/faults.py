@@ -208,6 +208,8 @@ STRIDED_ZEROS = Fault(
 STRIDED_TABLE = Fault(
     "strided table", "span(self) > max_elements and not is_contiguous(self)", KERNELS
 )
+# Its offsets have 64 bits, but a launch has a thread for each element of the result.
+LARGE_SELECTION = Fault("large result", "{result} > max_elements", KERNELS, since=(2, 14))
 LARGE_TABLE = Fault("large table", "span(weight) > max_elements and not sparse", KERNELS)
 WHOLE_CAST = Fault(
     "a cast of the whole input",

@@ -450,7 +450,7 @@ INDEXING = [
         "indexing.gather",
         "pytorch#188756",
         _INDEXED,
-        faults=[f.STRIDED_TABLE._replace(since=(2, 14))],
+        faults=[f.STRIDED_TABLE._replace(since=(2, 14)), f.LARGE_SELECTION.of(result=_INDEXED)],
     ),
     Row("index_add", "graph, 2.14 kernel", "indexing.scatter", KERNELS),
     Row("index_reduce index_copy", "kernel", "indexing.scatter", KERNELS),
@@ -723,11 +723,15 @@ ON_THE_HOST = [
         UNTESTED,
         "others(log_probs, -1) * (2 * size(targets, -1) + 1)",
     ),
+    Row("_compute_linear_combination _convert_weight_to_int4pack put take", "graph", "", UNTESTED),
     Row(
-        "_compute_linear_combination _convert_weight_to_int4pack linalg_lstsq put take",
+        "linalg_lstsq",
         "graph",
         "",
         UNTESTED,
+        # The solution is computed in a copy of `b` that is as long as the matrix's longer side.
+        f"{f.batch_of('self', 'b')} * max(size(self, -2), size(self, -1))"
+        " * (size(b, -1) if rank(b) == rank(self) else 1)",
     ),
     Row("logspace", "graph", "", UNTESTED, "steps"),
     Row(
