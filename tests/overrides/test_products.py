@@ -6,7 +6,7 @@ import torch_tiled
 from tests.ops.test_products import whole_numbers
 from tests.support import opinfo, simulated_mps
 from tests.support.simulated_mps import skip_if_stock_lacks_a_kernel
-from tests.support.tiling import expect_tiling, patched, tiny, unpatched
+from tests.support.tiling import expect_tiling, patched, playing, tiny, unpatched
 
 MATRICES, BATCHES, VECTOR = [(9, 8), (8, 7)], [(3, 9, 8), (3, 8, 7)], [(9, 8), (8,)]
 
@@ -85,7 +85,7 @@ def test_stock_backward(name, device):
 def test_linear_backward_needs_its_override(mps):
     x, weight = (torch.ones(shape).to(mps).requires_grad_() for shape in [(9, 8), (7, 8)])
     result, grad = F.linear(x, weight), torch.ones(9, 7).to(mps)
-    with simulated_mps.tiny(50):
+    with playing("2.13"), simulated_mps.tiny(50):  # From 2.14 it is made of other ops.
         with unpatched("linear"), pytest.raises(simulated_mps.Violation):
             result.backward(grad, retain_graph=True)
         with expect_tiling("linear_backward"):
@@ -114,9 +114,10 @@ def strided_out(device):
 
 @pytest.mark.parametrize("fault", [long_inner, ignored_input, expanded_rows, strided_out])
 def test_faults_at_the_default_limits(fault, mps):
-    with simulated_mps.limits(), unpatched(), pytest.raises(simulated_mps.Violation):
-        fault(mps)
-    assert torch.equal(fault(mps).cpu(), fault("cpu"))
+    with playing("2.13"):  # The last that has them all.
+        with unpatched(), pytest.raises(simulated_mps.Violation):
+            fault(mps)
+        assert torch.equal(fault(mps).cpu(), fault("cpu"))
 
 
 def test_a_small_view_of_a_large_storage(mps):

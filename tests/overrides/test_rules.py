@@ -57,7 +57,7 @@ DISTRIBUTIONS = [
     ("random", lambda x: torch.randint_like(x, 2), 0.5, 0.5),
     ("exponential", lambda x: x.exponential_(4), 0.25, 0.25),
     ("bernoulli", lambda x: (x * 0.2).bernoulli(), 0.2, 0.4),
-    ("bernoulli", lambda x: F.dropout(x, 0.2), 1, 0.5),
+    ("bernoulli", lambda x: x.bernoulli_(0.8), 0.8, 0.4),
     ("dropout", lambda x: torch.native_dropout(x, 0.2, True)[0], 1, 0.5),
     ("multinomial", lambda x: x[:, :2].multinomial(100, True), 0.5, 0.5),
 ]
