@@ -53,7 +53,10 @@ def cases(options: Options) -> Iterator[Case]:
     tokens = 4096 * options.scale
     peers = [Peer("torch", _with_backward(_language_loss), floor=1)]
     if hasattr(F, "linear_cross_entropy"):
-        peers.append(Peer("F.linear_cross_entropy", _with_backward(_chunked_loss), floor=1.2))
+        within_budget = _with_backward(partial(_chunked_loss, batch_chunk_size=256))
+        peers.append(Peer("F.linear_cross_entropy, 256 rows at a time", within_budget))
+        if options.full:  # Its own choice is 16 rows.
+            peers.append(Peer("F.linear_cross_entropy", _with_backward(_chunked_loss), floor=1.2))
     yield Case(
         f"linear and cross-entropy with backward, {tokens}x256x49152",
         lambda: [
@@ -108,7 +111,6 @@ def _language_loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(F.linear(hidden, weight), labels)
 
 
-def _chunked_loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-    return F.linear_cross_entropy(
-        hidden, weight, labels, options=torch.nn.LinearCrossEntropyOptions()
-    )
+def _chunked_loss(hidden: Tensor, weight: Tensor, labels: Tensor, **options: Any) -> Tensor:
+    chunking = torch.nn.LinearCrossEntropyOptions(**options)
+    return F.linear_cross_entropy(hidden, weight, labels, options=chunking)
