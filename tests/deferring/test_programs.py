@@ -230,6 +230,15 @@ def test_a_learnt_temperature_gets_its_gradient(device):
     assert_like_stock(program, *inputs(), points(), device=device)
 
 
+def test_a_maximum_gets_its_gradient_though_backward_takes_other_blocks():
+    x, y = points(700, 96), points(900, 96)
+    expected = torch.autograd.grad(torch.cdist(x, y).amax(1).sum(), [x, y])
+    with deferring("2 MiB"):
+        total = torch.cdist(x, y).amax(1).sum()
+    with torch_tiled.config(max_elements=15000):
+        torch.testing.assert_close(torch.autograd.grad(total, [x, y]), expected)
+
+
 def test_grad_modes_act_as_when_each_op_was_called():
     def program(x, y):
         d = x @ y.T

@@ -110,7 +110,7 @@ def chain(seed, x, y, scale):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(20), pytest.param(range(20, 400), marks=pytest.mark.slow)], ids=str
+    "seeds", [range(20), pytest.param(range(20, 400), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 def test_random_chains(seeds):
     for seed in seeds:

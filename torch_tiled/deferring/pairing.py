@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from torch_tiled.ops import distances, products
 
 _OP = "deferred_block"  # What `stats()` calls the work on one block.
+_NARROW = 16  # On the CPU, a product with a side shorter than this gains nothing from a plan.
 
 
 class Pairing:
@@ -43,7 +45,10 @@ class Pairing:
 def product(a: Tensor, b: Tensor, inner: Sequence[int] = (-1,)) -> Tensor:
     """`(a * b).sum(inner)`."""
     pairing = Pairing(a, b, inner)
-    return pairing.restore(products.multiply(_OP, pairing.left, pairing.right.mT))
+    left, right = pairing.left, pairing.right.mT
+    if left.is_cpu and min(*left.shape[1:], right.shape[2]) < _NARROW:
+        return pairing.restore(left * right if left.shape[2] == 1 else torch.bmm(left, right))
+    return pairing.restore(products.multiply(_OP, left, right))
 
 
 @dataclass(frozen=True)

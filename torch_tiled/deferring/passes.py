@@ -1,5 +1,6 @@
 """Walks the blocks of a recipe: forward for a reducer's results, and again for their gradient."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -128,24 +129,16 @@ class Pass:
         )
 
     def run(self, results: State) -> State:
-        recipe, reducer = self._recipe, self.reducer
-        inputs = [self._operand(Input, each) for each in self._tensors]
+        inputs = [self._operand(Input, each.detach()) for each in self._tensors]
         outputs = [self._operand(Output, each) for each in results]
 
         def kernel(tile: Tile) -> None:
-            state = None
-            for step in tile.steps():
-                if reducer.needs(*self._place(step)):
-                    block = self._block([step.read(each) for each in inputs], *self._place(step))
-                    part = reducer.partial(block)
-                    state = part if state is None else reducer.merge(state, part)
-                    del block, part
-            assert state is not None
+            state = self._fold(tile, lambda step: [step.read(each) for each in inputs])
             for output, values in zip(outputs, state, strict=True):
                 tile.write(output).copy_(values)
 
-        with _plain_calls(recipe.device):
-            self._walk(self._op, [*inputs, *outputs], kernel, reducer.dims)
+        with _plain_calls(self._recipe.device):
+            self._walk(self._op, [*inputs, *outputs], kernel)
         return results
 
     def gradients(self, wanted: Sequence[bool], grads: State, saved: State) -> list[Tensor | None]:
@@ -172,19 +165,22 @@ class Pass:
         }
         reached = set()
 
-        def kernel(tile: Tile) -> None:
-            if not self.reducer.needs(*self._place(tile)):
-                return
-            parts = [
-                tile.read(x).detach().requires_grad_(i in totals) for i, x in enumerate(inputs)
-            ]
-            known = (tuple(map(tile.read, group)) for group in (of_grads, of_saved))
-            for i, found in enumerate(self._pull_back(parts, wanted, self._place(tile), *known)):
-                if found is not None:
-                    tile.update(totals[i]).add_(found)
-                    reached.add(i)
+        def parts_of(step: Tile) -> list[Tensor]:
+            return [step.read(x).detach().requires_grad_(i in totals) for i, x in enumerate(inputs)]
 
-        self._walk(op, [*inputs, *of_grads, *of_saved, *totals.values()], kernel)
+        def kernel(tile: Tile) -> None:
+            again = self._fold(tile, parts_of) if self.reducer.is_found_again else None
+            for step in self._steps(tile):
+                results = again or tuple(map(step.read, of_saved))
+                known = tuple(map(step.read, of_grads)), results
+                found = self._pull_back(parts_of(step), wanted, self._place(step), *known)
+                for i in totals:
+                    if (grad := found[i]) is not None:
+                        step.update(totals[i]).add_(grad)
+                        reached.add(i)
+
+        operands = [*inputs, *of_grads, *of_saved, *totals.values()]
+        self._walk(op, operands, kernel, 1 + self.reducer.is_found_again)
         return [totals[i].tensor if i in reached else None for i in range(len(inputs))]
 
     def _differentiable_gradients(
@@ -195,13 +191,27 @@ class Pass:
         note_materialized(f"{self._op}_backward with create_graph", recipe)
         # Views, so that autograd stops at them even if one leaf was computed from another.
         parts = [tensor.view_as(tensor) for tensor in self._tensors]
-        return self._pull_back(parts, wanted, ([0] * len(recipe.shape), recipe.shape), grads, saved)
+        place = [0] * len(recipe.shape), recipe.shape
+        if self.reducer.is_found_again:
+            saved = self._partial(parts, place)
+        return self._pull_back(parts, wanted, place, grads, saved)
+
+    def _steps(self, tile: Tile) -> Iterator[Tile]:
+        return (step for step in tile.steps() if self.reducer.needs(*self._place(step)))
+
+    def _fold(self, tile: Tile, parts_of: Callable[[Tile], Sequence[Tensor]]) -> State:
+        partials = (self._partial(parts_of(step), self._place(step)) for step in self._steps(tile))
+        return functools.reduce(self.reducer.merge, partials)
+
+    def _partial(self, parts: Sequence[Tensor], place: Any) -> State:
+        block = self._block(parts, *place)
+        with torch.no_grad():
+            return self.reducer.partial(block)
 
     def _pull_back(
         self, parts: Sequence[Tensor], wanted: Sequence[bool], place: Any, *known: State
     ) -> list[Tensor | None]:
-        with torch.enable_grad():
-            block = self._block(parts, *place)
+        block = self._block(parts, *place)
         known_grads = zip(
             (block.values, *block.operands), self.reducer.gradient(block, *known), strict=False
         )
@@ -220,20 +230,21 @@ class Pass:
     def _block(
         self, parts: Sequence[Tensor], starts: Sequence[int], lengths: Sequence[int]
     ) -> Block:
-        values = self._evaluate(dict(zip(self._leaves, parts, strict=False)))
-        return Block(values.expand(lengths), starts, parts[len(self._leaves) :])
+        with torch.enable_grad():
+            values = self._evaluate(dict(zip(self._leaves, parts, strict=False))).expand(lengths)
+        return Block(values, starts, parts[len(self._leaves) :])
 
     def _operand(self, kind: Any, tensor: Tensor) -> Any:
         return kind(tensor, [*self._axes[len(self._axes) + 1 - tensor.dim() :], None])
 
     def _walk(
-        self, op: str, operands: list[Any], kernel: Callable[[Tile], None], dims: Sequence[int] = ()
+        self, op: str, operands: list[Any], kernel: Callable[[Tile], None], passes: int = 1
     ) -> None:
         steps = [node for node in self._recipe.nodes() if isinstance(node, Step)]
         dtypes = [self._recipe.dtype, *(each.dtype for each in self._tensors)]
         smooth = [each for each in dtypes if each.is_floating_point or each.is_complex]
         widest = max([torch.float32, *smooth], key=lambda dtype: dtype.itemsize)
-        # Backward holds the value of every step. Forward plans alike, to get the same blocks.
+        # Backward holds the value of every step. Forward plans for that too.
         temporaries = [Temporary(self._axes, widest, len(steps) + _SPARE_BLOCKS)]
         for each in operands:  # A copy in another order or dtype, and a gradient or a merge.
             shape = [axis or n for axis, n in zip(each.cuts, each.tensor.shape, strict=True)]
@@ -242,7 +253,8 @@ class Pass:
             route=self._route,
             device=self._recipe.device,
             axes=sorted(self._axes, key=lambda axis: axis.efficient),
-            reduced=[self._axes[dim] for dim in dims],
+            reduced=[self._axes[dim] for dim in self.reducer.dims],
+            passes=passes,
             operands=operands,
             temporaries=temporaries,
             bounds=[Bound("a block", self._axes, self._most)],

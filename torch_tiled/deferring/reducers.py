@@ -29,6 +29,8 @@ class Reducer:
     width = 1
     saved: Sequence[int] = ()  # The results that `gradient` needs.
     constant: Sequence[int] = ()  # Those that have no gradient.
+    # `gradient` looks for the results among the blocks, so it needs them from the very same blocks.
+    is_found_again = False
 
     def __init__(self, dims: Sequence[int] = ()) -> None:
         self.dims = tuple(dims)
@@ -87,7 +89,7 @@ class Product(Sum):
 class Extreme(Reducer):
     """The largest or least value, and how many share it, as they then share its gradient."""
 
-    saved, constant = (0, 1), (1,)
+    constant, is_found_again = (1,), True
 
     def __init__(self, dims: Sequence[int], *, largest: bool, counts: bool) -> None:
         self.dims, self._largest, self._counts = tuple(dims), largest, counts

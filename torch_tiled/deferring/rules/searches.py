@@ -15,6 +15,7 @@ from torch_tiled.deferring.rules.calls import Call, rule
 from torch_tiled.ops.neighbours import knn
 
 _METRICS = {1: "manhattan", 2: "euclidean", math.inf: "chebyshev"}
+_MOST_KNOWN = 4  # Enough for the nearest and the last, along rows and along columns.
 
 
 @rule("topk")
@@ -51,8 +52,8 @@ def _nearest(x: Recipe, dim: int, k: int) -> list[Tensor] | None:
     is_complete = tuple(map(max, queries.shape[:-1], points.shape)) == x.shape
     if not is_complete or pairing.columns != [dim] or step.compute.p not in _METRICS:
         return None
-    if not all(side.isfinite().all() for side in sides):  # `min` takes a NaN first, `knn` last.
-        return None
+    if not all(end.isfinite() for side in sides for end in side.detach().aminmax()):
+        return None  # `min` takes a NaN first, and `knn` last.
     with torch.set_grad_enabled(x.requires_grad), torch.autocast(x.device.type, enabled=False):
         found = knn(pairing.left, pairing.right, k, metric=_METRICS[step.compute.p])
     distances, indices = map(pairing.restore, found)
@@ -62,6 +63,3 @@ def _nearest(x: Recipe, dim: int, k: int) -> list[Tensor] | None:
             known = x.positions(dim), *(each.narrow(dim, ndim, 1) for each in (indices, distances))
             step.operands = [*step.operands, *(node_of(each.detach(), x.device) for each in known)]
     return [distances, indices]
-
-
-_MOST_KNOWN = 4  # Enough for the nearest and the last, along rows and along columns.
