@@ -92,8 +92,7 @@ def overlap_error(op: str) -> RuntimeError:
 def overlap(first: Tensor, second: Tensor) -> bool:
     if first.device != second.device or first.is_meta or 0 in (first.numel(), second.numel()):
         return False
-    # An MPS pointer names a buffer and is no address, so only offsets in one buffer compare.
-    if first.is_mps and first.untyped_storage().data_ptr() != second.untyped_storage().data_ptr():
+    if layout.are_in_other_buffers(first, second):
         return False
     if first.data_ptr() > second.data_ptr():
         first, second = second, first

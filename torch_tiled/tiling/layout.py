@@ -81,12 +81,18 @@ def in_any_order(tensor: Tensor) -> Tensor:
     return coalesce([values.permute(storage_order(values))])[0]
 
 
+def are_in_other_buffers(first: Tensor, second: Tensor) -> bool:
+    """An MPS pointer names a buffer and is no address, so only offsets in one buffer compare."""
+    return first.is_mps and len({t.untyped_storage().data_ptr() for t in (first, second)}) > 1
+
+
 def is_same_view(first: Tensor, second: Tensor) -> bool:
     """Whether both name the same elements in the same order."""
     return (
         first.device == second.device
         and not first.is_meta
         and first.data_ptr() == second.data_ptr()
+        and not are_in_other_buffers(first, second)
         and first.shape == second.shape
         and all(
             n == 1 or one == other
