@@ -128,7 +128,10 @@ def bincount(call: Call) -> Tensor:
         weights = x.new_ones((), dtype=torch.int64).expand(x.shape)
     elif weights.shape != x.shape:
         raise RuntimeError("bincount: weights must be 1-D, and as long as the input.")
-    counts = new([max(int(x.max()) + 1 if x.numel() else 0, least)], weights).zero_()
+    dtype = weights.dtype if weights.is_floating_point() else torch.int64  # Or the sums would wrap.
+    if call["weights"] is not None and dtype != torch.float32 and not x.is_mps:
+        dtype = torch.float64  # As torch does where it has that type.
+    counts = new([max(int(x.max()) + 1 if x.numel() else 0, least)], x, dtype).zero_()
     indexing.put(counts, 0, x, weights, "sum")
     return counts
 

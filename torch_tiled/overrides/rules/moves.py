@@ -14,7 +14,8 @@ from torch_tiled.tiling import Tile, device_of, layout, limits_for, staging
 
 def copy(out: Tensor, source: Tensor) -> Tensor:
     """`out.copy_(source)`, between any devices, dtypes and layouts."""
-    if not out.numel() or (layout.is_same_view(out, source) and out.dtype == source.dtype):
+    readings = {(each.dtype, each.is_conj(), each.is_neg()) for each in (out, source)}
+    if not out.numel() or (layout.is_same_view(out, source) and len(readings) == 1):
         return out
     order = layout.storage_order(out)
     views = [each.permute(order).squeeze() for each in (source.expand(out.shape), out)]

@@ -120,7 +120,12 @@ class Nest:
         return window
 
     def write(
-        self, tensor: Tensor, dtype: torch.dtype | None = None, axes: Axes | None = None
+        self,
+        tensor: Tensor,
+        dtype: torch.dtype | None = None,
+        axes: Axes | None = None,
+        *,
+        may_overlap_itself: bool = False,
     ) -> Output:
         """Declare the inputs first, since one may share memory with `tensor`."""
         operand = Output(tensor, self._along(tensor, axes), dtype)
@@ -133,7 +138,8 @@ class Nest:
                 source.tensor = source.tensor.clone()  # Torch cannot tell, and so allows it.
             else:
                 raise destination.overlap_error(_label())
-        destination.check_memory(_label(), tensor, [])
+        if not may_overlap_itself:
+            destination.check_memory(_label(), tensor, [])
         self._operands.append(operand)
         return operand
 

@@ -154,7 +154,14 @@ def rms_norm(call: Call) -> Results:
     x, form = call["input"], _in_layers(call)
     (rstd,), eps = form.statistics(x, 1), call["eps"]
     eps = torch.finfo(wide(x)).eps if eps is None else eps
-    moments(x, form.dims, [rstd], lambda _, mean, var: ((mean * mean + var + eps).rsqrt(),))
+    fold(
+        lambda _, x: (x.square().sum(form.dims, keepdim=True),),
+        [x],
+        form.dims,
+        [rstd],
+        finish=lambda total: ((total / math.prod(form.parameter_shape) + eps).rsqrt(),),
+        copies=1,
+    )
     return _normalize(call, form, None, rstd, new(x.shape, x)), rstd
 
 

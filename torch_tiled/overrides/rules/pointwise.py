@@ -1,6 +1,7 @@
 """Ops in which each element of the result depends on the same element of each input."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -43,6 +44,8 @@ def _is_on_device(call: Call, value: object) -> bool:
 
 def _run(call: Call, *, reads_self: bool, counts_bytes: bool = False) -> None:
     results, signature = call.results, call.signature
+    is_constant = call.name in ("fill", "zero")  # Torch lets these write an element many times.
+    results = [layout.unexpanded(results[0])] if is_constant else results
     view = _in_order_of(results[0])
     nest = Nest(call.device, loops(view(results[0]).shape))
     inputs = {
@@ -51,7 +54,8 @@ def _run(call: Call, *, reads_self: bool, counts_bytes: bool = False) -> None:
         if _is_on_device(call, value) and name not in signature.destinations
     }
     is_update = reads_self and signature.is_in_place
-    outputs = [(nest.update if is_update else nest.write)(view(result)) for result in results]
+    declare = nest.update if is_update else partial(nest.write, may_overlap_itself=is_constant)
+    outputs = [declare(view(result)) for result in results]
     for output in outputs:
         nest.allocates(output, dtype=torch.float32)  # A graph's intermediates, or a copy.
     if counts_bytes:

@@ -35,7 +35,7 @@ def _entries(call: Call, dim: int, before: int, after: int) -> _Entries:
         sides = call["padding"][2 * (ndim - 1 - dim) :][:2]
         mode = "reflect" if "reflection" in call.name else "replicate"
         columns = torch.nn.functional.pad(torch.arange(before).double()[None], sides, mode)[0]
-        return _Entries(rows, columns.long(), torch.ones(after))
+        return _Entries(rows, columns.long(), torch.ones(after, dtype=torch.float32))
     # Each comb has a tooth in every band, so one output meets just one tooth of it.
     radius = math.ceil(_SUPPORT * max(before / after, 1)) + 2
     band = min(2 * radius + 1, before)
@@ -54,7 +54,7 @@ def _entries(call: Call, dim: int, before: int, after: int) -> _Entries:
     }
     forward = getattr(torch.ops.aten, call.name.removesuffix("_backward")).default
     weights = forward(combs.view(1, band, *shape), size, **options).reshape(band, after).T
-    first = (((rows + 0.5).double() * before / after).long() - radius).clamp(0, before - band)
+    first = (((rows.double() + 0.5) * before / after).long() - radius).clamp(0, before - band)
     rows, tooth = weights.nonzero().unbind(1)
     return _Entries(rows, first[rows] + (tooth - first[rows]) % band, weights[rows, tooth])
 
