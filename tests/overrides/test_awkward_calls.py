@@ -16,9 +16,9 @@ def _most_ops_are_unsafe(mps):
         yield
 
 
-def assert_tiles_alike(op, call, x, mps):
+def assert_tiles_alike(op, call, x, mps, limit=100):
     moved = x.to(mps)
-    with tiny(mps, 100), expect_tiling(op):
+    with tiny(mps, limit), expect_tiling(op):
         found = call(moved)
     assert_close(found.cpu(), call(x.clone()), equal_nan=True)
 
@@ -68,3 +68,41 @@ def test_narrow_weights_of_a_bincount_do_not_wrap(dtype, mps):
         assert bins.to(mps).bincount(weights.to(mps)).tolist() == expected.tolist()
     with patched("cpu", "bincount"), tiny("cpu", 100), expect_tiling("bincount"):
         assert_close(bins.bincount(weights), expected)
+
+
+@pytest.mark.parametrize("size", [(17, 70), (60, 25)])
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_antialiasing_of_a_plane_that_is_cut(mode, size, mps):
+    x = torch.randn(1, 1, 32, 32)
+    assert_tiles_alike(
+        "upsample", lambda x: F.interpolate(x, size, mode=mode, antialias=True), x, mps, 800
+    )
+
+
+@pytest.mark.parametrize("op", ["nansum", "sum", "any", "all"])
+def test_an_empty_list_of_dimensions(op):
+    x = torch.randn(16, 16).round()
+    expected = getattr(x, op)([])
+    with patched("cpu", op), tiny("cpu", 100), expect_tiling(op):
+        found = getattr(x, op)([])
+    assert_close(found, expected)
+
+
+def test_a_diagonal_far_outside(mps):
+    assert_tiles_alike("triu", lambda x: x.triu(2**63 - 1), torch.randn(16, 16), mps)
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("weight", lambda x: F.nll_loss(x, x[0].long(), x[0].repeat(2))),
+        ("side", lambda x: torch.searchsorted(x[0], x, side="up")),
+        ("side", lambda x: torch.searchsorted(x[0], x, side="left", right=True)),
+        ("sorter", lambda x: torch.searchsorted(x[0], x, sorter=x[0, :8].long())),
+        ("boundaries", lambda x: torch.bucketize(x, x)),
+    ],
+)
+def test_what_torch_refuses_is_refused(name, call, mps):
+    x = torch.zeros(16, 16, device=mps)
+    with tiny(mps, 100), pytest.raises(RuntimeError, match=name):
+        call(x)

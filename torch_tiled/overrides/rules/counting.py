@@ -74,7 +74,13 @@ def search(call: Call) -> Tensor:
             f"{call.label}: a sequence of shape {list(sequence.shape)} must be 1-D, or match the "
             f"values' {list(values.shape)} in all but the last dimension."
         )
+    if call.name == "bucketize":
+        checks.ndim(call.label, 1, boundaries=sequence)
+    if call.get("side") not in (None, "right", "right" if call["right"] else "left"):
+        raise RuntimeError(f"{call.label}: side must be 'left' or 'right', and agree with right.")
     if call.get("sorter") is not None:
+        if call["sorter"].shape != sequence.shape:
+            raise RuntimeError(f"{call.label}: sorter must have shape {list(sequence.shape)}.")
         sequence = sequence.gather(-1, call["sorter"])
     if not sequence.numel() or not result.numel():
         return result.zero_()

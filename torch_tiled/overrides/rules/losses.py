@@ -54,7 +54,12 @@ def pointwise_gradient(call: Call) -> Tensor:
 
 def _with_classes(call: Call, *tensors: Tensor) -> list[Tensor]:
     """The scores as a batch, then the target and `tensors` with length 1 along the classes."""
-    scores, target = call["self"], call["target"]
+    scores, target, weight = call["self"], call["target"], call["weight"]
+    classes = scores.shape[min(scores.dim() - 1, 1)]
+    if weight is not None and weight.shape != (classes,):
+        raise RuntimeError(
+            f"{call.label}: weight must have shape [{classes}], but has {list(weight.shape)}."
+        )
     if scores.dim() == 1:
         return [scores[None], *(each.view(1, 1) for each in (target, *tensors))]
     if target.shape != (len(scores), *scores.shape[2:]) or target.is_floating_point():

@@ -113,6 +113,7 @@ def triangle(call: Call) -> None:
     (x, diagonal), (out,) = call.inputs, call.results
     nest = Nest(call.device, axes := loops(out.shape))
     source, output = nest.read(x), nest.write(out)
+    diagonal = min(max(diagonal, -x.shape[-2]), x.shape[-1])  # So that shifting cannot overflow.
 
     def kernel(tile: Tile) -> None:
         shifted = diagonal + start_of(tile, axes[-2]) - start_of(tile, axes[-1])

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_tiled.backends.portable import topk as portable
 from torch_tiled.ops import checks
 from torch_tiled.overrides.call import Call
-from torch_tiled.overrides.rules.nest import Start, State, fold, new, wide
+from torch_tiled.overrides.rules.nest import Start, State, apply, fold, new, wide
 from torch_tiled.tiling import layout, run
 
 Merge = Callable[[State, State], State]
@@ -23,6 +23,8 @@ class _Reduction:
         self.x, dims = call["self"], call.get("dim")
         dims = [dims] if isinstance(dims, int) else dims
         self.dims = sorted(checks.reduced_dimensions(call.label, dims, self.x))
+        if call.name == "nansum" and not dims:  # Its meta kernel takes [] for no reduction.
+            call.arguments["dim"] = None
         self.outs = list(call.results)
         if not self.x.dim():
             self.x, self.dims = self.x[None], [0]
@@ -67,6 +69,8 @@ def multiply(call: Call) -> None:
 
 
 def logical(call: Call) -> None:
+    if call.get("dim") == []:  # Only here does that mean no reduction.
+        return apply(lambda x: x.ne(0), [call["self"]], call.results[0])
     r = _Reduction(call)
     reduce, merge = (
         (torch.amax, torch.maximum) if call.name == "any" else (torch.amin, torch.minimum)

@@ -44,14 +44,12 @@ def _entries(call: Call, dim: int, before: int, after: int) -> _Entries:
     teeth = torch.arange(band)
     combs = (torch.arange(before) % band == teeth[:, None]).to(wide(call.inputs[0]).to_real())
     combs = combs if combs.is_floating_point() else combs.float()
-    shape = [before if each == dim else 1 for each in range(ndim)]
-    size = [after if each == dim else 1 for each in range(ndim)]
+    # Always along the last dimension: the CPU's antialiasing is wrong for a result of width 1.
+    shape, size = ([*[1] * (ndim - 1), length] for length in (before, after))
     scales = [name for name in call.arguments if name.startswith("scales")]
-    options = {
-        name: call[name]
-        for name in ("align_corners", *scales[dim : dim + 1])
-        if name in call.arguments
-    }
+    options = {scales[-1]: call[scales[dim]]} if scales else {}
+    if "align_corners" in call.arguments:
+        options["align_corners"] = call["align_corners"]
     forward = getattr(torch.ops.aten, call.name.removesuffix("_backward")).default
     weights = forward(combs.view(1, band, *shape), size, **options).reshape(band, after).T
     first = (((rows.double() + 0.5) * before / after).long() - radius).clamp(0, before - band)
