@@ -62,6 +62,13 @@ def test_a_small_view_of_a_large_tensor_stays_on_the_device(mps):
     assert torch_tiled.stats()["unique"].calls == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*runs on the CPU")
+def test_evenly_spaced_integers_are_exact(mps):
+    with tiny(mps, 100):
+        found = torch.linspace(0, 2**30, 301, dtype=torch.int64, device=mps)
+    assert torch.equal(found.cpu(), torch.linspace(0, 2**30, 301, dtype=torch.int64))
+
+
 def test_the_error_setting_refuses_instead(mps):
     x = torch.randn(300).to(mps)
     with tiny(mps, 100), torch_tiled.config(fallback="error"):

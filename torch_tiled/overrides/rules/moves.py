@@ -6,6 +6,7 @@ from collections import Counter
 import torch
 from torch import Tensor
 
+from torch_tiled.errors import NoTileFits
 from torch_tiled.ops import checks, destination
 from torch_tiled.overrides.call import Call
 from torch_tiled.overrides.rules.nest import Nest, Reach, apply, loops, new, start_of, wide
@@ -127,6 +128,8 @@ def count(call: Call) -> None:
     start, end, step = call.inputs
     (out,) = call.results
     if call.name == "linspace":
+        if not wide(out).is_floating_point and not out.is_complex():
+            raise NoTileFits("float32 would not give its integers exactly")
         step = (end - start) / max(step - 1, 1)
     is_whole = isinstance(start + step, int) or not (
         call.name == "linspace" or wide(out).is_floating_point
