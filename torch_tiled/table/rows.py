@@ -731,7 +731,7 @@ ON_THE_HOST = [
         UNTESTED,
         # The solution is computed in a copy of `b` that is as long as the matrix's longer side.
         f"{f.batch_of('self', 'b')} * max(size(self, -2), size(self, -1))"
-        " * (size(b, -1) if rank(b) == rank(self) else 1)",
+        " * (size(b, -1) if ndim(b) == ndim(self) else 1)",
     ),
     Row("logspace", "graph", "", UNTESTED, "steps"),
     Row(
