@@ -172,6 +172,9 @@ struct Hooks final : at::MPSHooksInterface {
   void releaseEvent(uint32_t) const {}
   void recordEvent(uint32_t id) const { events[id] = milliseconds_now(); }
   void waitForEvent(uint32_t) const {}
+  // The same two for a torch whose MPS has streams.
+  void recordEvent(uint32_t id, int64_t) const { recordEvent(id); }
+  void waitForEvent(uint32_t, int64_t) const {}
   void synchronizeEvent(uint32_t) const { ++state.synchronizations; }
   bool queryEvent(uint32_t) const { return true; }
   double elapsedTimeOfEvents(uint32_t from, uint32_t to) const { return events[to] - events[from]; }

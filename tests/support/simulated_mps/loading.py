@@ -55,6 +55,8 @@ def load():
     _allow_new_storages()
     torch._C._has_mps = True
     torch._C._mps_get_name = lambda: "Simulated MPS device"
+    if hasattr(torch.mps, "current_stream"):  # Only a macOS build has the class that it returns.
+        torch.mps.current_stream = torch.accelerator.current_stream
     torch.backends.mps.is_available.cache_clear()
     if not torch.backends.mps.is_available():
         raise RuntimeError("simulated_mps.load() must come before torch is first asked about MPS")
