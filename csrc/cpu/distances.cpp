@@ -199,7 +199,7 @@ __attribute__((noinline)) void compute(const Block<T>& block, double p, Form for
   };
   if (p == 0) return with(CountNorm<T>{});
   if (p == 1) return with(ManhattanNorm<T>{});
-  if (p > DBL_MAX) return with(LargestNorm<T>{});
+  if (p > __DBL_MAX__) return with(LargestNorm<T>{});
   if constexpr (std::is_same_v<T, float>) {
     if (p != 2) return with(PowerNorm(p));
     const auto& [x1, x2, out, offset, room] = block;

@@ -100,7 +100,7 @@ void add_block(const Matrix<T>& x1, const Matrix<T>& x2, const Matrix<T>& grad,
     if (block.divide()) return add([](V difference, const T*) { return difference; });
     return add([](V difference, const T* length) { return difference / *length; });
   }
-  if (p > DBL_MAX) {
+  if (p > __DBL_MAX__) {
     return add([](V difference, const T* length) {
       return signed_like(difference, abs(difference) == *length ? V{} + 1 : V{});
     });

@@ -182,7 +182,11 @@ def test_the_metal_route(dtype, native_mps):
     x = awkward(17_000, 2, dtype=dtype)
     for dim, q in ((None, FEW), (0, MANY)):
         result = nanquantile(x.to(native_mps)[1:], q, dim, interpolation="midpoint")
-        assert_same(result, in_float64("nanquantile", x[1:], q, dim, interpolation="midpoint"))
+        # Torch's own midpoint of two infinities is NaN.
+        ends = [
+            in_float64("nanquantile", x[1:], q, dim, interpolation=e) for e in ("lower", "higher")
+        ]
+        assert_same(result, torch.stack(ends).double().mean(0).to(dtype))
         assert torch_tiled.stats()["nanquantile"].route == "metal"
 
 

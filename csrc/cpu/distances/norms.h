@@ -4,8 +4,6 @@
 // a sum into a distance. Where `is_doubtful`, a power may have left the range of its type.
 #pragma once
 
-#include <cfloat>
-
 #include "cpu/matrix.h"
 
 namespace torch_tiled::cpu::TORCH_TILED_LEVEL {
@@ -19,7 +17,7 @@ inline bool any_lane(M mask) {
 }
 
 template <typename T>
-inline constexpr T kLargest = sizeof(T) == 4 ? FLT_MAX : DBL_MAX;
+inline constexpr T kLargest = sizeof(T) == 4 ? __FLT_MAX__ : __DBL_MAX__;
 // A sum this large has lost nothing that matters to terms that underflowed.
 template <typename T>
 inline constexpr T kLeastSum = sizeof(T) == 4 ? 0x1p-80 : 0x1p-900;
@@ -37,14 +35,14 @@ class Power {
 
   TORCH_TILED_INLINE Floats operator()(Floats x) const {
     const Floats result = of(split(x));
-    return x > 0 ? (x <= FLT_MAX ? result : x) : x;
+    return x > 0 ? (x <= __FLT_MAX__ ? result : x) : x;
   }
 
   // The power of x / y, which may itself be beyond the range of floats.
   TORCH_TILED_INLINE Floats of_ratio(Floats x, Floats y) const {
     const Split above = split(x), below = split(y), ratio = split(above.mantissa / below.mantissa);
     const Floats result = of({ratio.mantissa, ratio.exponent + above.exponent - below.exponent});
-    return (x > 0) & (x <= FLT_MAX) & (y <= FLT_MAX) ? result : x / y;
+    return ((x > 0) & (x <= __FLT_MAX__) & (y <= __FLT_MAX__)) ? result : x / y;
   }
 
  private:
@@ -54,7 +52,7 @@ class Power {
 
   static TORCH_TILED_INLINE Split split(Floats x) {
     constexpr int32_t kRootHalf = 0x3f3504f3;
-    const Ints is_subnormal = x < FLT_MIN;
+    const Ints is_subnormal = x < __FLT_MIN__;
     const Ints bits = (bit_cast<Ints>(is_subnormal ? x * 0x1p24f : x) & INT32_MAX) - kRootHalf;
     return {bit_cast<Floats>((bits & 0x7fffff) + kRootHalf),
             convert<Floats>((bits >> 23) - (is_subnormal & 24))};
@@ -135,7 +133,7 @@ struct PowerNorm : PlainSum<float> {
 
   explicit PowerNorm(double p) : power(p), root(1 / p), least_sum(p < 1 ? 0 : kLeastSum<float>) {}
   TORCH_TILED_INLINE V add(V sum, V a, V b) const { return sum + power(abs(a - b)); }
-  Ints is_doubtful(V sum) const { return (sum < least_sum) | (sum > FLT_MAX); }
+  Ints is_doubtful(V sum) const { return (sum < least_sum) | (sum > __FLT_MAX__); }
 };
 
 // Merges any number of sums with no growth in error, by Kahan's method.

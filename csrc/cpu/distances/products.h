@@ -31,7 +31,7 @@ struct Centred {
       const auto put = [&](int64_t dim, Floats moved) { store(target + dim, moved); };
       running_norms[row] = (is_first ? 0 : running_norms[row]) + centre(source, row, origin, put);
       squared_norms[row] = static_cast<float>(running_norms[row]);
-      are_in_range &= squared_norms[row] < FLT_MAX / 8;
+      are_in_range &= squared_norms[row] < __FLT_MAX__ / 8;
     }
     for (int64_t row = source.rows; row < count; ++row) {
       __builtin_memset(points + row * kDepth, 0, kDepth * sizeof(float));
@@ -128,7 +128,7 @@ struct ProductBlock {
       for_each_vector([&](int r, int v) { products[r][v] = sums[r][v]; });
       if (stores_at_once) {
         float* const corner = results.at(row, column);
-        Floats least = splat(FLT_MAX);
+        Floats least = splat(__FLT_MAX__);
         for_each_vector([&](int r, int v) __attribute__((always_inline)) {
           const auto [squares, margin] = squared(sums[r][v], row + r, column + v * kLanes);
           store(corner + r * results.row_stride + v * kLanes, sqrt(squares));
