@@ -32,8 +32,8 @@ def test_a_wrong_value_fails_it(monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_at_real_size():
-    printed = run_python(
-        "from torch_tiled.cli import main; raise SystemExit(main(['demo']))"
-    ).stdout
+@pytest.mark.parametrize("setup", ["pass", "import tests.conftest"], ids=["as it is", "on mps"])
+def test_at_real_size(setup):
+    program = f"{setup}; from torch_tiled.cli import main; raise SystemExit(main(['demo']))"
+    printed = run_python(program, timeout=900).stdout
     assert "4,428,205,056 elements" in printed and "4,295,000,000 elements" in printed
