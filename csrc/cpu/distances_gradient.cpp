@@ -74,7 +74,7 @@ __attribute__((noinline)) void add_terms(const Matrix<T> x1, const Matrix<T> x2,
         for (int r = 0; r < kRowsAtOnce; ++r) {
           const int64_t pair = (row + r) * kBlockColumns + column;
           sums[r] = fma(splat(block.weights[pair]),
-                        slope(points[r] - others[column], block.lengths + pair), sums[r]);
+                        slope(points[r] - others[column], splat(block.lengths[pair])), sums[r]);
         }
       }
       // Indexing `sums` with a variable would keep it out of registers.
@@ -88,26 +88,56 @@ __attribute__((noinline)) void add_terms(const Matrix<T> x1, const Matrix<T> x2,
 }
 
 template <typename T>
+constexpr int kFewDims = kLanesOf<T> / 2;
+
+// The same for a full block of points with few dimensions, which would leave most lanes empty.
+// Here the lanes hold points of x2.
+template <typename T, typename Slope>
+__attribute__((noinline)) void add_terms_of_few_dims(const Matrix<T> x1, const Matrix<T> x2,
+                                                     const Weights<T>& block, const Matrix<T> out,
+                                                     const Slope slope) {
+  using V = Vector<T>;
+  for (int64_t dim = 0; dim < x1.columns; ++dim) {
+    alignas(64) T others[kBlockColumns];
+    for (int64_t column = 0; column < kBlockColumns; ++column) others[column] = *x2.at(column, dim);
+    for (int64_t row = 0; row < x1.rows; ++row) {
+      const V point = splat(*x1.at(row, dim));
+      V sum = {};
+      for (int64_t column = 0; column < kBlockColumns; column += kLanesOf<T>) {
+        const int64_t pair = row * kBlockColumns + column;
+        sum = fma(load(block.weights + pair),
+                  slope(point - load(others + column), load(block.lengths + pair)), sum);
+      }
+      *out.at(row, dim) += sum_lanes(sum);
+    }
+  }
+}
+
+template <typename T>
 void add_block(const Matrix<T>& x1, const Matrix<T>& x2, const Matrix<T>& grad,
                const Matrix<T>& distances, const Matrix<T>& out, double p) {
   using V = Vector<T>;
   Weights<T> block;
-  const auto add = [&](const auto& slope) { add_terms(x1, x2, block, out, slope); };
+  const auto add = [&](const auto& slope) {
+    if (x1.columns <= kFewDims<T> && x2.rows == kBlockColumns)
+      return add_terms_of_few_dims(x1, x2, block, out, slope);
+    add_terms(x1, x2, block, out, slope);
+  };
   block.fill(grad);
-  if (p == 1) return add([](V difference, const T*) { return signed_like(difference, V{} + 1); });
+  if (p == 1) return add([](V difference, V) { return signed_like(difference, V{} + 1); });
   block.fill_lengths(distances);
   if (p == 2) {
-    if (block.divide()) return add([](V difference, const T*) { return difference; });
-    return add([](V difference, const T* length) { return difference / *length; });
+    if (block.divide()) return add([](V difference, V) { return difference; });
+    return add([](V difference, V length) { return difference / length; });
   }
   if (p > __DBL_MAX__) {
-    return add([](V difference, const T* length) {
-      return signed_like(difference, abs(difference) == *length ? V{} + 1 : V{});
+    return add([](V difference, V length) {
+      return signed_like(difference, abs(difference) == length ? V{} + 1 : V{});
     });
   }
   if constexpr (std::is_same_v<T, float>) {
-    add([power = Power(p - 1)](V difference, const T* length) {
-      return signed_like(difference, power.of_ratio(abs(difference), splat(*length)));
+    add([power = Power(p - 1)](V difference, V length) {
+      return signed_like(difference, power.of_ratio(abs(difference), length));
     });
   } else {
     fail("no float64 kernel takes this p");

@@ -74,7 +74,7 @@ def test_float64_at_any_magnitude(form):
 
 @pytest.mark.parametrize("p", NORMS[1:])
 def test_gradients(p, simd_level):
-    for rows, columns, dims in [(1, 1, 1), (53, 67, 19), (3, 5, 1100)]:
+    for rows, columns, dims in [(1, 1, 1), (53, 67, 19), (3, 5, 1100), (70, 131, 2), (65, 64, 7)]:
         x1, x2 = torch.randn(2, 1, rows, dims), torch.randn(2, dims, columns).mT
         grad = torch.randn(2, 2, rows, columns)
         # Whole numbers keep the largest difference the same one in float64, and bring ties.
