@@ -175,6 +175,15 @@ def test_storages_and_versions():
     assert internals.pytree.tree_leaves({"a": [1, (2,)]}) == [1, 2]
 
 
+def test_pulling_back():
+    x, unused = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+    cubes = x**3
+    for has_graph in (True, False):
+        with torch.set_grad_enabled(has_graph):
+            found, none = internals.pull_back((cubes,), (torch.tensor([1.0, 2.0]),), [x, unused])
+        assert found.tolist() == [3, 6] and found.requires_grad == has_graph and none is None
+
+
 def test_autograd():
     with torch.enable_grad():
         internals.set_grad_enabled(False)

@@ -213,6 +213,19 @@ def backward_under_function_modes(
     )
 
 
+def pull_back(
+    outputs: tuple[torch.Tensor, ...], grads: tuple[torch.Tensor, ...], inputs: list[torch.Tensor]
+) -> tuple[torch.Tensor | None, ...]:
+    """As `torch.autograd.grad`, whose check of `grads` imports SymPy, which takes 40 MiB.
+
+    The gradients have a graph if grad mode is on, and are None for inputs that are not used.
+    """
+    keeps = torch.is_grad_enabled()
+    return torch.autograd.graph._engine_run_backward(
+        outputs, grads, keeps, keeps, tuple(inputs), True, accumulate_grad=False
+    )
+
+
 def below_autograd() -> Any:
     """A context in which calls skip autograd's kernels, and so a dispatch mode sees them whole."""
     return torch._C._AutoDispatchBelowAutograd()

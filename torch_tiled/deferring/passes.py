@@ -220,8 +220,7 @@ class Pass:
             return [None] * len(parts)
         outputs, grads = zip(*ends, strict=True)
         sources = [part for part, is_wanted in zip(parts, wanted, strict=True) if is_wanted]
-        options = {"create_graph": torch.is_grad_enabled(), "allow_unused": True}
-        found = iter(torch.autograd.grad(outputs, sources, grads, **options))
+        found = iter(internals.pull_back(outputs, grads, sources))
         return [next(found) if is_wanted else None for is_wanted in wanted]
 
     def _place(self, tile: Tile) -> tuple[list[int], list[int]]:
