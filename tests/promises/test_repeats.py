@@ -6,6 +6,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
 import torch_tiled
@@ -143,6 +144,43 @@ def test_dropout_draws_as_it_does_the_first_time():
         assert_identical(found, draw(seed))
 
 
+def test_so_it_does_after_a_replay_that_failed(mps):
+    if not simulated_mps.is_loaded():
+        pytest.skip("plants a fault in the simulated device")
+    x = torch.randn(1, 2, 8, 4).to(mps)
+
+    def draw():
+        torch.manual_seed(0)
+        return torch_tiled.attention(x, x, x, dropout_p=0.5)
+
+    expected = draw()
+    warm(lambda: warm(draw))  # The public op's recordings come before its primitive's.
+    simulated_mps.fail_allocation(3)  # After the seeds.
+    assert_identical(draw(), expected)
+
+
+def test_a_view_follows_the_strides_that_a_kernel_chose():
+    def attend(x):  # As on CUDA, where torch's own attention takes the whole call.
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x)[0]
+
+    x = torch.randn(1, 8, 2, 4).transpose(1, 2)
+    warm(lambda: repeats.run_or_replay(attend, [x], {}))
+    with sdpa_kernel(SDPBackend.MATH):
+        assert_identical(repeats.run_or_replay(attend, [x], {}), attend(x))
+
+
+def test_a_replay_that_diverges_is_not_counted():
+    def counts():
+        torch_tiled.stats(reset=True)
+        torch_tiled.radius(torch.zeros(9, 2), torch.zeros(9, 2), 1.0)
+        return dict(torch_tiled.stats())
+
+    expected, x = counts(), torch.randn(9, 2)
+    repeats.forget()
+    warm(lambda: torch_tiled.radius(x, x.clone(), 1.0))
+    assert counts() == expected
+
+
 def test_what_surrounds_a_call_still_counts(plans):
     x = torch.randn(8, 8)
     warm(lambda: torch_tiled.mm(x, x))
@@ -203,8 +241,10 @@ def test_a_route_that_was_switched_off_is_not_replayed(native_mps):
         lambda x: x.clone().unsqueeze_(0).sum(0),
         lambda x: torch.add(x, 1, out=x.new_empty(0))[1:],
         lambda x: x[2:].view(torch.int32)[1::2] + 1,
+        lambda x: torch.complex(x, x).imag + 1,
+        lambda x: torch.complex(x, x)[None].mH + 1,
     ],
-    ids=["shape", "index", "numpy", "unsqueeze_", "resized out", "bits"],
+    ids=["shape", "index", "numpy", "unsqueeze_", "resized out", "bits", "imag", "mH"],
 )
 def test_a_tape_is_right_or_unused(function):
     for _ in range(4 * WARM):

@@ -25,7 +25,7 @@ CONSTANT_TYPES = frozenset(
     [bool, int, float, complex, str, type(None), torch.dtype, torch.device, torch.memory_format]
 )
 # What these say of a tensor follows from the form of the call. `__get__` reads an attribute,
-# which is at most a view.
+# which but for the `_COMPLEX_VIEWS` is at most a view that `as_strided` can make again.
 _QUESTIONS_OF_FORM = frozenset(
     [
         *("__get__", "__hash__", "__len__", "dim", "numel", "size", "stride", "storage_offset"),
@@ -33,6 +33,7 @@ _QUESTIONS_OF_FORM = frozenset(
         *("data_ptr", "element_size", "untyped_storage"),
     ]
 )
+_COMPLEX_VIEWS = ("real", "imag", "H", "mH")
 _CONVERSIONS = frozenset(["contiguous", "cpu", "double", "flatten", "float", "long", "to"])
 
 
@@ -71,7 +72,8 @@ def step(function: Function) -> Function:
     """Makes a tape call the function whole, and expect the same answer, or like tensors.
 
     It is for whatever a tape cannot see: code that reaches memory by its address, changes other
-    state, or reads a switch. Tensors must be its arguments, or in tuples or lists of them.
+    state, or reads a switch. Tensors must be its arguments, or in tuples or lists of them. One
+    that takes no tensor and returns None, as a counter does, waits for the end of a replay.
     """
 
     @functools.wraps(function)
@@ -99,6 +101,7 @@ class Recorder(TorchFunctionMode):
         self._is_recording = True
         self._slots: list[Any] = [None] * len(tensors)
         self._entries: list[_Entry] = []
+        self._counters: list[Callable[[], None]] = []  # Or a replay that diverges would count.
         self._views: dict[Hashable, int] = {}
         self._bases: dict[Hashable, tuple[Tensor, int]] = {}  # The first tensor on each memory.
         for slot, tensor in enumerate(tensors):
@@ -115,6 +118,8 @@ class Recorder(TorchFunctionMode):
 
     def finish(self, result: Any) -> Tape | None:
         slot = self._slot_of_result(result) if self._is_recording else -1
+        for counter in self._counters:
+            self._add(counter)
         return Tape(self._slots, self._entries, slot) if self._is_recording else None
 
     def run_step(self, function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -123,15 +128,22 @@ class Recorder(TorchFunctionMode):
         with internals.without_function_modes():
             self._is_recording = False  # Steps within it are its own business.
             result = function(*arguments, **keywords)
-            self._is_recording = True
-            slot = self._add_call(function, arguments, keywords)
-            self._note_result(result, slot, may_vary=False)
+            self._is_recording = bool(self._bases)  # Unless it abandoned the tape.
+            if result is None and not _tensors_in([*arguments, *keywords.values()]):
+                self._counters.append(functools.partial(function, *arguments, **keywords))
+            else:
+                slot = self._add_call(function, arguments, keywords)
+                self._note_result(result, slot, may_vary=False)
         return result
 
     def __torch_function__(
         self, function: Any, types: Any, arguments: Sequence[Any] = (), keywords: Any = None
     ) -> Any:
         keywords, name = keywords or {}, getattr(function, "__name__", "")
+        if name.startswith("rand"):  # After a failed replay, the long way would draw again.
+            self.abandon()
+        if name == "__get__" and getattr(function.__self__, "__name__", "") in _COMPLEX_VIEWS:
+            self.abandon()
         if not self._is_recording or name in _QUESTIONS_OF_FORM:
             return function(*arguments, **keywords)
         given = _leaves([*arguments, *keywords.values()])
@@ -169,7 +181,7 @@ class Recorder(TorchFunctionMode):
                 self._add(_expect, slot, self._constant(result))
         elif isinstance(result, Tensor):
             if may_vary:
-                self._add(_expect_shape, slot, self._constant(result.shape))
+                self._add(_expect_form, slot, *map(self._constant, (result.shape, result.stride())))
             self._note(result, slot)
         else:
             for position, each in enumerate(result):
@@ -269,7 +281,7 @@ def _expect(found: Any, recorded: Any) -> None:
         raise DivergedError
 
 
-def _expect_shape(found: Tensor, recorded: torch.Size) -> None:
-    """That of `nonzero`, for one, depends on the data."""
-    if found.shape != recorded:
+def _expect_form(found: Tensor, shape: torch.Size, strides: tuple[int, ...]) -> None:
+    """The shape of `nonzero` follows the data, and the strides of attention follow its kernel."""
+    if found.shape != shape or found.stride() != strides:
         raise DivergedError

@@ -77,7 +77,7 @@ def run_or_replay(
             pass  # The long way can shrink its tiles, change its route, or explain the error.
         return function(*arguments, **keywords)
     history.calls += 1
-    if history.calls <= _CALLS_BEFORE_RECORDING or history.recordings == _MOST_RECORDINGS:
+    if history.calls <= _CALLS_BEFORE_RECORDING or history.recordings >= _MOST_RECORDINGS:
         return function(*arguments, **keywords)
     if internals.are_function_modes_off():  # A recorder would be blind.
         return function(*arguments, **keywords)
