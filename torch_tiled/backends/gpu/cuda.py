@@ -6,7 +6,6 @@ Torch's CUDA wheels bring that package and NVRTC with them. It is imported at fi
 import ctypes
 import functools
 import importlib
-import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -82,10 +81,11 @@ class Kernel:
 
 def _packed(argument: Argument) -> bytes:
     if argument is None or isinstance(argument, Tensor):
-        return struct.pack("P", 0 if argument is None else argument.data_ptr())
+        return bytes(ctypes.c_void_p(0 if argument is None else argument.data_ptr()))
     values = argument if isinstance(argument, tuple) else (argument,)
-    # In this native format, a number too large for float32 becomes infinite.
-    return struct.pack(f"{len(values)}{'f' if isinstance(values[0], float) else 'q'}", *values)
+    # Not `struct`, which in newer Pythons refuses a number too large for float32.
+    kind: Any = ctypes.c_float if isinstance(values[0], float) else ctypes.c_int64
+    return bytes((kind * len(values))(*values))
 
 
 @functools.cache
