@@ -79,14 +79,14 @@ inline bool was_zero(Row row, long dims) {
   return row.quads[dims / 4 * row.stride].at[dims % 4] == 1.0f;
 }
 
-// The rank of one pair for each team of lanes. Its bits depend on the two rows alone.
-inline long exact_rank(Row query, Row point, long dims, uint quads, uint team, uint lane) {
+// The grade of one pair for each team of lanes. Its bits depend on the two rows alone.
+inline long exact_grade(Row query, Row point, long dims, uint quads, uint team, uint lane) {
   Scaling scaling = {1.0f, 1.0f};
   float total = team_measure(query, point, quads, team, lane, scaling);
   if (METRIC == COSINE) {
-    if (is_nan(total)) return kNanRank;
+    if (is_nan(total)) return kNanGrade;
     const bool has_zero = was_zero(query, dims) || was_zero(point, dims);
-    return rank_of(has_zero ? 1.0f : min(0.5f * total, 2.0f));
+    return grade_of(has_zero ? 1.0f : min(0.5f * total, 2.0f));
   }
   const bool has_squares = METRIC == EUCLIDEAN || METRIC == SQEUCLIDEAN;
   const bool is_out_of_range = has_squares ? !is_in_range(total) : !is_finite(total);
@@ -96,23 +96,23 @@ inline long exact_rank(Row query, Row point, long dims, uint quads, uint team, u
   }
   const int shift = scaling.before != 1.0f ? kShift : 0;
   if (METRIC == EUCLIDEAN) {
-    return rank_of(shift != 0 ? precise::sqrt(total) : unscaled_root(total, scaling), shift);
+    return grade_of(shift != 0 ? precise::sqrt(total) : unscaled_root(total, scaling), shift);
   }
   if (scaling.after != 1.0f) total = total * kDown * kDown;
-  return rank_of(total, HAS_PRODUCT_FORM ? 2 * shift : shift);
+  return grade_of(total, HAS_PRODUCT_FORM ? 2 * shift : shift);
 }
 
-// No pair of this query ranks lower.
-inline long least_rank(Row query, long dims, uint quads, uint lane) {
+// No pair of this query has a lower grade.
+inline long least_grade(Row query, long dims, uint quads, uint lane) {
   float largest = 0.0f;
   for (uint quad = lane; quad < quads; quad += kSimdWidth) {
     const Four values = query.quads[quad];
     for (uint i = 0; i < 4; ++i) largest = larger(largest, values.at[i]);
   }
   largest = team_largest(largest, kSimdWidth);
-  if (is_nan(largest)) return kNanRank;
-  if (METRIC == COSINE && was_zero(query, dims)) return rank_of(1.0f);
-  return METRIC == INNER_PRODUCT && size_bits(largest) != 0 ? -kInfiniteRank : 0;
+  if (is_nan(largest)) return kNanGrade;
+  if (METRIC == COSINE && was_zero(query, dims)) return grade_of(1.0f);
+  return METRIC == INNER_PRODUCT && size_bits(largest) != 0 ? -kInfiniteGrade : 0;
 }
 
 // A pair whose measure is surely above this cannot beat the entry. The slack is for the rounding

@@ -1,7 +1,7 @@
 // The nearest points of each query, or how many lie within a radius. One group takes one query.
 //
 // It walks the points in rounds. A cheap lower bound rules most of them out, the survivors get
-// their exact ranks, and those are merged into the query's sorted list, whose last entry sets the
+// their exact grades, and those are merged into the query's sorted list, whose last entry sets the
 // limit for the next round. Points come in a scattered order, so about k * ln(points / k) survive
 // however they were sorted.
 #include "residuals.metal"
@@ -34,12 +34,12 @@ struct Query {
   device const Four* points;
   device const int* order;
   long self;
-  long least_rank;
+  long least_grade;
   device const estimate_t* estimates;
   device const float* point_table;  // Its row for the query's centre.
   device const float* point_scales;
   threadgroup const float* table;
-  threadgroup const long* centre_ranks;
+  threadgroup const long* centre_grades;
   float factor, error;  // For a product, in the units of the estimates.
 };
 
@@ -51,10 +51,11 @@ struct Round {
   threadgroup atomic_uint* count;
 };
 
-// `least_rank` is the best that the pair can have. It settles ties without measuring them.
-inline void offer(Query query, Round turn, constant Search& sizes, uint position, long least_rank) {
+// `least_grade` is the best that the pair can have. It settles ties without measuring them.
+inline void offer(Query query, Round turn, constant Search& sizes, uint position,
+                  long least_grade) {
   const long index = query.order[position];
-  if (index == query.self || entry_of(least_rank, sizes.first_index + index) >= turn.worst) return;
+  if (index == query.self || entry_of(least_grade, sizes.first_index + index) >= turn.worst) return;
   const uint slot = atomic_fetch_add_explicit(turn.count, 1u, memory_order_relaxed);
   if (slot < kMostSurvivors) turn.survivors[slot] = position;
 }
@@ -81,9 +82,10 @@ inline void sift_estimates(Query query, Round turn, constant Search& sizes, uint
     }
     for (; passed != 0; passed &= passed - 1) {
       const uint position = first + ctz(passed);
-      // A point that is much repeated, such as padding, is likely a centre, whose rank is known.
+      // A point that is much repeated, such as padding, is likely a centre, whose grade is known.
       const float scale = HAS_PRODUCT_FORM ? query.point_scales[position] : 0.0f;
-      const long least = is_a_copy(scale) ? query.centre_ranks[centre_of(scale)] : query.least_rank;
+      const long least =
+          is_a_copy(scale) ? query.centre_grades[centre_of(scale)] : query.least_grade;
       offer(query, turn, sizes, position, least);
     }
   }
@@ -97,21 +99,21 @@ inline void sift_directly(Query query, Round turn, constant Search& sizes, uint 
     const Measure found =
         quads == 1 ? measure_quad<METRIC>(first_quad, point.quads[0], Scaling{1.0f, 1.0f})
                    : measure<METRIC>(query.row, point, quads);
-    if (!(at_least(found) > turn.limit)) offer(query, turn, sizes, position, query.least_rank);
+    if (!(at_least(found) > turn.limit)) offer(query, turn, sizes, position, query.least_grade);
   }
 }
 
 // Turns the survivors' positions into entries.
-inline void rank_survivors(Query query, constant Search& sizes, threadgroup long* survivors,
-                           uint count, uint member) {
+inline void grade_survivors(Query query, constant Search& sizes, threadgroup long* survivors,
+                            uint count, uint member) {
   const uint team = uint(sizes.team), quads = uint(sizes.quads), lane = member % kSimdWidth;
   for (uint first = (member - lane) / team; first < count; first += kGroupSize / team) {
     const uint slot = first + lane / team;
     const long position = slot < count ? survivors[slot] : 0;
     const Row point = {query.points + position * quads, 1};
-    const long rank = exact_rank(query.row, point, sizes.dims, quads, team, lane);
+    const long grade = exact_grade(query.row, point, sizes.dims, quads, team, lane);
     if (slot < count && lane % team == 0) {
-      survivors[slot] = entry_of(rank, sizes.first_index + query.order[position]);
+      survivors[slot] = entry_of(grade, sizes.first_index + query.order[position]);
     }
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -181,7 +183,7 @@ KERNEL(search_points, device const Four* queries, device const Four* points,
   SHARED long survivors[kMostSurvivors];
   SHARED atomic_uint counter[1];
   SHARED float table[kCentres];
-  SHARED long centre_ranks[kCentres];
+  SHARED long centre_grades[kCentres];
   const long own = GROUP, batch = own / sizes.queries, row = own % sizes.queries;
 
   Query query = {};
@@ -189,10 +191,10 @@ KERNEL(search_points, device const Four* queries, device const Four* points,
   query.points = points + batch * sizes.points * sizes.quads;
   query.order = order;
   query.self = row + sizes.self_shift;
-  query.least_rank = least_rank(query.row, sizes.dims, uint(sizes.quads), LANE);
+  query.least_grade = least_grade(query.row, sizes.dims, uint(sizes.quads), LANE);
   query.estimates = estimates + own * sizes.estimated;
   query.table = table;
-  query.centre_ranks = centre_ranks;
+  query.centre_grades = centre_grades;
   if (HAS_PRODUCT_FORM && sizes.estimated > 0) {
     const float scale = query_scales[own];
     query.point_table = point_tables + (batch * kCentres + centre_of(scale)) * sizes.estimated;
@@ -205,8 +207,8 @@ KERNEL(search_points, device const Four* queries, device const Four* points,
     const uint team = uint(sizes.team), number = MEMBER / team;
     if (number < kCentres) {
       const Row centre = {centres + batch * sizes.quads * kCentres + number, kCentres};
-      const long rank = exact_rank(query.row, centre, sizes.dims, uint(sizes.quads), team, LANE);
-      if (MEMBER % team == 0) centre_ranks[number] = rank;
+      const long grade = exact_grade(query.row, centre, sizes.dims, uint(sizes.quads), team, LANE);
+      if (MEMBER % team == 0) centre_grades[number] = grade;
     }
   }
 
@@ -222,7 +224,7 @@ KERNEL(search_points, device const Four* queries, device const Four* points,
   // Rounds grow while few survive. One with too many survivors is done again, shorter.
   uint start = 0, length = kFirstRound, within = 0;
   while (k > 0 && start < uint(sizes.points)) {
-    const long worst = is_counting ? entry_of(rank_of(margins.radius) + 1, 0) : list[k - 1];
+    const long worst = is_counting ? entry_of(grade_of(margins.radius) + 1, 0) : list[k - 1];
     const uint stop = start + min(length, uint(sizes.points) - start);
     const Round turn = {start, stop, worst, limit_of(worst), survivors, counter};
     sift_estimates(query, turn, sizes, MEMBER);
@@ -233,7 +235,7 @@ KERNEL(search_points, device const Four* queries, device const Four* points,
     if (MEMBER == 0) atomic_store_explicit(counter, 0u, memory_order_relaxed);
 
     const bool fits = count <= kMostSurvivors;
-    rank_survivors(query, sizes, survivors, fits ? count : 0, MEMBER);
+    grade_survivors(query, sizes, survivors, fits ? count : 0, MEMBER);
     if (!fits) {
       length = max(length / 4, uint(kMostSurvivors));
       continue;

@@ -184,7 +184,7 @@ def test_strided_expanded_and_empty_inputs(place):
 
 @every_metric
 @pytest.mark.parametrize("count", [2, 12])
-def test_nan_ranks_last(place, metric, count):
+def test_nan_comes_last(place, metric, count):
     queries, points = torch.rand(count, 16), torch.rand(40, 16)
     points[[3, 20], [0, 15]] = queries[1, 7] = math.nan
     queries, points = queries.to(place), points.to(place)
@@ -196,7 +196,7 @@ def test_nan_ranks_last(place, metric, count):
     assert radius(queries, points, everything, metric=metric).offsets[:3].tolist() == [0, 38, 38]
 
 
-def test_infinity_ranks_before_nan(place):
+def test_infinity_comes_before_nan(place):
     points = torch.tensor([[math.nan], [math.inf], [1.0]]).expand(3, 16).to(place)
     distances, indices = knn(torch.zeros(9, 16, device=place), points, 3)
     assert indices[0].tolist() == [2, 1, 0] and distances[0, :2].tolist() == [4, math.inf]

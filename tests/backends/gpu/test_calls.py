@@ -138,7 +138,7 @@ def test_numbers_reach_the_kernel_as_arguments(x, axis):
 
 
 @pytest.mark.parametrize("interpolation", ["higher", "lower"])
-def test_infinities_have_their_ranks_in_a_quantile(x, interpolation):
+def test_infinities_have_their_places_in_a_quantile(x, interpolation):
     values = x.cpu().view(-1)
     values[:300], values[300:500] = math.inf, -math.inf
     q = torch.tensor([0.0, 0.01, 0.011, 0.98, 0.99, 1.0])

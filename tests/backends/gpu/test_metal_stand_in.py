@@ -24,14 +24,14 @@ kernel void mirror(device const scalar_t* x, device scalar_t* out,
 
 COOPERATE = """
 kernel void cooperate(device const float4* x, device float* sums,
-                      device atomic_uint* count, device uint* ranks,
+                      device atomic_uint* count, device uint* places,
                       uint2 at [[thread_position_in_grid]],
                       uint2 size [[threads_per_threadgroup]],
                       uint lane [[thread_index_in_simdgroup]]) {
   const float own = dot(abs(x[at.x]), float4(1.0));
   const float total = simd_sum(own);
   sums[at.x] = total - simd_shuffle_xor(own, 1);
-  ranks[at.x] = simd_prefix_exclusive_sum(1u) + 100 * size.x;
+  places[at.x] = simd_prefix_exclusive_sum(1u) + 100 * size.x;
   if (lane == 0 && is_finite(total)) atomic_fetch_add_explicit(count, 1u, memory_order_relaxed);
 }
 """
@@ -65,12 +65,12 @@ def test_barriers_strides_and_rounding(dtype):
 
 def test_simd_functions_atomics_and_a_short_last_group():
     x = torch.randint(-9, 9, (96, 4)).float()
-    sums, ranks = torch.empty(96), torch.empty(96, dtype=torch.int32)
+    sums, places = torch.empty(96), torch.empty(96, dtype=torch.int32)
     count = torch.zeros(1, dtype=torch.int32)
-    library(COOPERATE).cooperate(x, sums, count, ranks, threads=(96, 1), group_size=(64, 1))
+    library(COOPERATE).cooperate(x, sums, count, places, threads=(96, 1), group_size=(64, 1))
     own = x.abs().sum(1).view(3, 16, 2)
     assert torch.equal(sums, (own.sum((1, 2), keepdim=True) - own.flip(2)).flatten())
-    assert ranks.tolist() == [i % 32 + (6400 if i < 64 else 3200) for i in range(96)]
+    assert places.tolist() == [i % 32 + (6400 if i < 64 else 3200) for i in range(96)]
     assert count == 3
 
 

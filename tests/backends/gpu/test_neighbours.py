@@ -84,7 +84,7 @@ def test_long_rows_stay_accurate(native_mps):
 
 @pytest.mark.parametrize("dims", [5, 13])
 @pytest.mark.parametrize("metric", METRICS)
-def test_nan_ranks_last(native_mps, metric, dims):
+def test_nan_comes_last(native_mps, metric, dims):
     queries, points = torch.rand(3, dims), torch.rand(80, dims)
     points[[3, 11], [0, 4]] = queries[1, 2] = math.nan
     distances, indices = on_gpu(native_mps, queries, points, 80, metric=metric)

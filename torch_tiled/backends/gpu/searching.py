@@ -1,9 +1,9 @@
 """One step of a neighbour search: a tile of queries against a tile of points.
 
-A kernel gives each query a group, which filters the points by a lower bound and ranks the survivors
-exactly (neighbours.metal). In many dimensions the bound comes from a matrix of estimates: the
-vendor's product in half precision (residuals.metal), or for Manhattan and Chebyshev the distances
-from differences, rounded. In few dimensions the group takes the differences itself.
+A kernel gives each query a group, which filters the points by a lower bound and measures the
+survivors exactly (neighbours.metal). In many dimensions the bound comes from a matrix of estimates:
+the vendor's product in half precision (residuals.metal), or for Manhattan and Chebyshev the
+distances from differences, rounded. In few dimensions the group takes the differences itself.
 """
 
 import math
@@ -90,7 +90,7 @@ class Searcher:
         return rooms
 
     def cost(self, k: int) -> int:
-        """In multiply-adds of a product: to rank, sort and merge one pair, should it survive."""
+        """In multiply-adds of a product: to measure, sort and merge one pair, should it survive."""
         return 16 * self.width + 100 * self._team + 400 + k // 16
 
     def search(
