@@ -100,6 +100,16 @@ def test_values_leave_torch_by_the_usual_ways(weight):
     assert_same_bits(to_nf4(weight.T), to_nf4(values.T))
 
 
+def test_what_would_reach_its_memory_is_refused(weight):
+    for each in (weight, weight.T):
+        with pytest.raises(ValueError, match="read-only"):
+            each.numpy()[0] = 0
+        with pytest.raises(NotImplementedError, match="apply_"):
+            each.apply_(abs)
+        with pytest.raises(NotImplementedError, match="DLPack"):
+            torch.from_dlpack(each)
+
+
 def test_a_view_follows_its_weight_and_decodes_only_its_own_part():
     weight, source = to_nf4(torch.zeros(512, 512)), torch.randn(512, 512)
     row = weight[7]

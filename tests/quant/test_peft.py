@@ -98,10 +98,23 @@ def test_a_layer_that_peft_trains_whole_must_be_skipped(checkpoint):
     assert all(each.grad is not None for each in model.parameters() if each.requires_grad)
 
 
-def test_an_adapter_that_cannot_take_a_conv1d_is_refused(checkpoint):
-    model = peft.get_peft_model(
-        load(checkpoint("gpt2")), peft.LoHaConfig(target_modules=["c_proj"])
-    )
+@variants
+@pytest.mark.parametrize("kind", CONFIGS)
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+def test_adapters_that_came_before_the_conversion_stay_dense(use_dora, kind, checkpoint):
+    dense = load(checkpoint(kind), quant.NF4Config()).dequantize()
+    model = adapted(dense, use_dora=use_dora, modules_to_save=["lm_head"])
+    train(model)
+    trained, trainable = logits(model), model.get_nb_trainable_parameters()[0]
+    quant.linears_to_nf4(model)
+    assert nf4_layers(model) and model.get_nb_trainable_parameters()[0] == trainable
+    assert_close(logits(model), trained)
+    assert_close(logits(quant.linears_to_dense(model).merge_and_unload()), trained)
+
+
+@pytest.mark.parametrize("config", [peft.LoHaConfig, peft.OFTConfig])
+def test_an_adapter_that_cannot_take_a_conv1d_is_refused(config, checkpoint):
+    model = peft.get_peft_model(load(checkpoint("gpt2")), config(target_modules=["c_proj"]))
     with pytest.raises(TypeError, match=r"c_proj' was a Conv1D"):
         quant.linears_to_dense(model)
     assert len(nf4_layers(model)) == 4

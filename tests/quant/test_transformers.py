@@ -63,6 +63,14 @@ def test_the_options_and_the_head(tmp_path):
     assert isinstance(config, quant.NF4Config) and config != quant.NF4Config()
 
 
+def test_a_model_that_stays_dense_brings_a_warning(tmp_path):
+    """Falcon's linear layers have a `forward` of their own."""
+    sizes = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1, "vocab_size": 50}
+    AutoModelForCausalLM.from_config(transformers.FalconConfig(**sizes)).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="nothing was converted"):
+        assert not nf4_layers(load(tmp_path))
+
+
 @pytest.mark.parametrize("is_packed", [False, True])
 def test_a_new_head_is_dense_and_trainable(is_packed, checkpoint, tmp_path):
     load(checkpoint(), quant.NF4Config(skip=["lm_head", "model.layers.0"])).save_pretrained(

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
@@ -106,6 +107,12 @@ class NF4Quantizer(HfQuantizer):
             shown, more = problems[:_MOST_PROBLEMS_SHOWN], len(problems) - _MOST_PROBLEMS_SHOWN
             lines = [f"from_pretrained: cannot load {model.name_or_path} in NF4.", *shown]
             raise ValueError("\n".join(lines + [f"And {more} more."] * (more > 0)))
+        if not _nf4_weights(model):
+            warnings.warn(
+                f"NF4Config: nothing was converted, as this {type(model).__name__} has no plain "
+                "linear layer that is neither skipped nor tied. It takes its dense size in memory.",
+                stacklevel=2,
+            )
         setattr(model, _PEFT_FLAG, True)
         _correct_footprint(model)
         return model

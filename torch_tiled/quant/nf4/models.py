@@ -65,7 +65,7 @@ def linears_to_nf4(
 
     It converts `nn.Linear`, transformers' `Conv1D`, and bitsandbytes' `Linear4bit`, which keeps
     its codes. A weight that is tied to any layer that stays dense, such as an embedding, stays
-    dense too. If one weight is refused, no layer changes.
+    dense too, and so do peft's adapters. If one weight is refused, no layer changes.
 
     Args:
         device: Where the converted layers go, by default where they are.
@@ -73,6 +73,7 @@ def linears_to_nf4(
             `named_modules()`, which may hold wildcards such as "*.mlp".
     """
     chosen = set(filter(is_convertible, unskipped("linears_to_nf4", model, skip).values()))
+    chosen -= _adapter_layers(model)
     planned = []
     for places in skeleton.places_of_parameters(model):
         layers = [place.owner for place in places if place.name == "weight"]
@@ -97,9 +98,21 @@ def linears_to_nf4(
             dtype = parameter.dtype if _is_linear_4bit(layer) else None  # It casts its bias.
             become_nf4(layer, parameter)
             layer.to(device=device, dtype=dtype)
+    _orient(filter(_adapts_conv1d, model.modules()), fan_in_fan_out=False)
     skeleton.complete_after_loading(model)
     _tell_transformers(model)
     return model
+
+
+def _adapter_layers(model: nn.Module) -> set[nn.Module]:
+    """Those that peft trains."""
+    return {
+        layer
+        for module in model.modules()
+        for name, child in module.named_children()
+        if name in getattr(type(module), "adapter_layer_names", ())
+        for layer in child.modules()
+    }
 
 
 def _quantized(
@@ -148,18 +161,28 @@ def linears_to_dense(model: Model, dtype: torch.dtype | None = None) -> Model:
                 vars(layer).update(nf=layer.out_features, nx=layer.in_features)
             _change_class(layer, vars(layer).pop("_conv1d_class", nn.Linear))
             layer.to(dtype=dtype)
-    for adapter in adapted:
-        for part in adapter.modules():
-            if hasattr(part, "fan_in_fan_out"):
-                vars(part)["fan_in_fan_out"] = True
+    _orient(adapted, fan_in_fan_out=True)
     _tell_transformers(model)
     return model
 
 
 def _adapts_conv1d(module: Any) -> bool:
-    """Such a layer of peft took the weight for an `nn.Linear`'s, and must learn otherwise."""
     base = module.get_base_layer() if hasattr(type(module), "get_base_layer") else None
     return isinstance(base, NF4Linear) and base._conv1d_class is not None
+
+
+def _orient(adapters: Iterable[nn.Module], *, fan_in_fan_out: bool) -> None:
+    """Tells peft's layers which way the weight of a Conv1D now lies."""
+    for part in (part for adapter in adapters for part in adapter.modules()):
+        if hasattr(part, "fan_in_fan_out"):
+            vars(part)["fan_in_fan_out"] = fan_in_fan_out
+
+
+def _takes_conv1d(adapter: nn.Module) -> bool:
+    """Some, such as OFT, have `fan_in_fan_out` and ignore it. Their code never names the class."""
+    package = type(adapter).__module__.rpartition(".")[0]
+    is_known = any(_class_named(f"{package}.{file}", "Conv1D") for file in ("layer", "model"))
+    return is_known and hasattr(adapter, "fan_in_fan_out")
 
 
 def _check_can_be_dense(op: str, name: str, module: nn.Module) -> None:
@@ -172,10 +195,10 @@ def _check_can_be_dense(op: str, name: str, module: nn.Module) -> None:
             f"{op}: layer {name!r} is a {type(module).__name__}, which has no dense counterpart. "
             "Build the dense model, and load this one's state dict into it."
         )
-    if _adapts_conv1d(module) and not hasattr(module, "fan_in_fan_out"):
+    if _adapts_conv1d(module) and not _takes_conv1d(module):
         raise TypeError(
             f"{op}: layer {name!r} was a Conv1D, and its adapter cannot take one. Use LoRA, or "
-            "another adapter that has fan_in_fan_out."
+            "another adapter that peft allows on a dense Conv1D."
         )
 
 

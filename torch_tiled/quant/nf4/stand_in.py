@@ -5,7 +5,7 @@ dense copy it would swallow a write, so it stays a `ValuesView`, which refuses o
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -35,6 +35,22 @@ class StandIn(Tensor):
         flat = ops.dequantize("dequantize", *window, [count], self.dtype)
         return flat.as_strided(self.shape, self.stride())
 
+    # These of torch's methods reach for the storage, and never get dispatched.
+
+    def tolist(self) -> Any:
+        return self._dense().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        values = self._dense().numpy(force=force)
+        values.flags.writeable = False  # It is a copy, which would swallow a write.
+        return values
+
+    def apply_(self, *_: Any) -> NoReturn:
+        raise refusal("apply_")
+
+    def __dlpack__(self, **_: Any) -> NoReturn:
+        raise refusal("DLPack, which shares memory")
+
 
 class ValuesView(StandIn):
     """A read-only view of an NF4 weight's values, with any strides, such as `weight.T`."""
@@ -51,14 +67,6 @@ class ValuesView(StandIn):
 
     def _packed(self) -> Packed:
         return self._source
-
-    # These of torch's methods reach for the storage, and never get dispatched.
-
-    def tolist(self) -> Any:
-        return self._dense().tolist()
-
-    def numpy(self, *, force: bool = False) -> Any:
-        return self._dense().numpy(force=force)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self._dense())
