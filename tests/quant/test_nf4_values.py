@@ -102,8 +102,6 @@ def test_values_leave_torch_by_the_usual_ways(weight):
 
 def test_what_would_reach_its_memory_is_refused(weight):
     for each in (weight, weight.T):
-        with pytest.raises(ValueError, match="read-only"):
-            each.numpy()[0] = 0
         with pytest.raises(NotImplementedError, match="apply_"):
             each.apply_(abs)
         with pytest.raises(NotImplementedError, match="DLPack"):

@@ -35,15 +35,7 @@ class StandIn(Tensor):
         flat = ops.dequantize("dequantize", *window, [count], self.dtype)
         return flat.as_strided(self.shape, self.stride())
 
-    # These of torch's methods reach for the storage, and never get dispatched.
-
-    def tolist(self) -> Any:
-        return self._dense().tolist()
-
-    def numpy(self, *, force: bool = False) -> Any:
-        values = self._dense().numpy(force=force)
-        values.flags.writeable = False  # It is a copy, which would swallow a write.
-        return values
+    # Torch's own would crash on the memory that is not there.
 
     def apply_(self, *_: Any) -> NoReturn:
         raise refusal("apply_")
@@ -67,6 +59,14 @@ class ValuesView(StandIn):
 
     def _packed(self) -> Packed:
         return self._source
+
+    # These of torch's methods reach for the storage, and never get dispatched.
+
+    def tolist(self) -> Any:
+        return self._dense().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._dense().numpy(force=force)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self._dense())

@@ -143,6 +143,12 @@ class NF4Tensor(StandIn):
             "linears_to_nf4. For a dense tensor, call dequantize()."
         )
 
+    def tolist(self) -> Any:
+        return self.dequantize().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.dequantize().numpy(force=force)
+
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return (
             f"NF4Tensor(shape={list(self.shape)}, dtype={self.dtype}, device={self.device}, "
