@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_tiled
 from torch_tiled import internals
+from torch_tiled.tiling.context import scope
 
 aten = torch.ops.aten
 SOURCE = Path(internals.__file__)
@@ -123,10 +124,11 @@ def test_autocast():
 def test_function_modes():
     x = torch.ones(2, requires_grad=True)
     with Called() as mode, internals.without_function_modes():
-        assert internals.are_function_modes_off()
+        with scope(*internals.function_mode_switches(inner := Called())):
+            x.sin()
         x.sin()
-    assert mode.count == 0 and not internals.is_observed()
-    enter, leave = internals.function_mode_switch(mode)
+    assert (mode.count, inner.count) == (0, 1) and not internals.is_observed()
+    [(enter, leave)] = internals.function_mode_switches(mode)
     enter()
     was_observed, _ = internals.is_observed(), x.sin()
     assert leave() is mode and was_observed and mode.count == 1

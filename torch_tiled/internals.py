@@ -256,15 +256,21 @@ def has_own_values(tensor: torch.Tensor) -> bool:
     return not (tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor())
 
 
-def are_function_modes_off() -> bool:
-    """As they are within `without_function_modes`."""
-    return torch._C._is_torch_function_all_disabled()
+def function_mode_switches(mode: TorchFunctionMode) -> list[tuple[Any, Any]]:
+    """Pairs of built-in functions that enter and leave the mode, and which Ctrl-C cannot split.
 
-
-def function_mode_switch(mode: TorchFunctionMode) -> tuple[Callable[[], Any], Callable[[], Any]]:
-    """Built-in functions that enter and leave the mode, so that Ctrl-C cannot come between."""
-    push = torch._C._push_on_torch_function_stack
-    return partial(push, mode), torch._C._pop_torch_function_stack
+    Within `without_function_modes`, it alone sees the calls.
+    """
+    push, pop = torch._C._push_on_torch_function_stack, torch._C._pop_torch_function_stack
+    if not torch._C._is_torch_function_all_disabled():
+        return [(partial(push, mode), pop)]
+    blind = torch.overrides._get_current_function_mode_stack()[::-1]
+    enabled = torch._C._EnableTorchFunction()  # type: ignore[attr-defined]
+    return [
+        *((pop, partial(push, each)) for each in blind),
+        (enabled.__enter__, partial(enabled.__exit__, None, None, None)),
+        (partial(push, mode), pop),
+    ]
 
 
 def can_compile_metal() -> bool:

@@ -253,10 +253,12 @@ def test_a_tape_is_right_or_unused(function):
         assert tape.active.recorder is None
 
 
-def test_nothing_is_recorded_where_torchs_functions_cannot_be_seen():
-    with internals.without_function_modes():
-        for x in torch.randn(2 * WARM, 4, 4):
+def test_a_tape_is_recorded_where_other_modes_are_switched_off(plans):
+    matrices = torch.randn(4 * WARM, 4, 4)
+    with torch.device("meta"), internals.without_function_modes():
+        for x in matrices:
             torch.testing.assert_close(torch_tiled.mm(x, x), x @ x)
+    assert 0 < plans.call_count <= WARM
 
 
 def test_a_stock_op_that_the_patch_takes_over_is_not_replayed_past_it(mps):

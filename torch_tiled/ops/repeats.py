@@ -79,8 +79,6 @@ def run_or_replay(
     history.calls += 1
     if history.calls <= _CALLS_BEFORE_RECORDING or history.recordings >= _MOST_RECORDINGS:
         return function(*arguments, **keywords)
-    if internals.are_function_modes_off():  # A recorder would be blind.
-        return function(*arguments, **keywords)
     history.recordings += 1
     history.tape, result = _record(lambda: function(*arguments, **keywords), tensors, chosen)
     return result
@@ -161,7 +159,7 @@ def _record(
         _MOST_SCRATCH_BYTES, *(limits_for(device).budget // _BUDGET_SHARE for device in devices)
     )
     recorder = tape.Recorder(tensors, room)
-    changes = flag("settings", chosen), recorder.switch(), internals.function_mode_switch(recorder)
-    with scope(*changes):
+    watching = internals.function_mode_switches(recorder)
+    with scope(flag("settings", chosen), recorder.switch(), *watching):
         result = call()
     return recorder.finish(result), result
