@@ -111,6 +111,19 @@ def test_other_libraries_get_the_values():
         torch.testing.assert_close(torch.as_tensor(each), x @ y.T)
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_it_can_become_the_data_of_a_parameter(mode, device):
+    x, y = (each.to(device) for each in inputs())
+    inside, outside = (torch.nn.Parameter(x.new_ones(ROWS, COLUMNS)) for _ in range(2))
+    with mode():
+        with deferring():
+            inside.data = inside.data + x @ y.T
+            update = x @ y.T
+        outside.data = outside.data + update
+    for each in inside, outside:
+        torch.testing.assert_close(each.detach(), (1 + x @ y.T).detach())
+
+
 def _fused_step(x):
     x.grad = torch.ones_like(x)
     torch.optim.Adam([x], lr=1, fused=True).step()
@@ -192,6 +205,17 @@ def unseen_by_autograd(d):
     return d.sum(1)
 
 
+def through_the_data_of_a_part(d):
+    d.diagonal().data.fill_(-9)
+    return d.sum(1)
+
+
+def through_the_data_of_a_kept_part(d):
+    column = d[:, 0]
+    column.data.zero_()
+    return d.sum(1), column
+
+
 def after_it_was_built(d):
     view, row = d.T, d[0]
     d.sort()
@@ -208,6 +232,7 @@ def after_it_was_built(d):
             for each in (through_a_view, rows_follow_their_matrix, copies_are_their_own)
         ),
         *((each, True) for each in (through_a_row, through_a_slice, through_chunks)),
+        *((each, True) for each in (through_the_data_of_a_part, through_the_data_of_a_kept_part)),
         *((each, True) for each in (unseen_by_autograd, after_it_was_built)),
     ],
 )
@@ -308,6 +333,19 @@ def test_a_deferred_result_may_enter_and_leave_a_checkpoint(use_reentrant):
     assert_like_stock(program, *inputs(), builds=True)
 
 
+def test_a_checkpoint_that_defers_by_itself_keeps_the_budget_of_its_forward():
+    layer = torch_tiled.deferred()(lambda x, y: (x @ y.T).tanh().sum(1))
+    assert_like_stock(lambda x, y: checkpoint(layer, x, y, use_reentrant=False), *inputs())
+
+
+def test_a_search_does_not_disturb_a_checkpoint():
+    def program(x, y):
+        d = torch.cdist(x, y)
+        return checkpoint(lambda d: d.sum(1) * d.min(1).values, d, use_reentrant=False), d.min(0)
+
+    assert_like_stock(program, *inputs())
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, how):
@@ -346,6 +384,16 @@ def test_the_gradient_of_a_deferred_result_itself():
     with deferring(), pytest.raises(RuntimeError, match=r"materialize\(\) on it before"):
         d = x @ y.T
         torch.autograd.grad(d.sum() + d.cumsum(0).sum(), d)
+
+
+def test_a_leaf_in_its_shape_gets_a_gradient():
+    def program(x, y):
+        d = x @ y.T
+        probe = torch.zeros_like(d, requires_grad=True)
+        (d + probe).sin().sum().backward()
+        return probe.grad
+
+    assert_like_stock(program, *inputs(), builds=True)
 
 
 def test_transforms_and_the_compiler_give_stocks_values():

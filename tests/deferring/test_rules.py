@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -73,6 +74,7 @@ STAYING = {
     "softmax": lambda d: d.softmax(1) + F.log_softmax(d, dim=0) + torch.softmax(d - 1e4, -1) * 0,
     "softmax under a mask": lambda d: d.masked_fill(ramp(d, ROWS, 1) > 1, -1e9).softmax(1),
     "triangles": lambda d: d.tril(3) + 2 * d.triu(-2),
+    "triangles in place": lambda d: d.tril_(9).T.triu_(-4),
     "fill_diagonal_": lambda d: d.fill_diagonal_(-9),
     "mask assignment": lambda d: (d.__setitem__(d < 0, 7), d)[1],
     "unreduced loss": lambda d: F.mse_loss(d, d.tanh(), reduction="none"),
@@ -133,6 +135,8 @@ REDUCING = {
     "gather": lambda d: (d.gather(1, labels(d, 60).view(30, 2)), d.gather(0, d.argmax(0)[None])),
     "rows": lambda d: (d[3], d[-2:], d[:, 7], d[5, 6], d[::20, ::3], d[labels(d)[1]], d[:0]),
     "chosen rows": lambda d: (d[[1, -1, 1]], d[:, labels(d, 3)], d[ramp(d, ROWS) > 1.8]),
+    "chosen parts of rows": lambda d: (d[3, labels(d, 4)], d[[1, 2], 5:], d[None, ..., [7], None]),
+    "chosen tokens": lambda d: (d.view(4, -1, COLUMNS)[:, -1, [1, 9]], d[None][0, np.arange(3)]),
     "index_select": lambda d: d.index_select(1, labels(d, 4)),
     "elements": lambda d: (d[torch.arange(ROWS), labels(d)], d[labels(d, 90, 9), labels(d, 90)]),
     "iteration": lambda d: [row.sum() for row in d],
@@ -236,6 +240,20 @@ def test_a_value_that_was_read_equals_itself_in_later_passes():
             assert (scores == found[:, None]).any(1).all()
         fifth = distances.topk(5, largest=False).values[:, -1:]
         assert (distances <= fifth).sum(1).tolist() == [5] * 700
+
+
+def test_argmin_changes_no_distance():
+    with deferring("1 MiB"):
+        d = torch.cdist(torch.randn(700, 96), torch.randn(900, 96))
+        least, _ = d.amin(1, keepdim=True), d.argmin(1)
+        assert (d == least).any(1).all()
+
+
+def test_no_label_in_bytes_is_taken_for_the_ignored_one():
+    target = torch.full((ROWS,), 256 - 100, dtype=torch.uint8)
+    assert_like_stock(
+        lambda x, y: F.cross_entropy(x @ y.T, target), points(ROWS, DIMS), points(200, DIMS)
+    )
 
 
 def test_blocks_keep_the_limits_of_the_device(device):

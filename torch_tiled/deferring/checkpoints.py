@@ -6,7 +6,8 @@ from typing import Any
 
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torch_tiled import internals
+from torch_tiled import internals, settings
+from torch_tiled.tiling.context import flagged, state
 
 
 class Rerun:
@@ -14,6 +15,7 @@ class Rerun:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
+        self._settings = state.settings or settings.current()  # The budget decides what defers.
         self._earlier = WeakIdKeyDictionary()
         self.context: Callable[[], AbstractContextManager[Any]] = nullcontext
 
@@ -26,7 +28,7 @@ class Rerun:
         try:
             for owner, _ in later:
                 vars(owner).update(self._earlier[owner])
-            with self.context():
+            with flagged("settings", self._settings), self.context():
                 return self._function(*args)
         finally:
             for owner, attributes in later:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from torch_tiled import internals
 from torch_tiled.deferring import checkpoints, rules
-from torch_tiled.deferring.tensor import Deferred, handle
+from torch_tiled.deferring.tensor import Deferred, guard_data_setter, handle
 from torch_tiled.tiling import limits_for
 from torch_tiled.tiling.context import state
 
@@ -23,15 +22,15 @@ def deferred() -> Iterator[None]:
     In this thread, a product or `cdist` whose result is over the memory budget, and larger than its
     inputs, returns a `Deferred`. `@deferred()` does the same for each call of a function.
     """
+    guard_data_setter()
     with _Deferring():
         yield
 
 
 class _Deferring(TorchFunctionMode):
-    def __init__(self, budget: int | None = None) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._budget = budget
-        self._outer_checkpoints = len(internals.open_checkpoints())
+        self._outer_checkpoints = len([*checkpoints.reruns()])
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -46,7 +45,7 @@ class _Deferring(TorchFunctionMode):
         if isinstance(result, Deferred):
             # Those that began before this context will enter it again by themselves.
             for rerun in [*checkpoints.reruns()][: -self._outer_checkpoints or None]:
-                rerun.context = partial(_Deferring, budget)
+                rerun.context = _Deferring
         return result
 
     def _budget_if_large(self, call: rules.Call) -> int | None:
@@ -54,6 +53,6 @@ class _Deferring(TorchFunctionMode):
         tensors = [each for each in call.arguments() if isinstance(each, Tensor)]
         if len(tensors) < 2 or any(each.is_nested for each in tensors):
             return None
-        budget = self._budget or limits_for(tensors[0].device).budget
+        budget = limits_for(tensors[0].device).budget
         *_, second, first = sorted(each.numel() for each in tensors)
         return budget if first * second * max(tensors[0].itemsize, 4) > budget else None

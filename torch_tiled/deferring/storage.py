@@ -25,12 +25,24 @@ class _Excerpt:
 
     view: View
     values: Tensor
-    version: int
     own_users: int
+    version: int = 0
+    copy: Tensor | None = None  # No counter sees a write through `.data` or NumPy.
+
+    def settle(self, budget: int) -> None:
+        self.version = internals.version_of(self.values)
+        self.copy = self.values.detach().clone() if self.values.nbytes <= budget else None
 
     @property
-    def is_written(self) -> bool:
-        return internals.version_of(self.values) != self.version
+    def is_in_use(self) -> bool:
+        return internals.users_of_storage(self.values) > self.own_users
+
+    def is_written(self, is_thorough: bool) -> bool:
+        if internals.version_of(self.values) != self.version:
+            return True
+        if self.copy is None or (self.is_in_use and not is_thorough):
+            return False
+        return not torch.allclose(self.values.detach(), self.copy, 0, 0, equal_nan=True)
 
 
 class Storage:
@@ -60,8 +72,8 @@ class Storage:
 
     def excerpt(self, view: View, values: Tensor) -> Tensor:
         """What to give the user for the values of a view."""
-        counts = internals.version_of(values), internals.users_of_storage(values)
-        self._excerpts.append(_Excerpt(view, values, *counts))
+        self._excerpts.append(_Excerpt(view, values, internals.users_of_storage(values)))
+        self._excerpts[-1].settle(self.recipe.budget)
         with recording():
             return values.view_as(values)
 
@@ -84,24 +96,23 @@ class Storage:
         with recording(not view.is_detached):
             return _room_like(op, view.outline, values.device).copy_(values)
 
-    def take_in_writes(self, op: str) -> bool:
-        """Carries over what was written to excerpts, and says if anything has been written."""
-        written = [each for each in self._excerpts if each.is_written]
+    def take_in_writes(self, op: str, is_thorough: bool = True) -> bool:
+        """Carries over what was written to excerpts, and says if anything has been written.
+
+        A loop over the rows cannot afford to be thorough, and compare all the rows that it keeps.
+        """
+        written = [each for each in self._excerpts if each.is_written(is_thorough)]
         for each in written:
             with recording(not each.view.is_detached):
                 self.values_of(op, each.view).copy_(each.values)
-        self._excerpts = [
-            each
-            for each in self._excerpts
-            if internals.users_of_storage(each.values) > each.own_users
-        ]
+        self._excerpts = [each for each in self._excerpts if each.is_in_use]
         return self.dense is not None and internals.version_of(self.dense) != self._version
 
     def update_excerpts(self, op: str) -> None:
         for each in self._excerpts:
             with recording(not each.view.is_detached):
                 each.values.copy_(self.read(op, each.view))
-            each.version = internals.version_of(each.values)
+            each.settle(self.recipe.budget)
         self._version = 0 if self.dense is None else internals.version_of(self.dense)
 
 

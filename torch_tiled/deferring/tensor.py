@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from torch_tiled import internals
 from torch_tiled.deferring import checkpoints, passes, rules, spellings, views
-from torch_tiled.deferring.recipe import Recipe, recording
+from torch_tiled.deferring.recipe import Recipe, Step, recording
 from torch_tiled.deferring.rules import Call, Written
 from torch_tiled.deferring.storage import Storage, View
 from torch_tiled.internals import hide_from_dynamo, pytree
@@ -67,6 +68,22 @@ class Deferred(Tensor):
         return func(*args, **(kwargs or {}))
 
 
+@cache
+def guard_data_setter() -> torch.library.Library:
+    """`plain.data = deferred` takes its memory, and only this op gives a chance to build it."""
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(target: Tensor, source: Tensor) -> Any:
+        with internals.without_function_modes():
+            if isinstance(source, Deferred):
+                source.data = source.materialize()
+            return internals.run_kernel(op, "CompositeImplicitAutograd", target, source)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(op, kernel, "PythonTLSSnapshot")  # Plain tensors never come to this key.
+    return library
+
+
 def wrap(recipe: Recipe) -> Deferred:
     return _over(Storage(recipe), View(views.outline_of(recipe)), recipe)
 
@@ -80,7 +97,7 @@ def handle(call: Call, budget: int | None = None) -> Any:
         if spellings.asks_about_shape(call) and tensors[0]._dense is None:
             return call.run()
         for tensor in tensors:
-            _catch_up(call.name, tensor)
+            _catch_up(call.name, tensor, is_thorough=not spellings.may_be_view(call))
         result = _by_rule(call, tensors, budget)
         if result is not NotImplemented:
             for tensor in tensors:
@@ -236,12 +253,15 @@ def _values_of(op: str, tensor: Deferred) -> Tensor:
     return tensor._dense
 
 
-def _catch_up(op: str, tensor: Deferred) -> None:
+def _catch_up(op: str, tensor: Deferred, is_thorough: bool = True) -> None:
     """With what has happened where no rule could see it."""
     for rerun in checkpoints.reruns():
         rerun.remember(tensor, "_recipe", "_dense")
         rerun.remember(tensor._shared, "recipe", "dense")
-    if tensor._shared.take_in_writes(op):
+        for node in tensor._recipe.nodes() if tensor._recipe else ():
+            if isinstance(node, Step):
+                rerun.remember(node, "operands")  # A search adds to them.
+    if tensor._shared.take_in_writes(op, is_thorough):
         _spread_write(op, tensor._shared)
     if tensor.grad_fn is not tensor._origin and tensor._origin is not _FOREIGN:
         # A custom `autograd.Function` has returned it, so its gradient must go there.

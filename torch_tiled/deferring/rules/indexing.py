@@ -75,13 +75,15 @@ def fill_diagonal_(call: Call, input: Recipe, fill_value: Any, wrap: bool = Fals
     return Written(input, input.then(lambda x, i, j: x.masked_fill(i == j, fill_value), *places))
 
 
-@rule("tril triu")
+@rule("tril tril_ triu triu_")
 def triangle(call: Call, input: Recipe, diagonal: int = 0) -> Any:
     if len(input.shape) < 2:
         return NotImplemented
-    is_cut = torch.gt if call.name == "tril" else torch.lt
+    is_cut = torch.gt if call.name.startswith("tril") else torch.lt
     places = input.positions(-2) + diagonal, input.positions(-1)
     result = input.then(lambda x, i, j: x.masked_fill(is_cut(j, i), 0), *places)
+    if call.name.endswith("_"):
+        return Written(input, result)
     return result.laid_out(range(len(input.shape)))
 
 
@@ -105,31 +107,27 @@ def index_select(call: Call, input: Recipe, dim: int, index: Tensor) -> Any:
 
 @rule("__getitem__")
 def getitem(call: Call, input: Recipe, key: tuple[Any, ...]) -> Any:
-    """For indices that stand together, between slices that take everything."""
-    if not isinstance(key, tuple) or any(isinstance(each, Recipe) for each in key):
+    """For indices that stand together. As in torch, numbers and slices come first."""
+    if not isinstance(key, tuple) or any(isinstance(each, (Recipe, bool)) for each in key):
         return NotImplemented
-    entries = [torch.tensor(x) if isinstance(x, (list, tuple, range)) else x for x in key]
+    entries = [torch.tensor(x) if hasattr(x, "__len__") and not is_plain(x) else x for x in key]
     places = [place for place, each in enumerate(entries) if isinstance(each, Tensor)]
     if not places or places[-1] - places[0] >= len(places):
         return NotImplemented
-    before, given, after = (
-        entries[: places[0]],
-        entries[places[0] : places[-1] + 1],
-        entries[places[-1] + 1 :],
-    )
-    if not all(
-        each is ... or (isinstance(each, slice) and each == slice(None)) for each in before + after
-    ):
-        return NotImplemented
+    before, after = entries[: places[0]], entries[places[-1] + 1 :]
+    given = entries[places[0] : places[-1] + 1]
     if not all(
         each.dim() and each.dtype in (torch.bool, torch.int32, torch.int64) for each in given
     ):
         return NotImplemented
     count = sum(each.dim() if each.dtype == torch.bool else 1 for each in given)
-    first = len(input.shape) - count - len(after) if ... in before else len(before)
-    lengths = input.shape[first : first + count]
-    if first < 0 or len(lengths) < count or (count == len(input.shape) and len(given) < count):
+    outline = views.outline_of(input)[(*before, *[slice(None)] * count, *after)]
+    part = views.viewed(input, outline) if outline.numel() else None
+    if part is None or (count == outline.dim() and len(given) < count):
         return NotImplemented
+    kept = [sum(x is None or isinstance(x, slice) for x in side) for side in (before, after)]
+    first = outline.dim() - count - kept[1] if ... in before else kept[0]
+    input, lengths = part, part.shape[first : first + count]
     # Torch checks and broadcasts the indices as it looks up each dimension's positions.
     grids = torch.meshgrid(*(torch.arange(n, device=input.device) for n in lengths), indexing="ij")
     indices = [grid[tuple(given)] for grid in grids]

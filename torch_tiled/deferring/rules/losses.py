@@ -44,7 +44,7 @@ def classification(
         losses = weighted_sum(lambda logs, w, p: logs * (w * (p * rest + uniform)), target)
         divisor = losses.numel()
     elif isinstance(target, Tensor) and target.shape == (x.shape[0], *x.shape[2:]):
-        is_ignored = target == ignore_index
+        is_ignored = target.long() == ignore_index
         labels = target.long().masked_fill(is_ignored, 0)
         indexing.check_range(op, labels, classes)
         logs = _log_likelihoods(op, x, labels.unsqueeze(1)).squeeze(1)

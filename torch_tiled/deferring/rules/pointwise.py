@@ -19,6 +19,8 @@ def apply(call: Call, trial: trials.Trial) -> Any:
     recipes = [each for each in operands.values() if isinstance(each, Recipe)]
     if not (recipes and isinstance(result, Tensor)):
         return NotImplemented
+    if result.requires_grad and result.is_leaf:  # Its `grad` must have a place.
+        return NotImplemented
     if not trial.ops:  # Such as `float` of a float. One that ends in "_" sets something.
         same = [operands[key] for key, each in trial.call.operands().items() if each is result]
         return same[0] if same and not call.name.endswith("_") else NotImplemented

@@ -32,7 +32,7 @@ def topk(
 
 def best(op: str, x: Recipe, dim: int, k: int | None, largest: bool) -> tuple[Tensor, Tensor]:
     """Values and indices, with `dim` kept. Without `k` they are those of `max` or `min`."""
-    found = None if largest else _nearest(x, dim, k or 1)
+    found = None if largest else _nearest(x, dim, k or 1, shows_values=op != "argmin")
     if found is None:
         results = passes.reduce(op, x, reducers.Best(dim, k, largest=largest))
         found = [each.transpose(dim, -1).squeeze(-1) for each in results]
@@ -40,7 +40,7 @@ def best(op: str, x: Recipe, dim: int, k: int | None, largest: bool) -> tuple[Te
     return values, indices
 
 
-def _nearest(x: Recipe, dim: int, k: int) -> list[Tensor] | None:
+def _nearest(x: Recipe, dim: int, k: int, *, shows_values: bool) -> list[Tensor] | None:
     step = x.root
     while isinstance(step, Step) and step.compute is Tensor.detach:
         step = step.operands[0]
@@ -58,7 +58,7 @@ def _nearest(x: Recipe, dim: int, k: int) -> list[Tensor] | None:
         found = knn(pairing.left, pairing.right, k, metric=_METRICS[step.compute.p])
     distances, indices = map(pairing.restore, found)
     # `knn` rounds otherwise than blocks do, and `d <= kth` must still hold where it was found.
-    if len(step.operands) < 2 + _MOST_KNOWN * 3:
+    if shows_values and len(step.operands) < 2 + _MOST_KNOWN * 3:
         for ndim in {0, k - 1}:
             known = x.positions(dim), *(each.narrow(dim, ndim, 1) for each in (indices, distances))
             step.operands = [*step.operands, *(node_of(each.detach(), x.device) for each in known)]
