@@ -216,6 +216,17 @@ def test_anything_else_materializes(name):
     assert_like_stock(lambda x, y: BUILDING[name](x @ y.T), *inputs(), builds=True)
 
 
+@pytest.mark.parametrize("name", ["@", "linear", "einsum", "cdist"])
+def test_a_product_of_deferred_factors_is_deferred(name):
+    def program(x, y):
+        features = (x @ y.T).cos()
+        result = SOURCES[name](features, features + 1)
+        assert isinstance(result, Deferred) == isinstance(features, Deferred)
+        return result.logsumexp(-1)
+
+    assert_like_stock(program, points(150, DIMS), points(20, DIMS), builds=None)
+
+
 @pytest.mark.parametrize("p", [1, 2, math.inf])
 def test_nearest_distances_come_from_knn(p, device):
     def program(x, y):

@@ -106,7 +106,9 @@ def handle(call: Call, budget: int | None = None) -> Any:
         _check_gradient_is_whole(call)
         dense = {id(tensor): _values_of(call.name, tensor) for tensor in tensors}
         before = [_state_of(each) for each in dense.values()]
-    result = call.replacing(Deferred, lambda tensor: dense[id(tensor)]).run()
+    plain = call.replacing(Deferred, lambda tensor: dense[id(tensor)])
+    # A product that had its factors built may be far larger than they are.
+    result = handle(plain, budget) if budget and tensors else plain.run()
     with internals.without_function_modes():
         if before != [_state_of(each) for each in dense.values()]:
             for tensor in tensors:

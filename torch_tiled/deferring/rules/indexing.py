@@ -116,7 +116,7 @@ def getitem(call: Call, input: Recipe, key: tuple[Any, ...]) -> Any:
         return NotImplemented
     before, after = entries[: places[0]], entries[places[-1] + 1 :]
     given = entries[places[0] : places[-1] + 1]
-    if not all(
+    if (... in before and ... in after) or not all(
         each.dim() and each.dtype in (torch.bool, torch.int32, torch.int64) for each in given
     ):
         return NotImplemented
