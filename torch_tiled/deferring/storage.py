@@ -33,14 +33,10 @@ class _Excerpt:
         self.version = internals.version_of(self.values)
         self.copy = self.values.detach().clone() if self.values.nbytes <= budget else None
 
-    @property
-    def is_in_use(self) -> bool:
-        return internals.users_of_storage(self.values) > self.own_users
-
     def is_written(self, is_thorough: bool) -> bool:
         if internals.version_of(self.values) != self.version:
             return True
-        if self.copy is None or (self.is_in_use and not is_thorough):
+        if self.copy is None or not is_thorough:
             return False
         return not torch.allclose(self.values.detach(), self.copy, 0, 0, equal_nan=True)
 
@@ -101,11 +97,14 @@ class Storage:
 
         A loop over the rows cannot afford to be thorough, and compare all the rows that it keeps.
         """
-        written = [each for each in self._excerpts if each.is_written(is_thorough)]
+        kept = {
+            x: None for x in self._excerpts if internals.users_of_storage(x.values) > x.own_users
+        }
+        written = [x for x in self._excerpts if x.is_written(is_thorough or x not in kept)]
         for each in written:
             with recording(not each.view.is_detached):
                 self.values_of(op, each.view).copy_(each.values)
-        self._excerpts = [each for each in self._excerpts if each.is_in_use]
+        self._excerpts = list(kept)
         return self.dense is not None and internals.version_of(self.dense) != self._version
 
     def update_excerpts(self, op: str) -> None:
