@@ -177,7 +177,7 @@ def open_checkpoints() -> list[tuple[Any, str]]:
     found: list[tuple[Any, str]] = []
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
-            if frame.f_code.co_name == "forward":
+            if frame.f_code.co_name == "forward" and "ctx" in frame.f_locals:
                 found.append((frame.f_locals["ctx"], "run_function"))
             elif "gen" in frame.f_locals:  # The name of its function varies with the version.
                 found.append((frame.f_locals["gen"].gi_frame.f_locals["new_frame"], "recompute_fn"))

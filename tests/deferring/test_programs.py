@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import torch_tiled
 from tests.deferring.comparing import (
@@ -342,6 +342,15 @@ def test_a_search_does_not_disturb_a_checkpoint():
     def program(x, y):
         d = torch.cdist(x, y)
         return checkpoint(lambda d: d.sum(1) * d.min(1).values, d, use_reentrant=False), d.min(0)
+
+    assert_like_stock(program, *inputs())
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_sequence_of_checkpoints(use_reentrant):
+    def program(x, y):
+        layers = [lambda x: (x @ y.T).softmax(1) @ y] * 4
+        return checkpoint_sequential(layers, 2, x, use_reentrant=use_reentrant)
 
     assert_like_stock(program, *inputs())
 
