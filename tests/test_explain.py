@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_tiled
 from tests.support import simulated_mps
+from tests.support.tiling import playing
 from torch_tiled import explain, table
 from torch_tiled.explanation import names
 from torch_tiled.tiling import Plan
@@ -59,10 +60,9 @@ def test_a_result_that_cannot_fit_is_listed_even_where_its_op_is_safe(device):
     def program(x):
         return (x[:, None] - x).mT, torch.ones(2**22, 2**22, device=device), x.to(device)
 
-    assert actions(program, meta(2**22), device=device) == [
-        ("sub", "too large"),
-        ("ones", "too large"),
-    ]
+    with playing("2.13"):  # Earlier versions also fill unsafely.
+        found = actions(program, meta(2**22), device=device)
+    assert found == [("sub", "too large"), ("ones", "too large")]
 
 
 def test_a_fault_that_a_copy_cures_needs_no_tiles():

@@ -38,7 +38,8 @@ def test_oversize_scores(options, mps):
             assert_matches(partial(sdpa, **options), partial(reference, **options), tensors, mps)
         with torch.inference_mode(), expect_tiling("attention"):
             assert_close(sdpa(*on_device, **options).cpu(), sdpa(*tensors, **options))
-        fails_without("attention", lambda: sdpa(*on_device, **options))
+        if "enable_gqa" not in options or torch.__version__ >= "2.13":  # Or it is made of bmm.
+            fails_without("attention", lambda: sdpa(*on_device, **options))
 
 
 def test_scores_over_the_budget(device):

@@ -61,6 +61,8 @@ def test_stock_call_needs_its_override(name, mps):
     needs, call, shapes = CALLS[name]
     tensors = [whole_numbers(*shape) for shape in shapes]
     on_device = [tensor.to(mps) for tensor in tensors]
+    with unpatched(), skip_if_stock_lacks_a_kernel():
+        call(*[tensor.clone() for tensor in on_device])
     with simulated_mps.tiny(50):
         with unpatched(needs), pytest.raises(simulated_mps.Violation):
             call(*on_device)
@@ -76,6 +78,8 @@ def test_stock_backward(name, device):
     on_device = [tensor.detach().to(device).requires_grad_() for tensor in tensors]
     expected = call(*tensors)
     grad = whole_numbers(*expected.shape)
+    with unpatched(), skip_if_stock_lacks_a_kernel():
+        call(*on_device)
     with patched(device), tiny(device, 50):
         grads = torch.autograd.grad(call(*on_device), on_device, grad.to(device))
     for found, reference in zip(grads, torch.autograd.grad(expected, tensors, grad), strict=True):

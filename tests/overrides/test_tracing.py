@@ -32,6 +32,8 @@ class Calling(torch.nn.Module):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_export_keeps_a_dynamic_size_unbounded(name, device):
+    if name == "quantile" and torch.__version__ < "2.13":
+        pytest.skip("stock torch cannot export it with a dynamic size")
     small, large = torch.randn(3, 2, 5, 8), torch.randn(20, 2, 5, 8)
     shapes = [{0: torch.export.Dim("batch")}]
     with patched(device):

@@ -83,7 +83,9 @@ class StandIns(TorchFunctionMode):
         if tensor.is_meta:
             is_usable = type(tensor) is not torch.nn.Parameter
         else:
-            is_usable = type(tensor) is Tensor and tensor.is_cpu and not tensor.requires_grad
+            # Torch 2.10's `checkpoint` does nothing unless an empty tensor keeps its `grad_fn`.
+            is_usable = type(tensor) is Tensor and tensor.is_cpu
+            is_usable = is_usable and not (tensor.requires_grad and tensor.numel())
         return tensor if is_usable else self.twin_of(tensor)
 
     def _redirected(self, value: Any) -> Any:
