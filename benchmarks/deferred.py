@@ -18,7 +18,7 @@ def cases(options: Options) -> Iterator[Case]:
     def randn(*shape: int) -> Tensor:
         return torch.randn(shape, device=options.device)
 
-    queries = (100_000 if options.full else 10_000) * options.scale
+    queries = 100_000 * options.scale
     yield Case(
         f"cdist and topk, {queries}x200000x100",
         lambda: [randn(queries, 100), randn(200_000, 100)],

@@ -31,6 +31,8 @@ def publish(root: Path, machine: dict[str, Any], outcomes: dict[str, list[Outcom
     """Cases that were not measured keep their figures, unless they no longer exist."""
     figures = load(root) | {"machine": machine}
     for family, measured in outcomes.items():
+        if family == "gpu" and machine["device"] == "cpu":
+            continue  # That only tries the cases out, and its figures would pass for a GPU's.
         rows = figures["families"].get(family, {}) | {each.case: _row(each) for each in measured}
         cases = harness.families()[family](Options(full=True))
         figures["families"][family] = {

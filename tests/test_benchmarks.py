@@ -190,6 +190,12 @@ class TestCommandLine:
         monkeypatch.setattr(publishing, "ROOT", tmp_path)
         return tmp_path
 
+    def test_the_gpu_cases_are_not_published_from_a_cpu(self, root, monkeypatch):
+        families = harness.families()
+        monkeypatch.setattr(harness, "families", lambda: families | {"gpu": families["sums"]})
+        main(["--case", "sum", "--publish"])
+        assert list(publishing.load(root)["families"]) == ["sums"]
+
     def test_publishing_one_case_keeps_the_others(self, root):
         main(["--case", "largest", "--publish"])
         first = publishing.load(root)["families"]["sums"]["largest"]

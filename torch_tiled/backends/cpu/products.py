@@ -62,6 +62,6 @@ def _is_faster_than_blas(product: Contraction) -> bool:
 
 
 def _blas_leaves_avx512_unused() -> bool:
-    """MKL does on AMD's processors, and then runs at half our speed."""
+    """MKL does on AMD's processors, and then takes up to twice our time."""
     has_mkl = torch.backends.mkl.is_available()
     return has_mkl and native.simd_level() == "avx512" and native.run("is_amd")
