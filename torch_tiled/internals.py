@@ -265,7 +265,7 @@ def function_mode_switches(mode: TorchFunctionMode) -> list[tuple[Any, Any]]:
     if not torch._C._is_torch_function_all_disabled():
         return [(partial(push, mode), pop)]
     blind = torch.overrides._get_current_function_mode_stack()[::-1]
-    enabled = torch._C._EnableTorchFunction()  # type: ignore[attr-defined]
+    enabled = torch._C._EnableTorchFunction()
     return [
         *((pop, partial(push, each)) for each in blind),
         (enabled.__enter__, partial(enabled.__exit__, None, None, None)),
