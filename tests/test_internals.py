@@ -177,6 +177,20 @@ def test_storages_and_versions():
     assert internals.pytree.tree_leaves({"a": [1, (2,)]}) == [1, 2]
 
 
+def test_setting_data_calls_an_op_and_subclasses_have_a_key_of_their_own():
+    plain, other = torch.ones(2), torch.zeros(2)
+    with torch.profiler.profile() as profile:
+        plain.data = other
+    assert f"aten::{internals.DATA_SETTER_CHECK}" in [each.name for each in profile.events()]
+
+    class Hollow(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
+
+    key = getattr(internals.DispatchKey, internals.SUBCLASSES_KEY)
+    hollow = internals.hollow_tensor(Hollow, plain, plain.device)
+    assert internals.keys_of(hollow).has(key) and not internals.keys_of(plain).has(key)
+
+
 def test_pulling_back():
     x, unused = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
     cubes = x**3

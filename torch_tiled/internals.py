@@ -26,6 +26,11 @@ TORCH_LIBRARY = torch._C.__file__  # Its handle finds the symbols of every libra
 # Where a call meets `torch.func`, which takes a composite op apart before any device sees it.
 TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"
 
+# The one op that `tensor.data = other` calls, and a key above autograd that subclasses have and
+# plain tensors lack.
+DATA_SETTER_CHECK = "_has_compatible_shallow_copy_type"
+SUBCLASSES_KEY = "PythonTLSSnapshot"
+
 # For tensor subclasses: an instance with no memory, a context in which their `__torch_function__`
 # sees no call, a `__torch_function__` that is never called, and a way to share another's storage.
 make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass

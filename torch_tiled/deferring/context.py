@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from torch_tiled import internals
 from torch_tiled.deferring import checkpoints, rules
-from torch_tiled.deferring.tensor import Deferred, guard_data_setter, handle
+from torch_tiled.deferring.tensor import Deferred, handle, intercept_data_setter
 from torch_tiled.tiling import limits_for
 from torch_tiled.tiling.context import state
 
@@ -22,7 +22,7 @@ def deferred() -> Iterator[None]:
     In this thread, a product or `cdist` whose result is over the memory budget, and larger than its
     inputs, returns a `Deferred`. `@deferred()` does the same for each call of a function.
     """
-    guard_data_setter()
+    intercept_data_setter()
     with _Deferring():
         yield
 
@@ -30,6 +30,7 @@ def deferred() -> Iterator[None]:
 class _Deferring(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
+        # Listing the reruns also makes each note the settings of now.
         self._outer_checkpoints = len([*checkpoints.reruns()])
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -69,9 +69,9 @@ class Deferred(Tensor):
 
 
 @cache
-def guard_data_setter() -> torch.library.Library:
+def intercept_data_setter() -> torch.library.Library:
     """`plain.data = deferred` takes its memory, and only this op gives a chance to build it."""
-    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+    op = internals.find_op(internals.DATA_SETTER_CHECK)
 
     def kernel(target: Tensor, source: Tensor) -> Any:
         with internals.without_function_modes():
@@ -80,7 +80,7 @@ def guard_data_setter() -> torch.library.Library:
             return internals.run_kernel(op, "CompositeImplicitAutograd", target, source)
 
     library = torch.library.Library("aten", "IMPL")
-    library.impl(op, kernel, "PythonTLSSnapshot")  # Plain tensors never come to this key.
+    library.impl(op, kernel, internals.SUBCLASSES_KEY)
     return library
 
 
