@@ -30,7 +30,7 @@ _DTYPES = (
 )
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
 
-_NUMBERS = (int, float, bool, type(None))  # A test for these is quicker than one for a tensor.
+_Form = tuple[int, tuple[int, ...], tuple[int, ...]]  # A dtype's code, sizes and strides.
 
 _HUGE_PAGE_BYTES = 2 << 20
 
@@ -66,19 +66,23 @@ def run(kernel: str, *arguments: torch.Tensor | float | None) -> Any:
 
     Kernels write straight to memory: autograd and version counters are the caller's business.
     """
-    if any(isinstance(each, torch.Tensor) for each in arguments):
-        return _run_on_tensors(kernel, *arguments)
-    return _run(kernel, *arguments)  # A question, such as a size, with one answer for each level.
-
-
-def _run(kernel: str, *arguments: torch.Tensor | float | None) -> Any:
     _share_threads()
     _share_blas()
-    described = [x if type(x) in _NUMBERS else _describe(kernel, x) for x in arguments]
-    return _C.run_kernel(kernel, simd_level(), described)
+    forms = [_form_of(kernel, x) if isinstance(x, torch.Tensor) else None for x in arguments]
+    # With no tensor it is a question, such as a size, which has one answer for each level.
+    return (_taped_launch if any(forms) else _launch)(kernel, simd_level(), forms, *arguments)
 
 
-_run_on_tensors = tape.step(_run)
+def _launch(kernel: str, level: str, forms: list[_Form | None], *arguments: Any) -> Any:
+    """All that a replay repeats, since only the addresses change."""
+    described = [
+        x if form is None else (x.data_ptr() or _null_address(kernel, x), *form)
+        for x, form in zip(arguments, forms, strict=True)
+    ]
+    return _C.run_kernel(kernel, level, described)
+
+
+_taped_launch = tape.step(_launch)
 
 
 def advise_huge_pages(tensor: torch.Tensor) -> None:
@@ -88,9 +92,7 @@ def advise_huge_pages(tensor: torch.Tensor) -> None:
         _C.advise_huge_pages(storage.data_ptr(), storage.nbytes())
 
 
-def _describe(kernel: str, tensor: Any) -> Any:
-    if not isinstance(tensor, torch.Tensor):
-        return tensor
+def _form_of(kernel: str, tensor: torch.Tensor) -> _Form:
     if not tensor.is_cpu or tensor.layout is not torch.strided:
         raise ValueError(
             f"{kernel}: a CPU kernel takes dense CPU tensors, "
@@ -98,13 +100,22 @@ def _describe(kernel: str, tensor: Any) -> Any:
         )
     if (code := _DTYPE_CODES.get(tensor.dtype)) is None:
         raise TypeError(f"{kernel}: no CPU kernel takes {tensor.dtype}")
-    address = tensor.data_ptr()
-    if tensor.is_neg() or (not address and tensor.numel()):
-        raise ValueError(
-            f"{kernel}: got a tensor whose values are not in its memory, such as a lazily "
-            "negated view or a wrapper subclass. Pass a plain copy of it."
-        )
-    return address, code, tensor.shape, tensor.stride()
+    if tensor.is_neg():
+        raise _not_in_memory(kernel)
+    return code, tuple(tensor.shape), tensor.stride()
+
+
+def _null_address(kernel: str, tensor: torch.Tensor) -> int:
+    if tensor.numel():
+        raise _not_in_memory(kernel)
+    return 0
+
+
+def _not_in_memory(kernel: str) -> ValueError:
+    return ValueError(
+        f"{kernel}: got a tensor whose values are not in its memory, such as a lazily negated "
+        "view or a wrapper subclass. Pass a plain copy of it."
+    )
 
 
 @functools.cache

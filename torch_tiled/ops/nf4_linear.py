@@ -12,9 +12,11 @@ from torch_tiled.backends.portable import nf4 as portable
 from torch_tiled.backends.routes import Routes
 from torch_tiled.backends.shared.nf4 import Product
 from torch_tiled.backends.shared.nf4_layout import Packed
+from torch_tiled.ops import checks
 from torch_tiled.ops.nf4 import PACKED_SCHEMA
 from torch_tiled.ops.primitive import Primitive, Result, define, samples_first
-from torch_tiled.ops.sums import sum_to
+from torch_tiled.ops.repeats import replayed
+from torch_tiled.ops.sums import autocast, sum_to
 from torch_tiled.tiling import device_of, layout
 
 _MULTIPLY = Routes(portable=portable.CODEC.multiply, cpu=cpu.multiply, gpu=gpu.multiply)
@@ -89,3 +91,33 @@ class _Nf4Linear(Primitive):
 
 
 multiply = define(_Nf4Linear)
+
+
+@replayed
+def linear(
+    op: str,
+    input: Tensor,
+    bias: Tensor | None,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    codes: Tensor,
+    *others: Any,
+) -> Tensor:
+    """As `F.linear`, for a weight of this shape and dtype, given as the fields of `Packed`."""
+    tensors = {"input": input} if bias is None else {"input": input, "bias": bias}
+    checks.dense_tensors(op, **tensors)
+    if len(shape) != 2 or input.shape[-1:] != shape[1:]:
+        raise RuntimeError(
+            f"{op}: input of shape {list(input.shape)} and weight of shape {list(shape)} cannot "
+            "be multiplied. The weight must be 2-D, with rows as long as the input's."
+        )
+    if bias is not None and bias.shape != shape[:1]:
+        checks.expands_to(op, "bias", bias, shape[:1])
+        bias = bias.expand(shape[:1])
+    checks.same_device(op, weight=codes, **tensors)
+    if not input.is_meta and torch.is_autocast_enabled(kind := input.device.type):
+        dtype = torch.get_autocast_dtype(kind)
+        input, bias = autocast(input), None if bias is None else autocast(bias)
+    if input.dtype != dtype or (bias is not None and bias.dtype != dtype):
+        checks.same_dtype(op, weight=codes.new_empty(0, dtype=dtype), **tensors)
+    return multiply(op, input, bias, shape[0], False, codes, *others)

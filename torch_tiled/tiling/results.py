@@ -13,6 +13,7 @@ from torch_tiled.tiling import devices
 from torch_tiled.tiling.context import state
 
 _WORTH_ASKING_BYTES = 64 * 2**20  # Asking the system for its free memory takes a while.
+_REPLAYED_UNCHECKED_BYTES = 2**16  # A tape keeps only the `torch.empty` of such a result.
 
 _WAYS_OUT = (
     "Pass out= on the host or in a mapped file (torch.from_file), stream the result with "
@@ -20,9 +21,13 @@ _WAYS_OUT = (
 )
 
 
-@tape.step
 def allocate(op: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """An uninitialized result."""
+    is_small = math.prod(shape) * dtype.itemsize <= _REPLAYED_UNCHECKED_BYTES
+    return (_allocate if is_small else tape.step(_allocate))(op, shape, dtype, device)
+
+
+def _allocate(op: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     if state.rehearsal_device is not None:
         return torch.empty(shape, dtype=dtype, device="meta")
     require_room(op, shape, dtype, device)

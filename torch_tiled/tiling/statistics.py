@@ -43,8 +43,7 @@ class Stats(Mapping[str, OpStats]):
 
 
 _lock = fork_safe_lock()
-_counts: dict[str, OpStats] = {}
-_NONE = OpStats(0, 0, 0, "")
+_counts: dict[str, tuple[int, int, int, str, int]] = {}  # As OpStats, which is slower to make.
 
 
 @dataclass(slots=True)
@@ -69,17 +68,14 @@ def record(op: str, route: str, tiles: int, was_cut: bool) -> None:
 
 def count_call(op: str, route: str, tiles: int = 0, was_cut: bool = False) -> None:
     with _lock:
-        old = _counts.get(op, _NONE)
-        on_host = old.calls_on_host + (route == "host")
-        _counts[op] = OpStats(
-            old.calls + 1, old.calls_tiled + was_cut, old.tiles + tiles, route, on_host
-        )
+        calls, cut, earlier, _, on_host = _counts.get(op, (0, 0, 0, "", 0))
+        _counts[op] = calls + 1, cut + was_cut, earlier + tiles, route, on_host + (route == "host")
 
 
 def stats(*, reset: bool = False) -> Stats:
     """Calls, tiles and route for each op so far. With `reset`, counting then starts again."""
     with _lock:
-        snapshot = Stats(dict(sorted(_counts.items())))
+        snapshot = Stats({op: OpStats(*_counts[op]) for op in sorted(_counts)})
         if reset:
             _counts.clear()
     return snapshot

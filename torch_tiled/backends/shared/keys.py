@@ -37,7 +37,7 @@ def keys_of(values: Tensor) -> Tensor:
 
 def floats_of(keys: Tensor) -> Tensor:
     """The floats that have these keys."""
-    bits = torch.where(keys < 0, keys.neg().bitwise_or_(torch.iinfo(keys.dtype).min), keys)
+    bits = (keys & torch.iinfo(keys.dtype).min).bitwise_or_(keys.abs())
     return bits.view(torch.float64 if keys.dtype == torch.int64 else torch.float32)
 
 

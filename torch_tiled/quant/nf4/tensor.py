@@ -10,8 +10,7 @@ from torch_tiled import internals
 from torch_tiled.backends.shared.nf4_layout import Packed
 from torch_tiled.ops import checks
 from torch_tiled.ops import nf4 as ops
-from torch_tiled.ops.nf4_linear import multiply
-from torch_tiled.ops.sums import autocast
+from torch_tiled.ops.nf4_linear import linear
 from torch_tiled.quant import _load_nf4
 from torch_tiled.quant.nf4 import exchange, formats, sharding, updates
 from torch_tiled.quant.nf4.sharding import Shard
@@ -23,6 +22,7 @@ from torch_tiled.tiling import device_of
 Handler = Callable[..., Any]
 
 _HANDLERS: dict[str, Handler] = {}
+_LINEAR = "nf4_linear"
 
 
 def handles(*overloads: Any) -> Callable[[Handler], Handler]:
@@ -315,32 +315,15 @@ def _has_packed_weight(input: Tensor, weight: Tensor, bias: Tensor | None = None
 
 def nf4_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear` with an NF4Tensor as the weight, which gets no gradient."""
-    op = "nf4_linear"
-    tensors = {"input": input} if bias is None else {"input": input, "bias": bias}
-    checks.dense_tensors(op, **tensors)
     if not isinstance(weight, NF4Tensor):
-        raise TypeError(f"{op}: weight must be an NF4Tensor, but got {type(weight).__name__}.")
+        raise TypeError(f"{_LINEAR}: weight must be an NF4Tensor, but got {type(weight).__name__}.")
     input = input._dense() if isinstance(input, StandIn) else input
     bias = bias._dense() if isinstance(bias, StandIn) else bias
     with internals.without_subclass_functions():
         shape, dtype, expects_gradient = weight.shape, weight.dtype, weight.requires_grad
     if expects_gradient and torch.is_grad_enabled() and not torch.compiler.is_compiling():
         warn_once(
-            f"{op}: an NF4 weight has requires_grad=True, but it gets no gradient and will not "
-            "train. To train its layer, as peft's modules_to_save does, name it in skip."
+            f"{_LINEAR}: an NF4 weight has requires_grad=True, but it gets no gradient and will "
+            "not train. To train its layer, as peft's modules_to_save does, name it in skip."
         )
-    if len(shape) != 2 or input.shape[-1:] != shape[1:]:
-        raise RuntimeError(
-            f"{op}: input of shape {list(input.shape)} and weight of shape {list(shape)} cannot "
-            "be multiplied. The weight must be 2-D, with rows as long as the input's."
-        )
-    if bias is not None and bias.shape != shape[:1]:
-        checks.expands_to(op, "bias", bias, shape[:1])
-        bias = bias.expand(shape[:1])
-    checks.same_device(op, weight=weight.codes, **tensors)
-    if not input.is_meta and torch.is_autocast_enabled(kind := input.device.type):
-        dtype = torch.get_autocast_dtype(kind)
-        input, bias = autocast(input), None if bias is None else autocast(bias)
-    if input.dtype != dtype or (bias is not None and bias.dtype != dtype):
-        checks.same_dtype(op, weight=weight, **tensors)
-    return multiply(op, input, bias, shape[0], False, *packed_of(weight))
+    return linear(_LINEAR, input, bias, shape, dtype, *packed_of(weight))
