@@ -42,10 +42,6 @@ class Routes(TunedRoutes):
         super().__init__(**tuned)
         self.portable = portable
 
-    def choose(self, device: torch.device, *arguments: Any) -> Job:
-        """The job that `run` would start with."""
-        return self.tuned(device, *arguments) or next(iter(self._portable_jobs(arguments)))
-
     def run(self, op: str, device: torch.device, *arguments: Any) -> None:
         job = self.tuned(device, *arguments)
         if job is None:
@@ -56,9 +52,6 @@ class Routes(TunedRoutes):
             run(op, job)
 
     def run_portable(self, op: str, *arguments: Any) -> None:
-        for job in self._portable_jobs(arguments):
-            run(op, job)
-
-    def _portable_jobs(self, arguments: tuple[Any, ...]) -> Iterable[Job]:
         described = self.portable(*arguments)
-        return [described] if isinstance(described, Job) else described
+        for job in [described] if isinstance(described, Job) else described:
+            run(op, job)

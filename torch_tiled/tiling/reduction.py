@@ -1,4 +1,4 @@
-"""The shape of every fused op: start, add a step, merge, finish."""
+"""The shape of every fused op: start, add each step, finish."""
 
 from abc import ABC, abstractmethod
 from typing import Generic, TypeVar
@@ -17,11 +17,7 @@ class Reduction(ABC, Generic[State]):
 
     @abstractmethod
     def add(self, state: State, step: Tile) -> State:
-        """The state after one more step, often by `merge`. It may reuse `state`."""
-
-    @abstractmethod
-    def merge(self, first: State, second: State) -> State:
-        """The state of two disjoint sets of steps together."""
+        """The state after one more step. It may reuse `state`."""
 
     @abstractmethod
     def finish(self, state: State, tile: Tile) -> None:

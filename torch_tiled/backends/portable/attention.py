@@ -165,15 +165,11 @@ class _RunningSoftmax(Reduction[_Partial]):
             weights.mul_(scores.dropout.kept(step))
         values = matrices(step.read(scores.value))
         sums = scores.multiply(matrices(weights), values, step.temporary(self._part))
-        return self.merge(state, _Partial(peaks, totals, sums))
-
-    def merge(self, first: _Partial, second: _Partial) -> _Partial:
-        """The peaks of `second` must be at least those of `first`."""
-        decay = exp_(first.peaks - second.peaks)
-        first.peaks.copy_(second.peaks)
-        first.totals.mul_(decay).add_(second.totals)
-        first.sums.mul_(decay).add_(second.sums)
-        return first
+        decay = exp_(state.peaks - peaks)
+        state.peaks.copy_(peaks)
+        state.totals.mul_(decay).add_(totals)
+        state.sums.mul_(decay).add_(sums)
+        return state
 
     def finish(self, state: _Partial, tile: Tile) -> None:
         # The peak's own weight is 1, so only a wholly masked row has less.

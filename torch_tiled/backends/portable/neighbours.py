@@ -210,7 +210,7 @@ class _Nearest(Nearest):
 
     def add(self, state: Best, step: Tile) -> Best:
         worst = state.values[..., -1:].contiguous()
-        return self.merge(state, self.tiles.pairs(step).best(worst, self.k))
+        return best_of([state, self.tiles.pairs(step).best(worst, self.k)], self.k)
 
 
 def nearest(search: Search, distances: Tensor, indices: Tensor) -> Job:

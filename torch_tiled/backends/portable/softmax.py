@@ -109,12 +109,8 @@ class _LongRows(Reduction[_Normalizer]):
     def add(self, state: _Normalizer, step: Tile) -> _Normalizer:
         weights, dim = step.temporary(self.weights).copy_(step.read(self._values)), self._rows.dim
         peaks = torch.maximum(state.peaks, weights.amax(dim, keepdim=True))
-        return self.merge(state, _Normalizer(peaks, exp_(weights.sub_(peaks)).sum(dim, True)))
-
-    def merge(self, first: _Normalizer, second: _Normalizer) -> _Normalizer:
-        """The peaks of `second` must be at least those of `first`."""
-        second.totals.addcmul_(first.totals, exp_(first.peaks - second.peaks))
-        return second
+        totals = exp_(weights.sub_(peaks)).sum(dim, True)
+        return _Normalizer(peaks, totals.addcmul_(state.totals, exp_(state.peaks - peaks)))
 
     def finish(self, state: _Normalizer, tile: Tile) -> None:
         totals = state.totals.log_() if self._is_log else state.totals

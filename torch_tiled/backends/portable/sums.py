@@ -30,10 +30,7 @@ class _Sum(Reduction[Tensor]):
         values = step.read(self._values)
         if not self._dims:
             return state.copy_(values)
-        return self.merge(state, values.sum(self._dims, keepdim=True, dtype=state.dtype))
-
-    def merge(self, first: Tensor, second: Tensor) -> Tensor:
-        return first.add_(second)
+        return state.add_(values.sum(self._dims, keepdim=True, dtype=state.dtype))
 
     def finish(self, state: Tensor, tile: Tile) -> None:
         if self._scale != 1:

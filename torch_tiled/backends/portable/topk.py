@@ -38,13 +38,8 @@ class _TopK(Reduction[Best | None]):
 
     def add(self, state: Best | None, step: Tile) -> Best | None:
         values, indices = self._select(step.read(self._source))
-        return self.merge(state, Best(values, indices + step.start(self._columns)))
-
-    def merge(self, first: Best | None, second: Best | None) -> Best | None:
-        """Every index in `first` must be lower than those in `second`."""
-        if first is None or second is None:
-            return first or second
-        return best_of([first, second], self._k, largest=self._largest)
+        found = Best(values, indices + step.start(self._columns))
+        return best_of([state, found], self._k, largest=self._largest) if state else found
 
     def finish(self, state: Best | None, tile: Tile) -> None:
         assert state is not None

@@ -43,9 +43,6 @@ class _Count(Reduction[Tensor]):
         self._tally(step.read(self._values), step.span(self._bins), state)
         return state
 
-    def merge(self, first: Tensor, second: Tensor) -> Tensor:
-        return first.add_(second)
-
     def finish(self, state: Tensor, tile: Tile) -> None:
         if self._repeats != 1:
             state.mul_(self._repeats)

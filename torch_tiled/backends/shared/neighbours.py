@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.dtypes import accumulation_dtype
-from torch_tiled.backends.shared.best import Best, best_of
+from torch_tiled.backends.shared.best import Best
 from torch_tiled.backends.shared.keys import floats_of, key_dtype, keys_of, power_of_two
 from torch_tiled.tiling import (
     Axis,
@@ -199,9 +199,6 @@ class Nearest(Reduction[Best]):
         queries = tile.read(self.tiles.queries)
         shape = [*queries.shape[:2], self.k]
         return no_neighbours(shape, self.tiles.search.key_dtype, queries.device)
-
-    def merge(self, first: Best, second: Best) -> Best:
-        return best_of([first, second], self.k)
 
     def finish(self, state: Best, tile: Tile) -> None:
         distances = signed(floats_of(state.values), self.tiles.search.metric)
