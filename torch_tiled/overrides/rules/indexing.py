@@ -4,6 +4,7 @@
 that combines values goes through windows of the table instead, in which half types are float32.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -79,9 +80,24 @@ def gather(call: Call) -> None:
         else:  # Slices are faster than indices.
             spans = [tile.span(a) if a and d != dim else slice(None) for d, a in enumerate(axes)]
             part, where = table[tuple(spans)], [*[None] * dim, picks.flatten()]
+            if dim < len(shape) - 1:
+                part, result = _in_long_words(part, result)
         torch.ops.aten.index.Tensor_out(part, where, out=result)
 
     nest.run(kernel, passes=4)
+
+
+def _in_long_words(table: Tensor, out: Tensor) -> Sequence[Tensor]:
+    """As the widest dtype, if their rows allow it: indexing takes as long for any element."""
+    word = torch.int64 if table.is_mps else torch.complex128
+    for tensor in (table, out):
+        *outer, last = tensor.stride()
+        counts = *outer, tensor.shape[-1], tensor.storage_offset()
+        places = tensor.data_ptr(), *(count * tensor.itemsize for count in counts)
+        is_aligned = last == 1 and not any(place % word.itemsize for place in places)
+        if not is_aligned or tensor.is_neg() or tensor.is_conj():
+            return table, out
+    return table.view(word), out.view(word)
 
 
 def scatter(call: Call) -> None:
@@ -102,13 +118,17 @@ def scatter(call: Call) -> None:
     checks.same_dtype(call.label, input=table, source=values)
     destination.check_memory(call.label, table, [index, values])
     check_range(call, index, table, dim)
-    copy(result, call["self"])
-    if index.numel() and values.numel():
-        values = values[tuple(map(slice, shape))]
-        table = table[tuple(slice(None if d == dim else n) for d, n in enumerate(shape))]
-        how = "sum" if call.name.endswith("_add") else call.get("reduce")
-        scale, keeps = call.get("alpha", 1), call.get("include_self", True)
-        put(table, dim, index, values, how and _REDUCTIONS.get(how, how), scale, keeps)
+    how = "sum" if call.name.endswith("_add") else call.get("reduce")
+    if not index.numel() or not values.numel():
+        copy(result, call["self"])
+        return
+    start: Tensor | None = torch.atleast_1d(call["self"])
+    reached = table[tuple(slice(None if d == dim else n) for d, n in enumerate(shape))]
+    if how is None or reached.shape != table.shape or destination.overlap(result, call["self"]):
+        copy(result, call["self"])
+        start = None
+    options = call.get("alpha", 1), call.get("include_self", True), start
+    put(reached, dim, index, values[tuple(map(slice, shape))], _REDUCTIONS.get(how, how), *options)
 
 
 def put(
@@ -119,12 +139,16 @@ def put(
     how: str | None,
     scale: Any = 1,
     includes_self: bool = True,
+    start: Tensor | None = None,
 ) -> None:
-    """Writes `values` into `table`, or combines them with it as `scatter_reduce_` does."""
+    """Writes `values` into `table`, or combines them with it as `scatter_reduce_` does.
+
+    To combine, `start` may hold the table's earlier values, which spares a pass over them.
+    """
     if not values.numel():
         return
     if how is not None:
-        return _combine(table, dim, index, values, how, scale, includes_self)
+        return _combine(table, dim, index, values, how, scale, includes_self, start)
     nest = Nest(device_of(table), axes := loops(values.shape))
     picks, source = nest.read(index, torch.int64), nest.read(values)
     nest.allocates(picks, values.dim())
@@ -147,9 +171,16 @@ def _neutral(how: str, dtype: torch.dtype) -> Any:
 
 
 def _combine(
-    table: Tensor, dim: int, index: Tensor, values: Tensor, how: str, scale: Any, keeps: bool
+    table: Tensor,
+    dim: int,
+    index: Tensor,
+    values: Tensor,
+    how: str,
+    scale: Any,
+    keeps: bool,
+    start: Tensor | None,
 ) -> None:
-    of_values, window = loops(values.shape), Axis("window", table.shape[dim])
+    of_values, window = loops(values.shape), Axis("window", table.shape[dim], most=2**31)
     picked = of_values[dim] = Axis("positions", values.shape[dim], efficient=2**16)
     if (last := of_values[-1]) and last is not picked:
         last.efficient = _COALESCED_RUN
@@ -157,8 +188,9 @@ def _combine(
     nest = Nest(device_of(table), [*(a for a in of_values if a is not picked), picked, window])
     dtype, neutral = wide(table), _neutral(how, table.dtype)
     picks, source = nest.read(index, torch.int64, of_values), nest.read(values, dtype, of_values)
-    target = nest.update(table, dtype, [window if a is picked else a for a in of_values])
-    source.contiguous = target.contiguous = True
+    of_table = [window if a is picked else a for a in of_values]
+    earlier = None if start is None else nest.read(start, dtype, of_table)
+    target = (nest.write if earlier else nest.update)(table, dtype, of_table)
     nest.allocates(source, 2)
     nest.allocates(picks, 3)
     if how == "mean" or not keeps:
@@ -166,7 +198,7 @@ def _combine(
         nest.allocates(target, 4)
 
     def kernel(tile: Tile) -> None:
-        old = tile.update(target)
+        old = tile.write(target).copy_(tile.read(earlier)) if earlier else tile.update(target)
         total = old if keeps else torch.full_like(old, neutral)
         counts = torch.zeros_like(old, dtype=torch.int32) if how == "mean" or not keeps else None
         for step in tile.steps():
@@ -183,7 +215,8 @@ def _combine(
                 )
             rows, local = local.flatten(), local.expand(part.shape)
             if how == "sum" and dtype.is_floating_point and len(rows) == part.shape[dim]:
-                total.index_add_(dim, rows, part)  # Many times faster than a scatter.
+                # Many times faster than a scatter, which the CPU makes of int64 and strided rows.
+                total.index_add_(dim, rows if total.is_contiguous() else rows.int(), part)
             elif how in ("sum", "mean"):
                 total.scatter_add_(dim, local, part)
             else:
@@ -196,7 +229,8 @@ def _combine(
                 total = total.div((counts + keeps).clamp_(min=1), rounding_mode=rounding)
             old.copy_(total.where(counts > 0, old))
 
-    nest.run(kernel, walked=[picked], passes=5, untimed=[window])
+    # Torch's kernel goes row by row, so long rows repay their scratch.
+    nest.run(kernel, walked=[picked], passes=5, untimed=[window], preferred_scratch_bytes=2**28)
 
 
 def embedding_gradient(call: Call) -> Tensor:

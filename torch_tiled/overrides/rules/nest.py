@@ -31,7 +31,7 @@ Start = Sequence[int]  # Where a tile starts in each dimension.
 State = tuple[Any, ...]
 
 _PASS_OVER_MEMORY = 100  # In the unit of Job.cost.
-_CPU_CACHE_BYTES = 8 * 2**20
+_CACHED_BYTES = 2**21 - 1  # On the CPU a larger temporary leaves the cache, and faults its pages.
 _SIDES = (32, 8, 2, 1)  # Of a tile with a halo. The longer, the smaller the halo's share.
 
 
@@ -176,7 +176,7 @@ class Nest:
     ) -> None:
         """`passes` is the time for an element, and the kernel itself walks the `walked` axes.
 
-        `is_copied` says that the work is little more than a copy through a temporary.
+        `is_copied` says that the work is little more than a copy through the last temporaries.
         """
         uncut = [
             math.prod(n for axis, n in zip(o.cuts, o.tensor.shape, strict=True) if axis is None)
@@ -184,7 +184,7 @@ class Nest:
         ]
         options.setdefault("native", self._device.type != "mps")
         if self._device.type == "cpu" and is_copied:
-            options["preferred_scratch_bytes"] = _CPU_CACHE_BYTES
+            options["preferred_scratch_bytes"] = _CACHED_BYTES * self._temporaries[-1].copies
         job = Job(
             route="portable",
             device=self._device,
@@ -276,4 +276,6 @@ def fold(
             tile.write(target).copy_(values)
 
     if outs[0].numel():
-        nest.run(kernel, walked=[axes[dim] for dim in dims], passes=1 + copies)
+        nest.run(
+            kernel, walked=[axes[dim] for dim in dims], passes=1 + copies, is_copied=copies > 0
+        )
