@@ -3,12 +3,15 @@
 A check stays in the dispatcher once it is there, so each side has a process of its own.
 """
 
+import compileall
 import contextlib
 import subprocess
 import sys
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
+
+import torch_tiled
 
 from .case import Case, Options, Peer
 
@@ -71,6 +74,12 @@ def _case(name: str, statement: str, **target: Any) -> Case:
     return Case(name, list, partial(_PATCHED.run, statement), [stock])
 
 
+def _with_bytecode() -> list[object]:
+    """As pip leaves a package. A checkout may have none, and would then time Python's compiler."""
+    compileall.compile_dir(torch_tiled.__path__[0], quiet=2)
+    return []
+
+
 def cases(options: Options) -> Iterator[Case]:
     for call in ("torch.mm(a, a)", "a.relu()", "a.sum(1)", "torch.cat([a, a])"):
         loop = f"for _ in range({_CALLS * options.scale}): {call}"
@@ -81,7 +90,7 @@ def cases(options: Options) -> Iterator[Case]:
     yield _case("a thread beside a patched product", "count_beside_a_product()", floor=0.9)
     yield Case(
         "importing and patching, after torch",
-        list,
+        _with_bytecode,
         partial(_NEW.run, "patch()"),
         [Peer("torch", partial(_STOCK.run, ""), max_added_seconds=0.15)],
         context=_NEW.fresh,
