@@ -119,20 +119,11 @@ void multiply(const Panel& panel, const Lookup<T>& shared_lookup, const float* x
   }
 }
 
-// The rows of a matrix, or of a contiguous tensor: Python takes a microsecond to make such a view.
-TensorView as_rows(const TensorView& tensor) {
-  if (tensor.dims == 2) return tensor;
-  const int64_t width = tensor.dims ? tensor.sizes[tensor.dims - 1] : 0;
-  require(width > 0 && tensor.contiguous(), "nf4_linear takes matrices or contiguous rows");
-  return {tensor.pointer, tensor.dtype, 2, {tensor.numel() / width, width}, {width, 1}};
-}
-
 void nf4_linear(const TensorView& codes, const TensorView& scales, const TensorView& group_scales,
                 const TensorView& offset, int64_t block_size, int64_t first,
-                const TensorView& levels, const TensorView& input, const TensorView& bias,
-                const TensorView& result, const TensorView& scratch_bytes, int64_t workers) {
-  const TensorView x = as_rows(input), out = as_rows(result);
-  require(x.sizes[0] == out.sizes[0] && x.dtype == out.dtype,
+                const TensorView& levels, const TensorView& x, const TensorView& bias,
+                const TensorView& out, const TensorView& scratch_bytes, int64_t workers) {
+  require(x.dims == 2 && out.dims == 2 && x.sizes[0] == out.sizes[0] && x.dtype == out.dtype,
           "nf4_linear takes matrices of one height and dtype");
   const int64_t rows = x.sizes[0], inner = x.sizes[1], features = out.sizes[1];
   require(!bias.defined() || (bias.dims == 1 && bias.sizes[0] == features && bias.dtype == x.dtype),

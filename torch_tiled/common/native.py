@@ -82,7 +82,7 @@ def _launch(kernel: str, level: str, forms: list[_Form | None], *arguments: Any)
     return _C.run_kernel(kernel, level, described)
 
 
-_taped_launch = tape.step(_launch)
+_taped_launch = tape.step(_launch, takes_addresses=True)
 
 
 def advise_huge_pages(tensor: torch.Tensor) -> None:

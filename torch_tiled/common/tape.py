@@ -68,12 +68,13 @@ class _Active(threading.local):
 active = _Active()
 
 
-def step(function: Function) -> Function:
+def step(function: Function, *, takes_addresses: bool = False) -> Function:
     """Makes a tape call the function whole, and expect the same answer, or like tensors.
 
     It is for whatever a tape cannot see: code that reaches memory by its address, changes other
     state, or reads a switch. Tensors must be its arguments, or in tuples or lists of them. One
     that takes no tensor and returns None, as a counter does, waits for the end of a replay.
+    If it only `takes_addresses` from its tensors, a replay may pass others that start there.
     """
 
     @functools.wraps(function)
@@ -81,6 +82,8 @@ def step(function: Function) -> Function:
         recorder = active.recorder
         if recorder is None:
             return function(*arguments, **keywords)
+        if takes_addresses:
+            arguments = tuple(map(recorder.starting_with, arguments))
         return recorder.run_step(function, arguments, keywords)
 
     return cast(Function, call)
@@ -121,6 +124,14 @@ class Recorder(TorchFunctionMode):
         for counter in self._counters:
             self._add(counter)
         return Tape(self._slots, self._entries, slot) if self._is_recording else None
+
+    def starting_with(self, value: Any) -> Any:
+        """For a view, a tensor at its address that a replay has without making it, if any."""
+        with internals.without_function_modes():
+            if isinstance(value, Tensor) and value.numel() and _memory(value) in self._bases:
+                base, _ = self._bases[_memory(value)]
+                return base if base.numel() and base.data_ptr() == value.data_ptr() else value
+        return value
 
     def run_step(self, function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         if not self._is_recording:
