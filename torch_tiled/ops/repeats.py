@@ -120,17 +120,20 @@ def _describe(
     for value in values:
         kind = type(value)
         if kind in PLAIN_TENSORS:
-            if (value.requires_grad and torch.is_grad_enabled()) or not _has_plain_memory(value):
+            try:  # Quicker than asking whether it is sparse or nested.
+                storage, shape, strides = value.untyped_storage(), value.shape, value.stride()
+            except RuntimeError:
+                return False
+            learns, offset = value.requires_grad, value.storage_offset()
+            if (learns and torch.is_grad_enabled()) or not internals.has_own_values(value):
                 return False
             # Where it lies matters beside another tensor on its storage, and to a device's limits.
-            storage, offset = value.untyped_storage(), value.storage_offset()
             owner, start = first_offsets.setdefault(id(storage), (len(tensors), offset))
-            form += value.shape, value.stride(), value.dtype, value.device, value.requires_grad
-            form += value.is_conj(), owner, offset - start
-            if value.is_mps or chosen.max_elements:
+            form += shape, strides, value.dtype, learns, value.is_conj(), owner, offset - start
+            if not value.is_cpu:
+                form += value.device, value.is_cuda and value.data_ptr() % _VECTOR_BYTES
+            if chosen.max_elements or value.is_mps:
                 form += offset, storage.nbytes()
-            if value.is_cuda:
-                form.append(value.data_ptr() % _VECTOR_BYTES)
             tensors.append(value)
         elif kind in tape.CONSTANT_TYPES:
             form += kind, value  # With its type, since 1 == 1.0 == True.
@@ -141,12 +144,6 @@ def _describe(
         else:
             return False
     return True
-
-
-def _has_plain_memory(tensor: Tensor) -> bool:
-    return (
-        tensor.layout is torch.strided and not tensor.is_nested and internals.has_own_values(tensor)
-    )
 
 
 def _record(
