@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_tiled.errors import NoTileFits
 from torch_tiled.ops import checks
-from torch_tiled.overrides.call import Call
+from torch_tiled.overrides.call import WIDEST, Call
 from torch_tiled.overrides.rules import indexing
 from torch_tiled.overrides.rules.moves import copy
 from torch_tiled.overrides.rules.nest import Nest, loops, new, start_of
@@ -60,8 +60,11 @@ def masked_scatter(call: Call) -> Tensor:
 
 
 def _as_tensor(value: Any, like: Tensor) -> Tensor:
-    dtype = torch.result_type(like, value)
-    return value if isinstance(value, Tensor) else like.new_full((), value, dtype=dtype)
+    """A number that the common dtype cannot hold wraps around, as in torch."""
+    if isinstance(value, Tensor):
+        return value
+    exact = torch.tensor(value, dtype=WIDEST[type(value)], device="cpu")
+    return exact.to(torch.result_type(like, value)).to(like.device)
 
 
 def search(call: Call) -> Tensor:
@@ -105,9 +108,15 @@ def search(call: Call) -> Tensor:
 
 def isin(call: Call) -> Tensor:
     elements, tested = call.inputs[:2]
-    like = elements if isinstance(elements, Tensor) else tested
-    elements, tested = _as_tensor(elements, like), _as_tensor(tested, like).reshape(-1)
-    result = new(elements.shape, like, torch.bool)
+    if not isinstance(tested, Tensor):
+        return copy(
+            new(elements.shape, elements, torch.bool), (elements == tested) != call["invert"]
+        )
+    if not isinstance(elements, Tensor):
+        sought = _as_tensor(elements, tested)
+        is_held = sought.is_floating_point() or sought.item() == elements
+        return ((tested == sought).any() & is_held) != call["invert"]
+    result, tested = new(elements.shape, elements, torch.bool), tested.reshape(-1)
     if tested.numel() > 1:  # Sorted, each element needs one comparison and not all.
         tested = tested.to(torch.result_type(elements, tested))
         tested = tested[tested == tested].sort().values

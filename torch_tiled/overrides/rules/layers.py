@@ -10,7 +10,8 @@ from torch_tiled.overrides.call import Call
 def embedding_bag(call: Call) -> tuple[Tensor, ...]:
     """On a table of only the rows that the call uses."""
     weight, indices, offsets, *options = call.inputs[:8]
-    rows, places = indices.unique(return_inverse=True)
+    rows = torch.func.debug_unwrap(indices).unique()  # Under vmap, those of all samples.
+    places = torch.searchsorted(rows, indices.contiguous())
     padding = -1
     if call.get("padding_idx") is not None:
         matches = (rows == call["padding_idx"] % len(weight)).nonzero()
