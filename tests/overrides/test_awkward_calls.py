@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+import torch_tiled
 from tests.support.tiling import expect_tiling, patched, playing, tiny
 
 
@@ -45,6 +46,106 @@ def test_a_view_that_overlaps_itself_can_be_filled(op, values, view, mps):
         return x
 
     assert_tiles_alike(op, fill, torch.randn(16, 16), mps)
+
+
+OVERLAPPING = {
+    "expanded": lambda x: x[:1].expand(16, 16),
+    "unfolded": lambda x: x.unfold(0, 3, 2),
+    "interleaved": lambda x: x.as_strided((2, 60), (3, 2), 5),
+}
+
+
+def first_row(view):
+    return torch.zeros(1, dtype=torch.int64, device=view.device)
+
+
+@pytest.mark.filterwarnings("ignore:Use of .* on expanded tensors")
+@pytest.mark.parametrize("view", OVERLAPPING)
+@pytest.mark.parametrize(
+    ("op", "write"),
+    [
+        ("masked_fill", lambda v: v.masked_fill_(torch.arange(v.numel()).view_as(v).to(v) < 9, 3)),
+        ("index_fill", lambda v: v.index_fill_(0, first_row(v), -0.0)),
+        ("triu", lambda v: v.triu_(100)),
+        ("relu", torch.relu_),
+        ("copy", lambda v: v.copy_(v.new_ones(()))),
+    ],
+)
+def test_writing_to_a_view_that_overlaps_itself(op, write, view, mps):
+    """The first two change an element through only one of its names."""
+
+    def call(x):
+        write(OVERLAPPING[view](x))
+        return torch.stack([x, x.signbit()])
+
+    x = torch.randn(16, 16)
+    x[0, :2] = torch.tensor([0, torch.nan])
+    if view == "expanded" and op in ("relu", "copy"):
+        with tiny(mps, 100), pytest.raises(RuntimeError, match="single memory location"):
+            call(x.to(mps))
+    else:
+        assert_tiles_alike(op, call, x, mps)
+
+
+@pytest.mark.parametrize("number", [300, -1, 44, 2.5, 2**40])
+@pytest.mark.parametrize(
+    ("op", "call"),
+    [
+        ("isin", torch.isin),
+        ("isin", lambda x, number: torch.isin(number, x)),
+        ("isin", lambda x, number: torch.isin(number, x, invert=True)),
+        ("searchsorted", torch.searchsorted),
+        ("bucketize", lambda x, number: torch.bucketize(number, x)),
+    ],
+)
+def test_a_number_that_the_dtype_cannot_hold(op, call, number, mps):
+    x = torch.arange(256).to(torch.uint8)
+    assert_tiles_alike(op, lambda x: call(x, number), x, mps)
+
+
+@pytest.mark.parametrize("op", ["median", "nanmedian"])
+def test_a_median_is_deterministic_except_on_cuda(op, mps, request):
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.use_deterministic_algorithms(True)
+    assert_tiles_alike(op, lambda x: torch.stack(getattr(x, op)(1)), torch.randn(16, 16), mps)
+
+
+@pytest.mark.parametrize(
+    ("op", "call"),
+    [
+        ("upsample", lambda x, _: F.interpolate(x, scale_factor=2)),
+        ("upsample", lambda x, _: F.interpolate(x.flatten(2), 9, mode="nearest-exact")),
+        ("pad", lambda x, _: F.pad(x, (1, 1, 1, 1), "reflect")),
+        ("convolution_backward", F.conv2d),
+    ],
+)
+def test_an_empty_batch(op, call, mps):
+    def train(*tensors):
+        result = call(*(each.requires_grad_() for each in tensors))
+        return result, torch.autograd.grad(result.sum(), tensors, materialize_grads=True)
+
+    tensors = torch.randn(0, 3, 16, 16), torch.randn(2, 3, 2, 2)
+    torch_tiled.stats(reset=True)
+    with tiny(mps, 100), torch_tiled.config(fallback="error"):
+        found = train(*(each.to(mps) for each in tensors))
+    assert_close(found, train(*tensors), check_device=False)
+    assert op in torch_tiled.stats()
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("in_dims", [(0, None), (None, 0), (0, 0)])
+def test_bags_under_vmap(in_dims, mps):
+    def bags(indices, table):
+        return F.embedding_bag(indices, table, mode="mean", padding_idx=7)
+
+    both = torch.tensor([[[7, 1], [299, 1]], [[4, 7], [7, 7]]]), torch.randn(2, 300, 4)
+    inputs = [each if dim == 0 else each[0] for each, dim in zip(both, in_dims, strict=True)]
+    mapped = torch.vmap(bags, in_dims)
+    torch_tiled.stats(reset=True)
+    with tiny(mps, 100), torch_tiled.config(fallback="error"):
+        found = mapped(*(each.to(mps) for each in inputs))
+    assert_close(found.cpu(), mapped(*inputs))
+    assert "embedding_bag" in torch_tiled.stats()
 
 
 def test_an_infinity_zeroes_the_rest_of_an_rms_norm(mps):

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import torch_tiled
 from tests.support import opinfo, simulated_mps
-from tests.support.tiling import expect_tiling, playing, tiny, unpatched
+from tests.support.tiling import expect_tiling, patched, playing, tiny, unpatched
 
 LIMIT = 200
 
@@ -251,16 +251,34 @@ def test_a_tap_may_read_only_padding(mps):
         assert_matches(lambda x, w: F.conv1d(x, w, padding=4), [(120, 2, 2), (2, 2, 9)], mps)
 
 
-@pytest.mark.parametrize("name", ["conv2d", "nearest", "cat"])
-def test_channels_stay_last(name, mps):
-    _, call, shapes = CALLS[name]
-    tensors = [torch.randn((2, 6, 6, 5) if name == "cat" else shape) for shape in shapes]
-    last = [t.to(memory_format=torch.channels_last) if t.dim() == 4 else t for t in tensors]
-    on_device = [tensor.to(mps) for tensor in last]
-    with tiny(mps, LIMIT):
-        result = call(*on_device)
-    assert result.stride() == call(*last).stride()
-    assert_close(result.cpu(), call(*last))
+# Torch's own samples of these are no images. Each call comes with the op that it needs.
+ON_IMAGES = [
+    ("convolution", lambda x: F.conv2d(x, x.new_ones(3, 8, 2, 2))),
+    ("upsample", resize(scale_factor=2)),
+    ("cat", lambda x: torch.cat([x, x], 1)),
+    ("roll", lambda x: x.roll((1, 2), (2, 3))),
+    ("roll", lambda x: x.roll((1, 6), (2, 3))),
+    ("flip", lambda x: x.flip(3)),
+    ("pad", lambda x: F.pad(x, (1, 2))),
+    ("pad", lambda x: F.pad(x, (1, 2, 0, 1), "reflect")),
+    ("pad", lambda x: F.pad(x[..., None].expand(-1, -1, -1, -1, 2) * 1, [1] * 6, "replicate")),
+    ("pixel_shuffle", lambda x: F.pixel_shuffle(x, 2)),
+    ("group_norm", lambda x: F.group_norm(x, 2)),
+    ("batch_norm", lambda x: F.batch_norm(x, None, None, training=True)),
+    ("max_unpool2d", lambda x: F.max_unpool2d(*F.max_pool2d(x, 1, return_indices=True), 1)),
+    ("mse_loss", lambda x: F.mse_loss(x, 2 * x, reduction="none")),
+    ("huber_loss", lambda x: F.huber_loss(x, 2 * x, reduction="none")),
+]
+
+
+@pytest.mark.parametrize("order", [(0, 2, 3, 1), (0, 2, 1, 3)], ids=["channels last", "permuted"])
+@pytest.mark.parametrize(("op", "call"), ON_IMAGES)
+def test_images_are_laid_out_as_by_the_devices_own_kernel(op, call, order, device):
+    x = torch.empty_permuted((2, 8, 4, 6), order).normal_().to(device)
+    expected = call(x)
+    with patched(device, op), tiny(device, LIMIT), expect_tiling(op):
+        found = call(x)
+    assert_close(found, expected, check_stride=True)
 
 
 def test_normalizing_far_from_zero(mps):

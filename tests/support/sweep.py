@@ -12,7 +12,7 @@ import torch_tiled
 from tests.support import simulated_mps
 from tests.support.opinfo import database
 
-LAYOUTS = ("plain", "strided", "expanded")
+LAYOUTS = ("plain", "strided", "expanded", "channels last", "reversed")
 FORMS = ("in place", "out=")  # These write to strided tensors, and have no gradients.
 _DTYPES = (torch.float32, torch.int64, torch.complex64, torch.bool)
 
@@ -32,6 +32,12 @@ _WHOLE_SLICES = """
     linalg. fft. unique sort argsort msort kthvalue median nanmedian quantile nanquantile mode stft
     istft cholesky lu qr svd pinverse logdet triangular_solve geqrf ormqr pca_lowrank matrix_exp
     masked.median randperm
+"""
+# Here the simulated device lays a result out as the CPU does, and the patch as a Mac does. Or else
+# torch returns a transposed view (for several quantiles, or a permuted 1-D weight) and ours is not.
+_OTHER_STRIDES = """
+    logical_and logical_or logical_xor nn.functional.logsigmoid nn.functional.conv_transpose
+    quantile nanquantile nn.functional.conv1d
 """
 
 
@@ -89,10 +95,11 @@ def _check(info, sample, layout, label, outcome):
         return
     run = _write if layout in FORMS else _run
     try:
-        expected, largest = run(info, sample, layout, "cpu")
+        expected, largest, _ = run(info, sample, layout, "cpu")
         # Some of the CPU's kernels are themselves wrong for such strides.
         _compare(info, sample, layout, run(info, sample, layout, "cpu, packed")[0], expected)
-        expected = expected[: len(run(info, sample, layout, "mps")[0])]
+        stock, _, strides = run(info, sample, layout, "mps")
+        expected = expected[: len(stock)]
     except Exception:  # Stock torch refuses it at any size, on the CPU or on a Mac.
         outcome.failures += [f"{label}: {each}" for each in simulated_mps.violations()]
         simulated_mps.forget_violations()
@@ -101,9 +108,11 @@ def _check(info, sample, layout, label, outcome):
         outcome.runs += 1
         torch_tiled.stats(reset=True)
         try:
-            found, _ = run(info, sample, layout, "mps", limit)
+            found, _, found_strides = run(info, sample, layout, "mps", limit)
             assert not simulated_mps.violations(), simulated_mps.violations()[0]
             _compare(info, sample, layout, found, expected)
+            if not info.name.startswith(tuple(_OTHER_STRIDES.split())):
+                assert found_strides == strides, f"strides {found_strides}, not {strides}"
         except Exception as error:
             where = traceback.extract_tb(error.__traceback__)[-1]
             outcome.failures.append(f"{label}, limit {limit}: {error!r} in {where.name}")
@@ -139,11 +148,16 @@ def _laid_out(tensor, layout, device):
         return stored.to(device)[..., 1]
     if layout == "expanded" and tensor.dim() and tensor.is_floating_point():
         return tensor[:1].to(device, copy=True).expand(tensor.shape)
+    if layout in ("channels last", "reversed") and tensor.dim() > 1:
+        dims = [*range(tensor.dim())]
+        order = dims[::-1] if layout == "reversed" else [0, *dims[2:], 1]
+        stored = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype).copy_(tensor)
+        return stored.to(device)
     return tensor.to(device, copy=True)
 
 
 def _run(info, sample, layout, device, limit=2**31 - 1):
-    """The results and the gradients on the host, and the size of the largest tensor."""
+    """The results and gradients on the host, the largest size, and the results' strides."""
 
     def move(tensor):
         moved = _laid_out(tensor, layout, device)
@@ -163,6 +177,7 @@ def _run(info, sample, layout, device, limit=2**31 - 1):
             others = tree_map_only(torch.Tensor, torch.Tensor.detach, args[1:])
             result = info.op(args[0], *others, **kwargs)
         results = tree_leaves([*result] if isinstance(result, tuple) else result)
+        strides = [_strides(each) for each in results if isinstance(each, torch.Tensor)]
         ends = sample.output_process_fn_grad(result)
         ends = [
             each
@@ -178,7 +193,7 @@ def _run(info, sample, layout, device, limit=2**31 - 1):
                 results += [each for each in found if each is not None]
             except NotImplementedError:
                 pass  # If a Mac lacks the kernel only past the limit, the counts differ.
-    return _on_host(results, inputs)
+    return *_on_host(results, inputs), strides
 
 
 def _write(info, sample, form, device, limit=2**31 - 1):
@@ -197,10 +212,16 @@ def _write(info, sample, form, device, limit=2**31 - 1):
         )
     with simulated_mps.tiny(limit):
         (info.inplace_variant if form == "in place" else info.op)(first, *args, **kwargs)
-    return _on_host(tree_leaves(written), tree_leaves([first, args, kwargs]))
+    return *_on_host(tree_leaves(written), tree_leaves([first, args, kwargs])), None
 
 
 def _on_host(results, inputs):
     sizes = [each.numel() for each in [*inputs, *results] if isinstance(each, torch.Tensor)]
     copies = tree_map_only(torch.Tensor, lambda t: t.detach().cpu().to_dense(), results)
     return copies, max(sizes, default=0)
+
+
+def _strides(tensor):
+    """Those that `view` asks about."""
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return [step for length, step in pairs if length > 1 and tensor.numel()]

@@ -1,7 +1,7 @@
 """One call of an aten op, seen in the same way whether it is functional, in place or `out=`."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -9,12 +9,13 @@ from torch import Tensor
 
 from torch_tiled import internals, table
 from torch_tiled.errors import NoTileFits
-from torch_tiled.internals import OpOverload
+from torch_tiled.internals import OpOverload, suggest_memory_format
 from torch_tiled.overrides.formulas import tensors_in
+from torch_tiled.table.layouts import layout_of
 from torch_tiled.tiling import allocate, device_of, layout
 from torch_tiled.tiling.results import require_room
 
-_WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
 class Signature:
@@ -54,18 +55,18 @@ def with_numbers_as_tensors(op: OpOverload, args: Sequence[Any]) -> Sequence[Any
     """
     signature = signature_of(op)
     pairs = list(zip(signature.names, args, strict=False))
-    if not any(type(value) in _WIDEST and name in signature.tensors for name, value in pairs):
+    if not any(type(value) in WIDEST and name in signature.tensors for name, value in pairs):
         return args
     like = max(tensors_in(args), key=Tensor.dim, default=0)
 
     def as_tensor(number: complex) -> Tensor:
         dtype, precise = (
             torch.result_type(like, number),
-            torch.tensor(number, dtype=_WIDEST[type(number)], device="cpu"),
+            torch.tensor(number, dtype=WIDEST[type(number)], device="cpu"),
         )
         return precise if torch.result_type(like, precise) == dtype else precise.to(dtype)
 
-    return [as_tensor(v) if type(v) in _WIDEST and n in signature.tensors else v for n, v in pairs]
+    return [as_tensor(v) if type(v) in WIDEST and n in signature.tensors else v for n, v in pairs]
 
 
 @cache
@@ -147,27 +148,52 @@ class Call:
 
     @cached_property
     def results(self) -> list[Any]:
-        """Where the results go, as torch's meta kernel lays them out after checking the call."""
+        """Where the results go, as torch's meta kernel shapes them after checking the call."""
         try:
             found = self.stock(**{name: _on_meta(each) for name, each in self.arguments.items()})
         except NotImplementedError:
             raise NoTileFits("torch cannot tell the shape of its result") from None
-        models = found if isinstance(found, (tuple, list)) else [found]
+        return self.results_like(found if isinstance(found, (tuple, list)) else [found])
+
+    def results_like(self, models: Sequence[Any]) -> list[Any]:
         if not self.signature.destinations:
             return [None if model is None else self.allocate(model) for model in models]
         destinations = [self[name] for name in self.signature.destinations]
         for out, model in zip(destinations, models, strict=True):
             if out.shape != model.shape:
                 require_room(self.label, model.shape, out.dtype, self.device)
-                out.resize_(model.shape).as_strided_(model.shape, model.stride())
+                out.resize_(model.shape).as_strided_(model.shape, self._laid_out(model).stride())
         return destinations
 
     def allocate(self, model: Tensor) -> Tensor:
-        """An uninitialized tensor with the shape, dtype and order in memory of `model`."""
+        """An uninitialized result like `model`, unless the op's kernel lays it out otherwise."""
+        model = self._laid_out(model)
         order = layout.storage_order(model)
         dense = allocate(self.label, [model.shape[dim] for dim in order], model.dtype, self.device)
         strides = [dense.stride(order.index(dim)) for dim in range(model.dim())]
         return dense.as_strided_(model.shape, model.stride() if layout.is_dense(model) else strides)
+
+    def new(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """The same, where a contiguous tensor is the model."""
+        return self.allocate(torch.empty(shape, dtype=dtype, device="meta"))
+
+    def memory_format(self, ndim: int) -> torch.memory_format:
+        """Of a result, if the op's kernel has one for it."""
+        kind, plain = layout_of(self.name, self.device.type), torch.contiguous_format
+        if kind != "channels":
+            return plain if kind == "contiguous" else torch.preserve_format
+        images = tensors_in([self.get(name) for name in ("self", "input", "weight")])
+        forms = (suggest_memory_format(each) for each in images if each.dim() == ndim)
+        return next((each for each in forms if each != plain), plain)
+
+    def _laid_out(self, model: Tensor) -> Tensor:
+        kind, first = layout_of(self.name, self.device.type), self.get(self.signature.first)
+        like = partial(torch.empty_like, dtype=model.dtype, device="meta")
+        if kind == "first" and first.shape == model.shape and not layout.is_expanded(first):
+            return like(first)
+        if kind == "columns" and model.dim() == first.dim():
+            return like(model.mT, memory_format=torch.contiguous_format).mT
+        return like(model, memory_format=self.memory_format(model.dim())) if kind else model
 
 
 def _on_meta(value: Any) -> Any:

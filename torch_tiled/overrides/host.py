@@ -54,7 +54,7 @@ def run(call: Call, row: Row, obstacle: str) -> Any:
                 copy(target, values)
     if names := call.signature.destinations:
         return call[names[0]] if len(names) == 1 else tuple(call[name] for name in names)
-    return _each(results, lambda tensor: tensor.to(call.device))
+    return _each(results, lambda t: t.to(call.device, memory_format=call.memory_format(t.dim())))
 
 
 def _to_host(tensor: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from torch_tiled.overrides import host
 from torch_tiled.overrides.call import Call
 from torch_tiled.overrides.formulas import tensors_in
 from torch_tiled.overrides.hazards import Hazard, function_named
-from torch_tiled.overrides.rules.moves import copy
+from torch_tiled.overrides.rules.moves import copy, through_copy
 from torch_tiled.table import Row
 from torch_tiled.tiling import layout, limits_for, statistics
 from torch_tiled.tiling.context import flagged, plain_ops, state
@@ -49,6 +49,8 @@ def by_rules(call: Call, row: Row, hazard: Hazard) -> Any:
     only before it has changed an argument."""
     if not row.is_composite and call.name != "copy" and "fake_quant" not in row.rules:
         _check_devices(call)
+    if _may_write_twice(call):
+        return through_copy(call)
     obstacle = "it has no rule"
     for rule in f"{hazard.cure} {row.rules}".split():
         name, _, option = rule.partition(":")
@@ -63,6 +65,16 @@ def by_rules(call: Call, row: Row, hazard: Hazard) -> Any:
     if copies := _small_views_copied(call):
         return call.stock(**copies)
     raise NoTileFits(obstacle)
+
+
+def _may_write_twice(call: Call) -> bool:
+    """Torch refuses only an expanded `self`, and in a few ops not even that."""
+    target = call.get("self") if call.signature.is_in_place else None
+    if not isinstance(target, Tensor) or not target.numel() or call.name in ("fill", "zero"):
+        return False
+    if layout.is_expanded(target):
+        return call.name in ("masked_fill", "index_fill", "tril", "triu")
+    return destination._overlaps_itself(target)
 
 
 def _small_views_copied(call: Call) -> dict[str, Tensor]:

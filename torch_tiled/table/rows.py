@@ -770,7 +770,7 @@ NO_WORK_OF_THEIR_OWN = [
         "",
         SOURCE,
     ),
-    Row("_to_sparse mvlgamma", "safe", "", HOST_CODE),  # Made of other ops.
+    Row("_to_sparse mvlgamma rms_norm", "safe", "", HOST_CODE),  # Made of other ops.
     Row("embedding_renorm linalg_svd _slow_conv2d_forward", "safe", "", SOURCE),  # On the CPU.
     # Reached only through copy_, convolution, attention and lstm, which are guarded.
     Row(

@@ -168,7 +168,20 @@ def multiply_int4(input, packed, group_size, scales_and_zeros):
     return (input.float() @ weight.T).to(input.dtype)
 
 
+# ---- Kernels whose result is contiguous on a Mac, where on the CPU it follows the input
+
+_CONTIGUOUS = """
+    _fft_c2c _fft_c2r _fft_r2c constant_pad_nd flip huber_loss nonzero pixel_shuffle pixel_unshuffle
+    reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d
+"""
+
+
+def _with_contiguous_result(name):
+    return lambda *arguments: getattr(aten, name).default(*arguments).contiguous()
+
+
 HOST_KERNELS = {
+    **{name: _with_contiguous_result(name) for name in _CONTIGUOUS.split()},
     "_convert_weight_to_int4pack": pack_int4,
     "_lstm_mps": lstm,
     "_mps_convolution": convolution,

@@ -1,14 +1,11 @@
 """Convolutions, plain or transposed, cut along the batch, the groups, space and the channels."""
 
-import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_tiled.errors import NoTileFits
-from torch_tiled.internals import suggest_memory_format
 from torch_tiled.ops import checks
 from torch_tiled.overrides.call import Call
 from torch_tiled.overrides.rules.nest import Nest, wide, with_halo
@@ -21,14 +18,6 @@ _LONGEST_SIDE = LONGEST_CONVOLUTION // 2  # Of a tile, so that its halo fits too
 
 def _lists(call: Call, *names: str) -> list[list[int]]:
     return [each_dim(call[name], call["weight"].dim() - 2) for name in names]
-
-
-def _like(call: Call, shape: Sequence[int]) -> Tensor:
-    """An uninitialized result, which has its channels last if the input or the weight has."""
-    forms = {suggest_memory_format(call[name]) for name in ("input", "weight")}
-    form = next(iter(forms - {torch.contiguous_format}), torch.contiguous_format)
-    dtype = call["input"].dtype
-    return call.allocate(torch.empty(shape, dtype=dtype, device="meta", memory_format=form))
 
 
 class _Loops:
@@ -176,7 +165,7 @@ def _result_shape(call: Call) -> list[int]:
 
 
 def convolve(call: Call) -> Tensor:
-    out = _like(call, _result_shape(call))
+    out = call.new(_result_shape(call), call["input"].dtype)
     if out.numel():
         _convolve(call, call["input"], out, call["bias"], to_fine=call["transposed"])
     return out
@@ -186,13 +175,13 @@ def gradients(call: Call) -> tuple[Any, ...]:
     grad, input, weight = call.inputs[:3]
     wanted, is_transposed = call["output_mask"], call["transposed"]
     of_input, of_weight = (
-        _like(call, like.shape) if is_wanted else None
+        call.new(like.shape, input.dtype) if is_wanted else None
         for like, is_wanted in zip((input, weight), wanted, strict=False)
     )
-    if not math.prod(grad.shape):
-        raise NoTileFits("its gradient is empty")
-    if of_input is not None:
+    if not grad.numel():
+        of_input, of_weight = (e if e is None else e.zero_() for e in (of_input, of_weight))
+    if of_input is not None and grad.numel():
         _convolve(call, grad, of_input, None, to_fine=not is_transposed)
-    if of_weight is not None:
+    if of_weight is not None and grad.numel():
         _weight_gradient(call, *((grad, input) if is_transposed else (input, grad)), of_weight)
     return of_input, of_weight, grad.sum([0, *range(2, grad.dim())]) if wanted[2] else None

@@ -24,7 +24,7 @@ def pointwise(call: Call) -> Tensor:
     names, tensors = [*_tensors(call)], torch.broadcast_tensors(*_tensors(call).values())
     dtype = torch.result_type(*tensors[:2])
     if call["reduction"] == _NONE:
-        result = new(tensors[0].shape, tensors[0], dtype)
+        result = call.new(tensors[0].shape, dtype)
         apply(lambda *tiles: _unreduced(call, names, tiles), tensors, result)
         return result
     result, count = new([], tensors[0], dtype), tensors[0].numel()

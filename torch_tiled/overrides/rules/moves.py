@@ -37,6 +37,31 @@ def copy_(call: Call) -> Tensor:
     return copy(call["self"], call["src"])
 
 
+def through_copy(call: Call) -> Tensor:
+    """An in-place op on a view that may name an element twice. Whatever changes it prevails."""
+    target = call["self"]
+    values = call.stock(self=target.clone())
+    is_changed = _bytes(values).ne(_bytes(target)).any(-1)
+    storage = target.as_strided([layout.span(target)], [1])
+    nest = Nest(device_of(target), axes := loops(target.shape))
+    source, changes = nest.read(values), nest.read(is_changed)
+    nest.allocates(changes, 3, torch.int64, times=target.dim())
+
+    def kernel(tile: Tile) -> None:
+        places = tile.read(changes).nonzero(as_tuple=True)
+        steps = zip(places, axes, target.stride(), strict=True)
+        offsets = [(place + start_of(tile, axis)) * stride for place, axis, stride in steps]
+        storage.index_put_((sum(offsets[1:], offsets[0]),), tile.read(source)[places])
+
+    nest.run(kernel, passes=10)
+    return target
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    """For a comparison in which NaN equals itself, and the zeros differ."""
+    return tensor.resolve_conj().resolve_neg()[..., None].view(torch.uint8)
+
+
 def clone(call: Call) -> None:
     copy(call.results[0], call["self"])
 
@@ -55,11 +80,14 @@ def roll(call: Call) -> Tensor:
     x, shifts, dims = call.inputs
     if len(shifts) != max(len(dims), 1):
         raise RuntimeError(f"roll: shifts and dims must align, but got {shifts} and {dims}.")
-    result = new(x.shape, x)
-    pairs = [(result, x) if dims and x.dim() else (result.view(-1), x.reshape(-1))]
-    shape, totals = pairs[0][0].shape, Counter[int]()
+    totals = Counter[int]()
     for shift, dim in zip(shifts, dims or [0], strict=True):
         totals[checks.dimension(call.label, dim, x)] += shift
+    # Torch joins the two parts with `cat`, which gives up channels last if one is empty.
+    is_joined = dims and x.numel() > 1 and all(n % x.shape[dim] for dim, n in totals.items())
+    result = call.allocate(x) if is_joined else new(x.shape, x)
+    pairs = [(result, x) if dims and x.dim() else (result.view(-1), x.reshape(-1))]
+    shape = pairs[0][0].shape
     for dim, total in totals.items() if x.numel() else ():
         shift = total % shape[dim]
         outs = [part for out, _ in pairs for part in out.tensor_split([shift], dim)]

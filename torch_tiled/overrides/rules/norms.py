@@ -88,7 +88,7 @@ def _dtype_of_parameters(call: Call) -> torch.dtype:
 def _forward(call: Call, form: _Form, shape: Sequence[int] | None = None) -> Results:
     x, (mean, variance) = call["input"], _measure(call, form)
     rstd = variance.add_(call["eps"]).rsqrt_()
-    out, dtype = _normalize(call, form, mean, rstd, new(x.shape, x)), _dtype_of_parameters(call)
+    out, dtype = _normalize(call, form, mean, rstd, call.allocate(x)), _dtype_of_parameters(call)
     return out, *(each.view(shape or each.shape).to(dtype) for each in (mean, rstd))
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from torch_tiled.overrides.call import Call
 from torch_tiled.overrides.rules import indexing
-from torch_tiled.overrides.rules.nest import Nest, loops, new, wide, with_halo
+from torch_tiled.overrides.rules.nest import Nest, loops, wide, with_halo
 from torch_tiled.overrides.rules.slices import spatial_ndim
 from torch_tiled.overrides.rules.sliding import Halo, Slide, each_dim
 from torch_tiled.tiling import Tile
@@ -80,7 +80,7 @@ def to_indices(call: Call) -> Tensor:
     if call["indices"].shape != values.shape:
         raise RuntimeError(f"{call.label}: the indices must have shape {list(values.shape)}.")
     shape = call["self"].shape if is_gradient else [*values.shape[:-ndim], *call["output_size"]]
-    result = new(shape, values).zero_()
+    result = call.new(shape, values.dtype).zero_()
     table, index, values = (each.flatten(-ndim) for each in (result, call["indices"], values))
     indexing.check_range(call, index, table, table.dim() - 1)
     indexing.put(table, table.dim() - 1, index, values, "sum" if is_gradient else None)

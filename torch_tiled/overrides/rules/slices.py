@@ -12,7 +12,7 @@ from torch_tiled.errors import NoTileFits
 from torch_tiled.ops import checks, destination
 from torch_tiled.overrides.call import Call
 from torch_tiled.overrides.rules.nest import Axes, Nest, loops, start_of, wide
-from torch_tiled.tiling import Tile
+from torch_tiled.tiling import Tile, inside_op, layout
 
 _WORKING_COPIES = 4  # What sorts, transforms and factorisations allocate beside their results.
 # The dimensions of one sample, for the arguments and results of linear algebra that are no matrix.
@@ -46,7 +46,9 @@ def _run(
     nest.allocates(max(inputs.values(), key=lambda each: each.tensor.numel()), _WORKING_COPIES)
     for output in filter(None, outputs):
         nest.allocates(output)
-        output.contiguous = "pool3d" in call.name  # The CPU's kernels ignore its strides.
+    for operand in (*inputs.values(), *filter(None, outputs)):
+        # The CPU's kernels for images ignore the strides of `out`, or give it the input's.
+        operand.contiguous = "pool" in call.name or "_pad" in call.name
 
     def kernel(tile: Tile) -> None:
         tiles = {name: tile.read(operand) for name, operand in inputs.items()}
@@ -74,6 +76,8 @@ def along_dim(call: Call) -> None:
     dims = [
         checks.dimension(call.label, d, x) for d in (dims if isinstance(dims, list) else [dims])
     ]
+    if "median" in call.name:  # Its meta kernel speaks for CUDA, where it is not deterministic.
+        call.results = call.results_like(layout.on_meta(x).max(dims[0], call["keepdim"]))
     if call.get("keepdim") is False and x.dim():
         kept = [result.unsqueeze(dims[0]) for result in call.results]
         return _keeping_whole(call, dims, results=kept, keepdim=True)
@@ -107,13 +111,16 @@ def spatial_ndim(call: Call) -> int:
     return int(re.findall(r"(\d)d", call.name)[0])
 
 
-def planes(call: Call) -> None:
+def planes(call: Call) -> Any:
     """The op treats each channel of each sample by itself."""
     count = call.inputs[0].dim() - spatial_ndim(call)
+    if 0 in call.inputs[0].shape[:count]:  # No work is launched. Some meta kernels fail on this.
+        with inside_op():
+            return call.stock()
     if "input_size" not in call.arguments:
         return _leading(call, count)
     size = call["input_size"][count:]
-    _leading(call, count, adjust=lambda grad: {"input_size": [*grad.shape[:count], *size]})
+    return _leading(call, count, adjust=lambda grad: {"input_size": [*grad.shape[:count], *size]})
 
 
 def labelled(call: Call, labels: str) -> None:
