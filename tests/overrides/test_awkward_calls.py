@@ -48,6 +48,10 @@ def test_a_view_that_overlaps_itself_can_be_filled(op, values, view, mps):
     assert_tiles_alike(op, fill, torch.randn(16, 16), mps)
 
 
+def test_filling_with_an_element_of_its_own(mps):
+    assert_tiles_alike("fill", lambda x: x.fill_(x[3, 3]), torch.randn(16, 16), mps)
+
+
 OVERLAPPING = {
     "expanded": lambda x: x[:1].expand(16, 16),
     "unfolded": lambda x: x.unfold(0, 3, 2),

@@ -42,6 +42,27 @@ def test_one_warning_names_the_op_and_the_line(op, call, mps):
     assert_close(results[1].cpu(), call(x))
 
 
+@pytest.mark.filterwarnings("ignore:.*(runs on the CPU|uint8 condition)")
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: torch.where(x.byte(), x, 7),
+        lambda x: x.index_add(0, x.argsort(stable=True), x, alpha=2.5),
+    ],
+)
+def test_a_call_that_only_the_meta_kernel_refuses(call, mps):
+    x = torch.arange(300) % 5
+    with tiny(mps, 100):
+        assert_close(call(x.to(mps)).cpu(), call(x))
+
+
+def test_a_malformed_call_gets_torchs_error_and_no_warning(mps):
+    x = torch.ones(300, device=mps)
+    with tiny(mps, 100), warnings.catch_warnings(), pytest.raises(RuntimeError, match="must match"):
+        warnings.simplefilter("error")
+        torch.where(x > 0, x, x[1:])
+
+
 @pytest.mark.filterwarnings("ignore:.*runs on the CPU")
 def test_results_reach_out_and_gradients_come_back(mps):
     x = torch.randn(300, requires_grad=True)

@@ -18,6 +18,10 @@ from torch_tiled.tiling.results import require_room
 WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
+class DoubtfulCall(NoTileFits):
+    """Torch's meta kernel refuses it. Some are stricter than the real ones, so the CPU decides."""
+
+
 class Signature:
     """What an overload's schema says."""
 
@@ -153,6 +157,8 @@ class Call:
             found = self.stock(**{name: _on_meta(each) for name, each in self.arguments.items()})
         except NotImplementedError:
             raise NoTileFits("torch cannot tell the shape of its result") from None
+        except (RuntimeError, TypeError, ValueError, AssertionError) as error:
+            raise DoubtfulCall(f"torch's check of it says {str(error)!r}") from error
         return self.results_like(found if isinstance(found, (tuple, list)) else [found])
 
     def results_like(self, models: Sequence[Any]) -> list[Any]:

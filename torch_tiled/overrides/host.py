@@ -30,11 +30,6 @@ def run(call: Call, row: Row, obstacle: str) -> Any:
             'the CPU with torch_tiled.config(fallback="host").'
         )
     _require_memory(call, row, problem)
-    if call.label not in _warned:
-        _warned.add(call.label)
-        line = history.users_line()
-        message = f"torch_tiled: {problem}. The call at {line} runs on the CPU, which is slower."
-        warnings.warn_explicit(message, RuntimeWarning, *line)
 
     moved = {name: _each(value, _to_host) for name, value in call.arguments.items()}
     if "device" in moved:
@@ -44,6 +39,11 @@ def run(call: Call, row: Row, obstacle: str) -> Any:
         moved["generator"] = torch.Generator().manual_seed(int(seed))
     with flagged("inside_op"):  # The CPU may be patched too.
         results = _in_any_precision(call, moved)
+    if call.label not in _warned:  # Only now, since the call may have been malformed.
+        _warned.add(call.label)
+        line = history.users_line()
+        message = f"torch_tiled: {problem}. The call at {line} runs on the CPU, which is slower."
+        warnings.warn_explicit(message, RuntimeWarning, *line)
     for name in call.signature.written:
         for target, values in zip(
             *map(formulas.tensors_in, (call[name], moved[name])), strict=True

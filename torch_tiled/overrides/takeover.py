@@ -12,7 +12,7 @@ from torch_tiled.common import history, tape
 from torch_tiled.errors import NoTileFits
 from torch_tiled.ops import checks, destination
 from torch_tiled.overrides import host
-from torch_tiled.overrides.call import Call
+from torch_tiled.overrides.call import Call, DoubtfulCall
 from torch_tiled.overrides.formulas import tensors_in
 from torch_tiled.overrides.hazards import Hazard, function_named
 from torch_tiled.overrides.rules.moves import copy, through_copy
@@ -56,6 +56,8 @@ def by_rules(call: Call, row: Row, hazard: Hazard) -> Any:
         name, _, option = rule.partition(":")
         try:
             found = function_named(name)(call, *option.split())
+        except DoubtfulCall:
+            raise
         except NoTileFits as error:
             obstacle = str(error).removeprefix(f"{call.label}: ").partition(". ")[0]
             continue

@@ -134,6 +134,8 @@ class Nest:
                 continue
             if layout.is_same_view(source.tensor, tensor) and source.cuts == operand.cuts:
                 operand.is_also_input = True
+            elif not source.tensor.dim():  # As in `x.fill_(x[0])`.
+                source.tensor = source.tensor.clone()
             elif not (layout.is_dense(source.tensor) and layout.is_dense(tensor)):
                 source.tensor = source.tensor.clone()  # Torch cannot tell, and so allows it.
             else:
