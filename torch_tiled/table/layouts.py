@@ -20,12 +20,11 @@ _LOGICAL = "logical_and logical_or logical_xor"
 _ON_THE_CPU: dict[Layout, str] = {
     "contiguous": """_logcumsumexp glu_backward native_layer_norm native_layer_norm_backward normal
         log_sigmoid_forward""",
-    "channels": f"""{_PADS} {_PAD_GRADIENTS} roll convolution _convolution convolution_backward
-        native_group_norm native_group_norm_backward native_batch_norm _native_batch_norm_legit
+    "channels": f"""{_PADS} {_PAD_GRADIENTS} roll pixel_shuffle pixel_unshuffle convolution
+        _convolution convolution_backward native_batch_norm _native_batch_norm_legit
         _batch_norm_with_update native_batch_norm_backward batch_norm_backward max_unpool2d
         avg_pool2d_backward max_pool2d_backward max_pool2d_with_indices_backward
-        max_pool3d_with_indices_backward adaptive_max_pool2d_backward pixel_shuffle
-        pixel_unshuffle""",
+        max_pool3d_with_indices_backward adaptive_max_pool2d_backward""",
     "first": f"""{_LOGICAL} xlogy native_dropout_backward mse_loss smooth_l1_loss huber_loss
         binary_cross_entropy""",
     "columns": "_linalg_svd",
