@@ -52,6 +52,12 @@ def test_filling_with_an_element_of_its_own(mps):
     assert_tiles_alike("fill", lambda x: x.fill_(x[3, 3]), torch.randn(16, 16), mps)
 
 
+@pytest.mark.filterwarnings("ignore:.*was resized")
+def test_addbmm_in_place_grows_a_self_that_broadcasts(mps):
+    x = torch.randn(2, 16, 16).round()
+    assert_tiles_alike("addbmm", lambda x: x.new_ones(16).addbmm_(x, x), x, mps)
+
+
 OVERLAPPING = {
     "expanded": lambda x: x[:1].expand(16, 16),
     "unfolded": lambda x: x.unfold(0, 3, 2),

@@ -26,6 +26,8 @@ def multiply(call: Call) -> Tensor:
         *addend, a, b = tensors
         if (a.dim(), b.dim()) != _NDIMS[call.name] or a.shape[:-2] != b.shape[:-2]:
             raise RuntimeError(f"{call.name}: cannot multiply {list(a.shape)} by {list(b.shape)}.")
+        if call.name == "addbmm" and addend[0].shape != (a.shape[1], b.shape[2]):
+            addend = [addend[0].clone()]  # `addbmm_` grows a `self` that broadcasts.
         a = a.conj() if call.name == "vdot" else a
         return products.multiply(call.label, a, b, *addend, sum_batches=a.dim() == 3, **options)
 
