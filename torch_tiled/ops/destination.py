@@ -58,7 +58,7 @@ def check_memory(op: str, out: Tensor, arguments: Sequence[Any]) -> None:
     """Checks what only real tensors show."""
     if out.numel() == 0 or state.rehearsal_device is not None:
         return
-    if _overlaps_itself(out):
+    if overlaps_itself(out):
         raise RuntimeError(
             f"{op}: more than one element of out refers to a single memory location (its strides "
             f"are {out.stride()}). Pass a tensor that is not expanded or unfolded."
@@ -72,7 +72,7 @@ def check_memory(op: str, out: Tensor, arguments: Sequence[Any]) -> None:
         )
 
 
-def _overlaps_itself(tensor: Tensor) -> bool:
+def overlaps_itself(tensor: Tensor) -> bool:
     """Whether one dimension's steps fall within what the shorter steps cover."""
     covered = 1
     for stride, length in sorted(zip(tensor.stride(), tensor.shape, strict=True)):

@@ -76,7 +76,7 @@ def _may_write_twice(call: Call) -> bool:
         return False
     if layout.is_expanded(target):
         return call.name in ("masked_fill", "index_fill", "tril", "triu")
-    return destination._overlaps_itself(target)
+    return destination.overlaps_itself(target)
 
 
 def _small_views_copied(call: Call) -> dict[str, Tensor]:
