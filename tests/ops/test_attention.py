@@ -420,13 +420,11 @@ def test_autocast_and_inference_mode(device):
         assert_close(attention(x, x, x), F.scaled_dot_product_attention(x, x, x), atol=2e-2, rtol=0)
 
 
-def test_higher_derivatives_are_refused_with_a_remedy():
-    x = torch.randn(4, 4, requires_grad=True)
-    (grad,) = torch.autograd.grad(attention(x, x, x).sum(), x, create_graph=True)
-    with pytest.raises(NotImplementedError, match=r"torch_tiled\.softmax"):
-        grad.sum().backward()
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(lambda x: attention(x, x, x), (x,), (x,))
+def test_a_retained_graph_gives_its_gradient_again(device):
+    x = torch.randn(1, 2, 20, 64).to(device).requires_grad_()
+    total = attention(x, x, x, torch.full((20, 20), -1e9).to(device)).sum()
+    first, second = (torch.autograd.grad(total, x, retain_graph=True) for _ in range(2))
+    assert_close(first, second)
 
 
 X = torch.ones(4, 5, 8)

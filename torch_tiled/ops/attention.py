@@ -2,170 +2,23 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from torch_tiled import internals
-from torch_tiled.backends.dtypes import HALF_TYPES, accumulation_dtype
+from torch_tiled.backends.dtypes import HALF_TYPES
 from torch_tiled.backends.fused import attention as fused
-from torch_tiled.backends.portable import attention as portable
-from torch_tiled.backends.routes import Routes, TunedRoutes
-from torch_tiled.backends.shared.attention import Attention, Gradients
+from torch_tiled.backends.routes import TunedRoutes
 from torch_tiled.ops import checks
-from torch_tiled.ops.primitive import Primitive, Result, define
+from torch_tiled.ops.attention_primitives import attend_in_tiles
 from torch_tiled.ops.repeats import replayed
 from torch_tiled.ops.sums import autocast
-from torch_tiled.tiling import allocate, run, stream
+from torch_tiled.tiling import stream
 
-_OP, _BACKWARD = "attention", "attention_backward"
-_ATTEND = Routes(portable=portable.attend, cpu=fused.attend, gpu=fused.attend)
-_DIFFERENTIATE = Routes(portable=portable.differentiate, cpu=fused.differentiate)
+_OP = "attention"
 _HAND_OVER = TunedRoutes(cuda=fused.hand_over)  # Its fused kernels do all that a call can ask.
-_INPUTS = (
-    "str op, Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? seeds, float dropout_p,"
-    " bool is_causal, float? scale"
-)
 _DTYPES = (torch.float32, torch.float64, *HALF_TYPES)
-# A larger log-sum-exp, as of a row masked by -1e9, is too coarse to recover the weights from.
-_LARGEST_PRECISE_PEAK = 2**10
-
-
-def _describe(inputs: Sequence[Any], results: Sequence[Tensor], grads: Any = None) -> Attention:
-    query, key, value, mask, seeds, dropout_p, is_causal, scale = inputs
-    scale = 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else scale
-    out, peaks, totals = results
-    call = Attention(
-        query, key, value, mask, seeds, dropout_p, is_causal, scale, out, peaks, totals, grads
-    )
-    return call.simplified()
-
-
-def _with_samples(size: int, in_dims: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
-    """For vmap rules: every tensor with the mapped dimension first, as one more outer one."""
-
-    def lead(tensor: Tensor, dim: int | None) -> Tensor:
-        return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
-
-    pairs = zip(arguments, in_dims, strict=True)
-    return [lead(each, dim) if isinstance(each, Tensor) else each for each, dim in pairs]
-
-
-def _refuse_derivative(*_: Any) -> NoReturn:
-    raise NotImplementedError(
-        "attention: second derivatives and forward-mode derivatives are not implemented, as in "
-        "torch's fused kernels. Write it with torch_tiled.matmul and torch_tiled.softmax."
-    )
-
-
-class _Attend(Primitive):
-    """The result, and each row's log-sum-exp, for tensors in the form of `Attention`."""
-
-    schema = f"({_INPUTS}) -> (Tensor, Tensor, Tensor)"
-    jvp = staticmethod(_refuse_derivative)
-
-    @staticmethod
-    def result(op: str, query: Tensor, key: Tensor, value: Tensor, *others: Any) -> list[Result]:
-        batch = checks.broadcast(op, query.shape[:-2], key.shape[:-2])
-        rows = [*checks.broadcast(op, batch, value.shape[:-2]), query.shape[-2]]
-        per_row = Result([*rows, 1], accumulation_dtype(query.dtype))
-        return [Result([*rows, value.shape[-1]], query.dtype), per_row, per_row]
-
-    @staticmethod
-    def compute(op: str, *inputs: Any, out: Sequence[Tensor]) -> None:
-        call = _describe(inputs, out)
-        _ATTEND.run(op, call.device, call)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        ctx.options = inputs[6:]
-        ctx.save_for_backward(*inputs[1:6], *output)
-        ctx.mark_non_differentiable(*output[1:])
-        ctx.set_materialize_grads(False)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-        if grad is None:
-            return (None,) * 9
-        *tensors, out, peaks, totals = ctx.saved_tensors
-        wanted = list(ctx.needs_input_grad[1:5])
-        grads = _attend_backward(
-            _BACKWARD, *tensors, *ctx.options, out, peaks, totals, grad, wanted
-        )
-        kept = [each if is_wanted else None for each, is_wanted in zip(grads, wanted, strict=True)]
-        return None, *kept, None, None, None, None
-
-    @staticmethod
-    def vmap(info: Any, in_dims: Sequence[Any], *arguments: Any) -> Any:
-        return _attend(*_with_samples(info.batch_size, in_dims, arguments)), (0, 0, 0)
-
-
-class _AttendBackward(Primitive):
-    """The gradients of query, key, value and mask. Those that are not wanted are empty."""
-
-    schema = (
-        f"({_INPUTS}, Tensor result, Tensor peaks, Tensor totals, Tensor grad, bool[] wanted)"
-        " -> (Tensor, Tensor, Tensor, Tensor)"
-    )
-    backward = jvp = staticmethod(_refuse_derivative)
-
-    @staticmethod
-    def result(op: str, *arguments: Any) -> list[Result]:
-        nothing = Result([0], arguments[0].dtype)
-        pairs = zip(arguments[:4], arguments[-1], strict=True)
-        return [Result(each.shape, each.dtype) if wanted else nothing for each, wanted in pairs]
-
-    @staticmethod
-    def compute(op: str, *arguments: Any, out: Sequence[Tensor]) -> None:
-        *inputs, result, peaks, totals, grad, wanted = arguments
-        room = [each if is_wanted else None for each, is_wanted in zip(out, wanted, strict=True)]
-        _differentiate(op, _describe(inputs, (result, peaks, totals), Gradients(grad, *room)))
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        pass
-
-    @staticmethod
-    def vmap(info: Any, in_dims: Sequence[Any], *arguments: Any) -> Any:
-        grads = _attend_backward(*_with_samples(info.batch_size, in_dims, arguments))
-        return grads, tuple(0 if is_wanted else None for is_wanted in arguments[-1])
-
-
-_attend = define(_Attend)
-_attend_backward = define(_AttendBackward)
-
-
-def _differentiate(op: str, call: Attention) -> None:
-    if _lacks_log_sum_exp(call):
-        _DIFFERENTIATE.run_portable(op, _with_log_sum_exp(op, call))
-    else:
-        _DIFFERENTIATE.run(op, call.device, call)
-
-
-def _lacks_log_sum_exp(call: Attention) -> bool:
-    # Whether forward could have been fused: our settings, and CUDA's, may have changed since.
-    if call.device.type == "cuda":
-        return not call.dropout_p
-    if call.device.type != "cpu":
-        return fused.attend(call) is not None
-    if not call.has_additive_mask or call.peaks.numel() == 0:
-        return False
-    lowest, highest = call.peaks.aminmax()
-    return max(-lowest.item(), highest.item()) > _LARGEST_PRECISE_PEAK
-
-
-def _with_log_sum_exp(op: str, call: Attention) -> Attention:
-    """Runs forward again, on values of no width."""
-    peaks, totals = (allocate(op, x.shape, x.dtype, call.device) for x in (call.peaks, call.totals))
-    call = replace(call, peaks=peaks, totals=totals)
-    job = portable.attend(
-        replace(call, value=call.value[..., :0], out=call.out[..., :0], seeds=None)
-    )
-    job.preparatory = True
-    run(op, job)
-    return call
 
 
 @replayed
@@ -231,7 +84,7 @@ def attend(
         (result,) = stream(_OP, job)
     else:
         seeds = _draw_seeds(batch, query.device, ndim, group) if dropout_p else None
-        result = _attend(_OP, *tensors, seeds, *options)[0]
+        result = attend_in_tiles(_OP, *tensors, seeds, *options)[0]
     return result.view(*batch, query.shape[-2], value.shape[-1])
 
 

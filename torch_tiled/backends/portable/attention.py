@@ -28,7 +28,7 @@ _CAUSAL_STRIPS = 8  # With n tiles a side, 1/2 + 1/2n of them are needed.
 _CPU_SCRATCH_PER_THREAD, _MOST_CPU_SCRATCH = 6 * 2**20, 32 * 2**20
 
 
-class _Scores:
+class Scores:
     """What forward and backward share: the operands, and the masked scores of one step."""
 
     def __init__(self, call: Attention) -> None:
@@ -140,7 +140,7 @@ class _Partial(NamedTuple):
 
 
 class _RunningSoftmax(Reduction[_Partial]):
-    def __init__(self, scores: _Scores) -> None:
+    def __init__(self, scores: Scores) -> None:
         call, axes, dtype = scores.call, scores.axes, scores.dtype
         self._scores = scores
         self.outputs = [
@@ -179,33 +179,20 @@ class _RunningSoftmax(Reduction[_Partial]):
 
 
 def attend(call: Attention) -> Job:
-    scores = _Scores(call)
+    scores = Scores(call)
     kernel = _RunningSoftmax(scores)
     return scores.job(kernel, [scores.axes.keys], kernel.outputs, kernel.temporaries, passes=1)
 
 
-def differentiate(call: Attention) -> Iterator[Job]:
-    """One job for all gradients, or more where a half type cannot hold partial sums."""
-    pending = [name for name in ("query", "key", "value", "mask") if _is_wanted(call, name)]
-    while pending:
-        first, *others = pending
-        names = [first, *(n for n in others if not _Backward(call, [first, n]).rounds_partial_sums)]
-        pending = [name for name in pending if name not in names]
-        yield _Backward(call, names).job()
+class Backward:
+    passes = 3
 
-
-def _is_wanted(call: Attention, name: str) -> bool:
-    return getattr(call.grads, name) is not None
-
-
-class _Backward:
     def __init__(self, call: Attention, names: Sequence[str]) -> None:
         assert call.grads is not None
-        self._scores = scores = _Scores(call)
+        self.scores = scores = Scores(call)
         axes, dtype = scores.axes, scores.dtype
-        self._sums = GradientSums(axes, call.grads, names, axes.all)
-        self.rounds_partial_sums = self._sums.rounds_partial_sums
-        self._saved = [
+        self.sums = GradientSums(axes, call.grads, names, axes.all)
+        self.operands = [
             Input(tensor, axes.of_queries, dtype)
             for tensor in (call.grads.out, call.out, call.peaks, call.totals)
         ]
@@ -219,28 +206,28 @@ class _Backward:
             "value": axes.per_key(value_width),
         }
         needed = ["grad", "products", "scores", *names]
-        self._room = {name: Temporary(shapes[name], dtype) for name in needed if name in shapes}
+        self.room = {name: Temporary(shapes[name], dtype) for name in needed if name in shapes}
+        self.temporaries = [*self.room.values(), Temporary(axes.per_query(1), dtype)]
 
     def job(self) -> Job:
-        scores, sums = self._scores, self._sums
-        per_row = Temporary(scores.axes.per_query(1), scores.dtype)
-        temporaries = [*self._room.values(), *sums.temporaries, per_row]
-        operands: list[Input | Output] = [*self._saved, *sums.operands.values()]
-        return scores.job(self._run, sums.reduced, operands, temporaries, passes=3)
+        scores, sums = self.scores, self.sums
+        temporaries = [*self.temporaries, *sums.temporaries]
+        operands: list[Input | Output] = [*self.operands, *sums.operands.values()]
+        return scores.job(self._run, sums.reduced, operands, temporaries, self.passes)
 
     def _run(self, tile: Tile) -> None:
-        held = self._sums.start(tile)
+        held = self.sums.start(tile)
         for step in tile.steps():
-            if not self._scores.is_in_the_future(step):
-                totals = self._sums.at(step, held)
-                for name, part in self._parts(step):
+            if not self.scores.is_in_the_future(step):
+                totals = self.sums.at(step, held)
+                for name, part in self.parts(step):
                     totals[name].add_(part.sum_to_size(totals[name].shape))
 
-    def _parts(self, step: Tile) -> Iterator[tuple[str, Tensor]]:
+    def parts(self, step: Tile) -> Iterator[tuple[str, Tensor]]:
         """The step's share of each gradient."""
-        scores, wanted = self._scores, self._sums.operands
-        room = {name: step.temporary(temporary) for name, temporary in self._room.items()}
-        grad, out, peaks, totals = map(step.read, self._saved)
+        scores, wanted = self.scores, self.sums.operands
+        room = {name: step.temporary(temporary) for name, temporary in self.room.items()}
+        grad, out, peaks, totals = map(step.read, self.operands)
         weights, scaled = scores.compute(step)
         exp_(weights.sub_(peaks))
         # Dividing these few numbers stands in for normalizing all the weights.
@@ -272,3 +259,15 @@ class _Backward:
             if kept is not None:
                 weights.mul_(kept)
             yield "value", scores.multiply(matrices(weights).mT, matrices(grad), room["value"])
+
+
+def differentiate(call: Attention, kind: Callable[..., Backward] = Backward) -> Iterator[Job]:
+    """One job for all gradients, or more where a half type cannot hold partial sums."""
+    names = "query", "key", "value", "mask"
+    pending = [name for name in names if getattr(call.grads, name) is not None]
+    while pending:
+        first, *others = pending
+        exact = [n for n in others if not kind(call, [first, n]).sums.rounds_partial_sums]
+        chosen = [first, *exact]
+        pending = [name for name in pending if name not in chosen]
+        yield kind(call, chosen).job()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,8 @@ from torch_tiled.tiling import (
     device_of,
     layout,
 )
+
+Call = TypeVar("Call", bound="Attention")
 
 
 class Gradients(NamedTuple):
@@ -61,7 +63,7 @@ class Attention:
     def has_additive_mask(self) -> bool:
         return self.mask is not None and self.mask.dtype != torch.bool
 
-    def simplified(self) -> "Attention":
+    def simplified(self: Call) -> Call:
         """The same call with as few outer dimensions as the strides allow, and no expanded mask."""
         stop = self.out.dim() - 4
         named = {name: each for name, each in vars(self).items() if isinstance(each, Tensor)}
@@ -78,6 +80,19 @@ class Attention:
             sums = {n: next(views) if n == "out" else layout.unexpanded(next(views)) for n in grads}
             changes["grads"] = self.grads._replace(**sums)
         return replace(self, **changes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tangents(Attention):
+    """A call whose tensors move, each by its `d_` twin. `grads` has room for their tangents."""
+
+    d_query: Tensor
+    d_key: Tensor
+    d_value: Tensor
+    d_mask: Tensor | None
+    d_grad: Tensor | None  # Of `grads.out`.
+    d_out: Tensor
+    drifts: Tensor  # The tangent of each row's log-sum-exp.
 
 
 class AttentionAxes:
