@@ -259,3 +259,12 @@ def test_shards():
         assert (other.dtype, other.full_tensor().sum()) == (torch.half, 8)
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_forward_mode_can_be_switched():
+    with torch.autograd.forward_ad.dual_level():
+        x = torch.autograd.forward_ad.make_dual(torch.ones(1), torch.ones(1))
+        for is_on in (False, True):
+            with internals.forward_mode(is_on):
+                doubled = x * 2
+            assert (torch.autograd.forward_ad.unpack_dual(doubled).tangent is not None) == is_on

@@ -52,6 +52,7 @@ set_grad_enabled = torch._C._set_grad_enabled
 functorch = torch._C._functorch  # Takes apart the tensors that `torch.func` has wrapped.
 is_under_functorch = torch._C._are_functorch_transforms_active
 without_functorch = torch._C._DisableFuncTorch
+forward_mode = forward_ad._set_fwd_grad_enabled  # A context, as `set_grad_enabled` is for backward.
 never_compiled = torch._disable_dynamo  # As torch.compiler.disable, but it imports nothing yet.
 
 

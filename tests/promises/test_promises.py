@@ -112,6 +112,27 @@ def test_tiling_does_not_change_the_answer(op):
     assert all(map(torch.equal, first, again))
 
 
+# Three refuse it. The table moves its NF4 weight in the call, which `torch.func` would wrap.
+_NOT_TWICE = "attention", "cdist", "fake_quantize", "nf4_linear"
+
+
+@for_each_op(lambda op: op.differentiable and op.public_name not in _NOT_TWICE)
+def test_forward_mode_twice_agrees_with_reverse_over_forward(op):
+    inputs = tuple(op.inputs(SMALL))
+    directions = tuple(each.cos() for each in inputs)
+
+    def total(*given):
+        (result,) = (each for each in tree_leaves(op.call(*given)) if each.is_floating_point())
+        return result.sin().mean()
+
+    def slope(*given):
+        return torch.func.jvp(total, given, directions)[1]
+
+    grads = torch.func.grad(slope, tuple(range(len(inputs))))(*inputs)
+    expected = sum((grad * each).sum() for grad, each in zip(grads, directions, strict=True))
+    assert_same(torch.func.jvp(slope, inputs, directions)[1], expected)
+
+
 @for_each_op(lambda op: op.traceable)
 def test_vmap(op):
     samples = [op.inputs(SMALL), [each.flip(-1) + 0.5 for each in op.inputs(SMALL)]]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from torch_tiled import internals
 from torch_tiled.common import lazy, tape
@@ -197,11 +198,26 @@ class _Transformed(_Differentiated):
     def jvp(ctx: Any, *tangents: Any) -> Any:
         if not hasattr(ctx.primitive, "jvp"):
             raise NotImplementedError("This derivative of a tiled op has no forward mode.")
-        return ctx.primitive.jvp(ctx, *tangents[:-1])
+        # Torch has turned it off, and an outer `jvp` would then get zeros from any plain op.
+        with internals.forward_mode(True):
+            return ctx.primitive.jvp(_WithoutTangents(ctx), *tangents[:-1])
 
     @staticmethod
     def vmap(info: Any, in_dims: Sequence[Any], *arguments: Any) -> Any:
         return arguments[-1].vmap(info, in_dims[:-1], *arguments[:-1])
+
+
+class _WithoutTangents:
+    """A context whose saved tensors lack the tangents that are being worked out."""
+
+    def __init__(self, ctx: Any) -> None:
+        self._ctx = ctx
+        self.saved_tensors = tuple(
+            each if each is None else unpack_dual(each).primal for each in ctx.saved_tensors
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ctx, name)
 
 
 def loop_over_samples(
