@@ -155,6 +155,8 @@ def test_subclasses():
     like = torch.empty(2, 3).T
     hollow = internals.hollow_tensor(Hollow, like, like.device)
     assert hollow.stride() == (1, 3) and type(hollow.sum()) is torch.Tensor
+    with pytest.raises(RuntimeError, match="Cannot access data pointer"):
+        torch.utils.dlpack.to_dlpack(hollow)
     other = internals.make_wrapper(Hollow, (6,))
     internals.share_storage(other, hollow)
     assert len({internals.storage_id(each.untyped_storage()) for each in (other, hollow)}) == 1
@@ -189,6 +191,30 @@ def test_setting_data_calls_an_op_and_subclasses_have_a_key_of_their_own():
     key = getattr(internals.DispatchKey, internals.SUBCLASSES_KEY)
     hollow = internals.hollow_tensor(Hollow, plain, plain.device)
     assert internals.keys_of(hollow).has(key) and not internals.keys_of(plain).has(key)
+
+
+def test_custom_forward():
+    class Asking(torch.autograd.Function):
+        forward = staticmethod(lambda ctx: torch.tensor(internals.is_in_custom_forward()))
+
+    assert Asking.apply()
+    for mode in torch.enable_grad, torch.no_grad, torch.inference_mode:
+        with mode():
+            assert not internals.is_in_custom_forward()
+
+
+def test_a_subclass_hears_of_its_new_history():
+    class Listening(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            heard.append(func.__self__.__name__)
+
+    class Writing(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x, other: ctx.mark_dirty(x) or x)
+
+    heard = []
+    Writing.apply(Listening([1.0]), torch.ones(1, requires_grad=True))
+    assert heard == [internals.SET_ON_NEW_HISTORY]
 
 
 def test_pulling_back():

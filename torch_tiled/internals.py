@@ -31,6 +31,9 @@ TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"
 DATA_SETTER_CHECK = "_has_compatible_shallow_copy_type"
 SUBCLASSES_KEY = "PythonTLSSnapshot"
 
+# Autograd sets this attribute, through `__torch_function__`, once `mark_dirty` has taken effect.
+SET_ON_NEW_HISTORY = "_backward_hooks"
+
 # For tensor subclasses: an instance with no memory, a context in which their `__torch_function__`
 # sees no call, a `__torch_function__` that is never called, and a way to share another's storage.
 make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
@@ -155,7 +158,15 @@ class DispatchWatcher(TorchDispatchMode):
 def hollow_tensor(kind: type[torch.Tensor], like: torch.Tensor, device: torch.device) -> Any:
     """An instance of a tensor subclass, with the geometry and dtype of `like` and no memory."""
     geometry = like.shape, like.stride(), like.storage_offset()
-    return torch.Tensor._make_wrapper_subclass(kind, *geometry, dtype=like.dtype, device=device)
+    tensor = torch.Tensor._make_wrapper_subclass(kind, *geometry, dtype=like.dtype, device=device)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # C++ would otherwise get a null pointer.
+    return tensor
+
+
+def is_in_custom_forward() -> bool:
+    """Whether this thread is in the `forward` of an `autograd.Function`."""
+    is_recording = torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled()
+    return not (is_recording or torch.is_inference_mode_enabled())
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -107,6 +107,13 @@ def test_other_libraries_get_the_values():
         found = [np.asarray(x @ y.T), copy.deepcopy(x @ y.T), torch.nn.Parameter(x @ y.T) * 1]
         found.append(torch_tiled.mm(x @ y.T, torch.eye(COLUMNS)))
     found.append(torch.load(io.BytesIO(file.getvalue())))
+    with deferring():
+        found.append(torch.from_dlpack(x @ y.T))
+        d = x @ y.T
+        _row, column = d[1], d[:, 2]
+        assert torch.from_dlpack(torch.utils.dlpack.to_dlpack(column))[1] == column[1]
+        with pytest.raises(RuntimeError, match="Cannot access data pointer"):
+            torch.utils.dlpack.to_dlpack(x @ y.T)  # It passes `__torch_function__` by.
     for each in found:
         torch.testing.assert_close(torch.as_tensor(each), x @ y.T)
 
@@ -216,6 +223,30 @@ def through_the_data_of_a_kept_part(d):
     return d.sum(1), column
 
 
+def from_one_part_to_another(d):
+    row, column, diagonal = d[3], d[:, 3], d.diagonal()
+    row.mul_(2)
+    first = column[1:] * 1
+    diagonal[2:].add_(1)
+    d[3, 3].data.sub_(5)
+    return first, row * 1, column * 1, f"{column[3]:.2f}" == f"{row[3]:.2f}"
+
+
+def from_the_built_result_to_a_part(d):
+    row = d[3]
+    d.sort()
+    d.T[2].mul_(2)
+    d.detach().unbind()[3].add_(1)
+    return row * 1
+
+
+def among_detached_views(d):
+    detached = d.detach()
+    view, row = detached.T, detached[2]
+    detached.add_(d.mean(0))
+    return view.sum(1), row, d.sum(1)
+
+
 def after_it_was_built(d):
     view, row = d.T, d[0]
     d.sort()
@@ -233,7 +264,8 @@ def after_it_was_built(d):
         ),
         *((each, True) for each in (through_a_row, through_a_slice, through_chunks)),
         *((each, True) for each in (through_the_data_of_a_part, through_the_data_of_a_kept_part)),
-        *((each, True) for each in (unseen_by_autograd, after_it_was_built)),
+        *((each, True) for each in (unseen_by_autograd, after_it_was_built, among_detached_views)),
+        *((each, True) for each in (from_one_part_to_another, from_the_built_result_to_a_part)),
     ],
 )
 def test_writes_reach_what_they_reach_in_stock(program, builds, device):
@@ -371,6 +403,74 @@ def test_a_custom_function_keeps_its_gradient(how):
     assert_like_stock(
         lambda x, y: (Reversed.apply((x @ y.T).mul_(2), how) * 3).sum(), *inputs(), builds=None
     )
+
+
+class Squared(torch.autograd.Function):
+    """In place, and with a gradient that its ops would not give."""
+
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.mark_dirty(x)
+        return x.square_()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -3 * grad, grad.mean()
+
+
+def on_the_result(d, write):
+    view, row = d.T, d[3]
+    write(d)
+    return row * 1, Reversed.apply(view, torch.sin), view.sum(1), d.sum(1)
+
+
+def on_a_result_that_is_dropped(d, write):
+    d = d * 2
+    view = d[1:]
+    write(d)
+    del d
+    return view.sum(1)
+
+
+def on_a_view_that_is_dropped(d, write):
+    write(d[:, 1:])
+    return d.sum(1)
+
+
+def on_the_built_result(d, write):
+    d.argsort()
+    view = d.T[1:]
+    write(d)
+    return view.sum(1)
+
+
+def again_and_again(d, write):
+    return Reversed.apply(write(write(d).mul_(0.1)), torch.sin), write(write(d / 9)).sum(1)
+
+
+@pytest.mark.parametrize("has_gradient", [True, False])
+@pytest.mark.parametrize(
+    "program",
+    [
+        *(on_the_result, on_a_result_that_is_dropped, on_a_view_that_is_dropped),
+        *(on_the_built_result, again_and_again),
+    ],
+)
+def test_a_custom_function_that_writes_is_in_the_history_of_every_view(program, has_gradient):
+    assert_like_stock(
+        lambda x, y, scale: program(x @ y.T, lambda d: Squared.apply(d, scale)),
+        *(each.requires_grad_(has_gradient) for each in inputs()),
+        points(),
+        builds=True,
+    )
+
+
+def test_a_write_that_a_custom_function_would_miss_is_an_error():
+    x, y = inputs()
+    with deferring(), pytest.raises(RuntimeError, match=r"custom autograd.*Call materialize"):
+        d = x @ y.T
+        d[3].mul_(2)
+        Reversed.apply(d, torch.sin)
 
 
 def test_second_derivatives():

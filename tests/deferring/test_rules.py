@@ -202,9 +202,7 @@ def test_reductions_along_rows_columns_and_both(name, device):
 def test_other_reductions(name, device):
     def program(x, y):
         results = REDUCING[name](x @ y.T)
-        assert not any(
-            isinstance(each, Deferred) for each in torch.utils._pytree.tree_leaves(results)
-        )
+        assert "Deferred" not in repr(results)
         return results
 
     assert_like_stock(program, *inputs(), device=device)

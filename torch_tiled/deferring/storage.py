@@ -1,7 +1,8 @@
 """What a deferred result shares with its views: each write, and the values once they are built."""
 
-import weakref
 from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -16,7 +17,11 @@ from torch_tiled.tiling import allocate, layout
 @dataclass(frozen=True, eq=False)
 class View:
     outline: Tensor  # On the meta device: a view of `views.outline_of` the storage's recipe.
-    is_detached: bool = False
+    alias: "Alias | None" = None
+
+
+class Alias:
+    """What `detach` starts: views that share the result's values, but only each other's history."""
 
 
 @dataclass(eq=False)
@@ -26,6 +31,8 @@ class _Excerpt:
     view: View
     values: Tensor
     own_users: int
+    box: list[range]
+    is_recorded: bool  # Grad mode was on, so no custom function made it for its own use.
     version: int = 0
     copy: Tensor | None = None  # No counter sees a write through `.data` or NumPy.
 
@@ -45,13 +52,14 @@ class Storage:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.dense: Tensor | None = None
-        self.tensors: list[weakref.ref[Tensor]] = []  # Each `Deferred` over it.
+        self.aliases: WeakKeyDictionary[Alias, Tensor] = WeakKeyDictionary()  # Of `dense`.
+        self.tensors: WeakValueDictionary[int, Any] = WeakValueDictionary()  # Each `Deferred`.
         self._excerpts: list[_Excerpt] = []
         self._version = 0  # Of `dense`, when the excerpts last agreed with it.
 
     def recipe_of(self, view: View) -> Recipe | None:
         recipe = views.viewed(self.recipe, view.outline)
-        return recipe and (recipe.detached() if view.is_detached else recipe)
+        return recipe and (recipe.detached() if view.alias else recipe)
 
     def values_of(self, op: str, view: View) -> Tensor:
         """A view of the whole result, which is built if it has not been."""
@@ -61,23 +69,36 @@ class Storage:
                 dense = _room_like(op, views.outline_of(self.recipe), self.recipe.device)
                 passes.fill(op, self.recipe, dense, "materialized")
                 self.dense, self._version = dense, internals.version_of(dense)
-            dense, outline = self.dense.detach() if view.is_detached else self.dense, view.outline
+                self.aliases = WeakKeyDictionary()
+            dense, outline = self.dense, view.outline
+            if view.alias:
+                dense = self.aliases.setdefault(view.alias, dense.detach())
             if views.is_whole(self.recipe, outline):
                 return dense
             return dense.as_strided(outline.shape, outline.stride(), outline.storage_offset())
 
     def excerpt(self, view: View, values: Tensor) -> Tensor:
         """What to give the user for the values of a view."""
-        self._excerpts.append(_Excerpt(view, values, internals.users_of_storage(values)))
+        users, box = internals.users_of_storage(values), views.box_of(self.recipe, view.outline)
+        self._excerpts.append(_Excerpt(view, values, users, box, torch.is_grad_enabled()))
         self._excerpts[-1].settle(self.recipe.budget)
         with recording():
             return values.view_as(values)
+
+    def has_twin(self, view: View, values: Tensor) -> bool:
+        """Whether an excerpt may keep some of these values in memory of its own."""
+        memory = values.untyped_storage()
+        return any(each.values.untyped_storage() is not memory for each in self._near(view))
+
+    def _near(self, view: View) -> list[_Excerpt]:
+        box = views.box_of(self.recipe, view.outline) if self._excerpts else []
+        return [each for each in self._excerpts if all(map(_meet, box, each.box))]
 
     def read(self, op: str, view: View) -> Tensor:
         """The values of a view, built alone where that is possible."""
         # With no dimension left, every leaf would count as a number in type promotion.
         outline = view.outline if view.outline.dim() else view.outline[None]
-        recipe = self.recipe_of(View(outline, view.is_detached))
+        recipe = self.recipe_of(View(outline, view.alias))
         if recipe is None or self.dense is not None or recipe.nbytes >= self.recipe.nbytes:
             return self.values_of(op, view)
         is_large = recipe.nbytes > recipe.budget
@@ -89,30 +110,40 @@ class Storage:
             return values if view.outline.dim() else values[0]
 
     def copy_like(self, op: str, view: View, values: Tensor) -> Tensor:
-        with recording(not view.is_detached):
+        with recording(not view.alias):
             return _room_like(op, view.outline, values.device).copy_(values)
 
-    def take_in_writes(self, op: str, is_thorough: bool = True) -> bool:
+    def take_in_writes(self, op: str, needed: View | None) -> bool:
         """Carries over what was written to excerpts, and says if anything has been written.
 
-        A loop over the rows cannot afford to be thorough, and compare all the rows that it keeps.
+        A loop cannot afford to compare all the rows that it keeps, so only those `needed` are.
         """
         kept = {
             x: None for x in self._excerpts if internals.users_of_storage(x.values) > x.own_users
         }
-        written = [x for x in self._excerpts if x.is_written(is_thorough or x not in kept)]
+        near = set(self._near(needed) if needed else ())
+        written = [x for x in self._excerpts if x.is_written(x in near or x not in kept)]
+        if any(each.is_recorded for each in written) and internals.is_in_custom_forward():
+            raise RuntimeError(  # Autograd has already noted the history of that function's inputs.
+                f"{op}: a custom autograd.Function would miss an earlier write to a slice of this "
+                "deferred result. Call materialize() on the result before taking the slice."
+            )
         for each in written:
-            with recording(not each.view.is_detached):
+            with recording():
                 self.values_of(op, each.view).copy_(each.values)
         self._excerpts = list(kept)
         return self.dense is not None and internals.version_of(self.dense) != self._version
 
     def update_excerpts(self, op: str) -> None:
         for each in self._excerpts:
-            with recording(not each.view.is_detached):
+            with recording():
                 each.values.copy_(self.read(op, each.view))
             each.settle(self.recipe.budget)
         self._version = 0 if self.dense is None else internals.version_of(self.dense)
+
+
+def _meet(first: range, second: range) -> bool:
+    return first.start < second.stop and second.start < first.stop
 
 
 def _room_like(op: str, outline: Tensor, device: torch.device) -> Tensor:

@@ -1,6 +1,5 @@
 """`Deferred`: it hands each torch function to a rule, and materializes for those that have none."""
 
-import weakref
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -10,9 +9,9 @@ from torch import Tensor
 
 from torch_tiled import internals
 from torch_tiled.deferring import checkpoints, passes, rules, spellings, views
-from torch_tiled.deferring.recipe import Recipe, Step, recording
+from torch_tiled.deferring.recipe import Recipe, Step, is_plain, recording
 from torch_tiled.deferring.rules import Call, Written
-from torch_tiled.deferring.storage import Storage, View
+from torch_tiled.deferring.storage import Alias, Storage, View
 from torch_tiled.internals import hide_from_dynamo, pytree
 from torch_tiled.tiling import layout
 
@@ -46,10 +45,17 @@ class Deferred(Tensor):
             return _values_of("materialize", self)
 
     def __repr__(self) -> str:  # type: ignore[override]
+        if self._is_small():
+            return repr(self.materialize())
         return f"Deferred(shape={list(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
     def __format__(self, spec: str) -> str:
-        return object.__format__(self, spec)
+        return (
+            format(self.materialize(), spec) if self._is_small() else object.__format__(self, spec)
+        )
+
+    def _is_small(self) -> bool:
+        return self._dense is not None and self._dense.nbytes <= self._shared.recipe.budget
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[row] for row in range(len(self)))
@@ -96,6 +102,8 @@ def handle(call: Call, budget: int | None = None) -> Any:
     with internals.without_function_modes():
         if spellings.asks_about_shape(call) and tensors[0]._dense is None:
             return call.run()
+        if call.name == internals.SET_ON_NEW_HISTORY and tensors[0].grad_fn != tensors[0]._origin:
+            _adopt_history("mark_dirty", tensors[0], is_write=True)
         for tensor in tensors:
             _catch_up(call.name, tensor, is_thorough=not spellings.may_be_view(call))
         result = _by_rule(call, tensors, budget)
@@ -112,12 +120,30 @@ def handle(call: Call, budget: int | None = None) -> Any:
     with internals.without_function_modes():
         if before != [_state_of(each) for each in dense.values()]:
             for tensor in tensors:
-                tensor._shared.take_in_writes(call.name)
+                tensor._shared.take_in_writes(call.name, tensor._view)
                 _spread_write(call.name, tensor._shared)
-    return next((tensor for tensor in tensors if result is dense[id(tensor)]), result)
+        for tensor in tensors:
+            values = dense[id(tensor)]
+            if result is values:
+                return tensor
+            if _shares_memory(result, values):
+                return _lend(tensor._shared, tensor._view, result)
+            if type(result) is tuple and all(_shares_memory(each, values) for each in result):
+                return tuple(_lend(tensor._shared, tensor._view, each) for each in result)
+    return result
 
 
 hide_from_dynamo(handle)
+
+
+def _shares_memory(result: Any, values: Tensor) -> bool:
+    is_ordinary = type(result) is Tensor and is_plain(result) and internals.has_storage(result)
+    return is_ordinary and result.untyped_storage() is values.untyped_storage()
+
+
+def _lend(shared: Storage, view: View, values: Tensor) -> Tensor:
+    """Only one plain tensor may stand for an element, or a write to it would miss the other."""
+    return _over(shared, view, None, values) if shared.has_twin(view, values) else values
 
 
 def _by_rule(call: Call, tensors: list[Deferred], budget: int | None) -> Any:
@@ -161,41 +187,45 @@ def _view_of(call: Call) -> Any:
     parts = list(found) if isinstance(found, tuple) else [found]
     if any(part.dtype != outline.dtype or part.is_conj() for part in parts):
         return NotImplemented
-    is_detached = tensor._view.is_detached or call.name in ("detach", "data")
-    is_detached |= not torch.is_grad_enabled()
+    alias = _alias_for(call)
     if parts[0].untyped_storage() is not outline.untyped_storage():  # A reshape that must copy.
         order = layout.storage_order(found) if call.name == "contiguous" else range(outline.dim())
-        recipe = tensor._recipe.detached() if is_detached else tensor._recipe
-        shared, is_detached = Storage(recipe.laid_out(order)), False
+        recipe = tensor._recipe.detached() if alias else tensor._recipe
+        shared, alias = Storage(recipe.laid_out(order)), None
     results = []
     for part in parts:
-        view = View(part, is_detached)
+        view = View(part, alias)
         # Of many parts, each may be small although together they are everything.
         is_small = part.nbytes <= shared.recipe.budget and part.numel() < outline.numel()
         if (is_small and len(parts) == 1) or not (part.dim() and part.numel()):
-            results.append(shared.excerpt(view, shared.read(call.name, view)))
+            results.append(_lend(shared, view, shared.excerpt(view, shared.read(call.name, view))))
         elif recipe := shared.recipe_of(view):
             results.append(_over(shared, view, recipe))
         else:
-            results.append(shared.values_of(call.name, view))
+            results.append(_lend(shared, view, shared.values_of(call.name, view)))
     return tuple(results) if isinstance(found, tuple) else results[0]
 
 
 def _diagonal_of(call: Call) -> Any:
     tensor, *others = call.args
-    is_detached = tensor._view.is_detached or not torch.is_grad_enabled()
-    view = View(call.func(tensor._view.outline, *others, **call.kwargs), is_detached)
+    view = View(call.func(tensor._view.outline, *others, **call.kwargs), _alias_for(call))
     found = rules.apply(call.replacing(Deferred, lambda tensor: tensor._recipe), None)
     if found is NotImplemented:
         return found
-    return tensor._shared.excerpt(view, tensor._shared.copy_like(call.name, view, found))
+    shared = tensor._shared
+    return _lend(shared, view, shared.excerpt(view, shared.copy_like(call.name, view, found)))
+
+
+def _alias_for(call: Call) -> Alias | None:
+    is_detaching = call.name in ("detach", "data") or not torch.is_grad_enabled()
+    return Alias() if is_detaching else call.args[0]._view.alias
 
 
 def _write(op: str, tensor: Deferred, recipe: Recipe) -> Any:
     """An in-place op stays deferred if it covers the result, and autograd sees all of it."""
     shared, outline = tensor._shared, tensor._view.outline
     order = layout.storage_order(outline)
-    is_unseen = tensor._view.is_detached or not torch.is_grad_enabled()
+    is_unseen = tensor._view.alias or not torch.is_grad_enabled()
     if is_unseen and (shared.recipe.requires_grad or recipe.requires_grad):
         return NotImplemented
     if outline.nbytes != shared.recipe.nbytes or not outline.permute(order).is_contiguous():
@@ -205,12 +235,17 @@ def _write(op: str, tensor: Deferred, recipe: Recipe) -> Any:
     return tensor
 
 
-def _over(shared: Storage, view: View, recipe: Recipe) -> Deferred:
+def _over(
+    shared: Storage, view: View, recipe: Recipe | None, values: Tensor | None = None
+) -> Deferred:
     with recording():
-        tensor: Deferred = internals.hollow_tensor(Deferred, view.outline, recipe.device)
+        like = view.outline if values is None else values
+        tensor: Deferred = internals.hollow_tensor(Deferred, like, shared.recipe.device)
+        if values is not None:
+            tensor.data = values.detach()  # So that C++ can read it, as it could the plain view.
     tensor._shared, tensor._view, tensor._recipe = shared, view, recipe
-    tensor._dense, tensor._origin, tensor._was_bypassed = None, None, False
-    shared.tensors = [*(each for each in shared.tensors if each() is not None), weakref.ref(tensor)]
+    tensor._dense, tensor._origin, tensor._was_bypassed = values, None, False
+    shared.tensors[id(tensor)] = tensor
     _link(tensor)
     return tensor
 
@@ -259,30 +294,34 @@ def _catch_up(op: str, tensor: Deferred, is_thorough: bool = True) -> None:
     """With what has happened where no rule could see it."""
     for rerun in checkpoints.reruns():
         rerun.remember(tensor, "_recipe", "_dense")
-        rerun.remember(tensor._shared, "recipe", "dense")
+        rerun.remember(tensor._shared, "recipe", "dense", "aliases")
         for node in tensor._recipe.nodes() if tensor._recipe else ():
             if isinstance(node, Step):
                 rerun.remember(node, "operands")  # A search adds to them.
-    if tensor._shared.take_in_writes(op, is_thorough):
+    if tensor._shared.take_in_writes(op, tensor._view if is_thorough else None):
         _spread_write(op, tensor._shared)
-    if tensor.grad_fn is not tensor._origin and tensor._origin is not _FOREIGN:
-        # A custom `autograd.Function` has returned it, so its gradient must go there.
-        tensor._origin = _FOREIGN
-        with recording():
-            tensor._dense = _Follow.apply(_values_of(op, tensor).data, tensor)
+    if tensor.grad_fn is not tensor._origin:
+        _adopt_history(op, tensor, is_write=False)
 
 
-_FOREIGN = object()
+def _adopt_history(op: str, tensor: Deferred, *, is_write: bool) -> None:
+    """A custom `autograd.Function` has returned it, so the gradient of its values must go there."""
+    with recording(), internals.keeping_version(tensor):
+        values = _values_of(op, tensor)
+        tensor._dense = _Follow.apply(values if is_write else values.data, tensor)
+        tensor._origin = tensor.grad_fn
+        if is_write:
+            tensor._shared.take_in_writes(op, None)
+            _spread_write(op, tensor._shared)
 
 
 def _spread_write(op: str, shared: Storage) -> None:
-    for reference in shared.tensors:
-        if isinstance(tensor := reference(), Deferred):
-            if not _is_built(tensor):
-                tensor._recipe = shared.recipe_of(tensor._view)
-            if shared.dense is not None or tensor._recipe is None:
-                _values_of(op, tensor)
-            _link(tensor)
+    for tensor in list(shared.tensors.values()):
+        if not _is_built(tensor):
+            tensor._recipe = shared.recipe_of(tensor._view)
+        if shared.dense is not None or tensor._recipe is None:
+            _values_of(op, tensor)
+        _link(tensor)
     shared.update_excerpts(op)
 
 

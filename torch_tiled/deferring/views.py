@@ -57,6 +57,16 @@ def viewed(recipe: Recipe, view: Tensor) -> Recipe | None:
     return _rearranged(recipe, of_leaf, view.shape, layout.storage_order(view))
 
 
+def box_of(recipe: Recipe, view: Tensor) -> list[range]:
+    """Along each dimension, the indices that a view of `outline_of(recipe)` may reach."""
+    lengths = [recipe.shape[dim] for dim in recipe.order]
+    last = _last_digits(view, lengths)
+    if any(i >= n for i, n in zip(last, lengths, strict=True)):
+        return list(map(range, lengths))
+    first = _digits(view.storage_offset(), lengths)
+    return [range(i, j + 1) for i, j in zip(first, last, strict=True)]
+
+
 def taken(recipe: Recipe, first: int, indices: Sequence[Tensor]) -> Recipe | None:
     """`recipe[:, ..., :, *indices]`, for valid indices of one shape that start at `first`."""
     stop = first + len(indices)
@@ -95,13 +105,19 @@ def _groups_without_carry(recipe: Recipe, view: Tensor) -> list[list[int]]:
     groups = [[dim] for dim in recipe.order]
     while True:
         lengths = [math.prod(recipe.shape[dim] for dim in group) for group in groups]
-        last = _digits(view.storage_offset(), lengths)
-        for n, step in zip(view.shape, view.stride(), strict=True):
-            last = [i + (n - 1) * j for i, j in zip(last, _digits(step, lengths), strict=True)]
+        last = _last_digits(view, lengths)
         over = next((g for g in range(len(groups) - 1, 0, -1) if last[g] >= lengths[g]), None)
         if over is None:
             return groups
         groups[over - 1 : over + 1] = [groups[over - 1] + groups[over]]
+
+
+def _last_digits(view: Tensor, lengths: Sequence[int]) -> list[int]:
+    """Those of its last element, added up with no carry."""
+    last = _digits(view.storage_offset(), lengths)
+    for n, step in zip(view.shape, view.stride(), strict=True):
+        last = [i + (n - 1) * j for i, j in zip(last, _digits(step, lengths), strict=True)]
+    return last
 
 
 def _digits(distance: Any, lengths: Sequence[int]) -> list[int]:
