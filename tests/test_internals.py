@@ -217,6 +217,27 @@ def test_a_subclass_hears_of_its_new_history():
     assert heard == [internals.SET_ON_NEW_HISTORY]
 
 
+def test_a_python_body_skips_only_its_own_check_for_overrides():
+    class Listing(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            names.append(func.__name__)
+            return func(*args, **(kwargs or {}))
+
+    names, x = [], torch.ones(2)
+    with Listing():
+        internals.python_body_of(torch.nn.functional.softmin)(x, 0)
+    assert names == ["neg", "softmax"]
+    assert not any(map(internals.python_body_of, [torch.neg, torch.unique, torch.Tensor.backward]))
+
+
+def test_the_dispatch_state_can_be_restored():
+    x, as_before = torch.ones(2, requires_grad=True), internals.dispatch_state()
+    with internals.below_views():
+        assert not (x * 2).requires_grad and x[0]._base is None
+        with as_before():
+            assert (x * 2).requires_grad and x[0]._base is x
+
+
 def test_pulling_back():
     x, unused = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
     cubes = x**3

@@ -3,12 +3,14 @@
 import re
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
+from torch._ops import OpOverload as OpOverload
 from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
@@ -245,6 +247,35 @@ def pull_back(
 def below_autograd() -> Any:
     """A context in which calls skip autograd's kernels, and so a dispatch mode sees them whole."""
     return torch._C._AutoDispatchBelowAutograd()
+
+
+def below_views() -> Any:
+    """As `below_autograd`, and neither views nor writes are noted."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()  # type: ignore[attr-defined]
+
+
+def dispatch_state() -> Callable[[], Any]:
+    """Gives contexts in which calls take the keys of now, and `__torch_function__` sees them."""
+    keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+
+    @contextmanager
+    def restored() -> Iterator[None]:
+        with torch._C._ForceDispatchKeyGuard(*keys), torch._C._EnableTorchFunction():
+            yield
+
+    return restored
+
+
+def python_body_of(function: Any) -> Callable[..., Any] | None:
+    """A function of `torch.nn.functional` or `torch.functional`, less its check for overrides."""
+    scope = getattr(function, "__globals__", {})
+    if scope.get("__name__") not in ("torch.nn.functional", "torch.functional"):
+        return None
+    checks = [name for name in function.__code__.co_names if name.startswith("has_torch_function")]
+    scope = scope | dict.fromkeys(checks, lambda *_: False)
+    body = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
+    body.__kwdefaults__ = function.__kwdefaults__
+    return body if checks else None
 
 
 def without_dispatch_modes() -> Any:

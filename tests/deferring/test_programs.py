@@ -83,6 +83,11 @@ def test_a_result_that_cannot_be_built_names_the_op_and_stays_usable():
     assert d[0, 0] == 1
 
 
+def test_the_function_that_was_called_is_named_and_not_its_parts():
+    with deferring(), pytest.raises(ResultTooLargeError, match=r"^dropout needs the whole"):
+        F.dropout(huge() @ huge().T)
+
+
 def test_it_materializes_once_and_says_why(monkeypatch):
     monkeypatch.setattr(history, "_entries", {})
     x, y = inputs()
@@ -287,6 +292,18 @@ def test_a_learnt_temperature_gets_its_gradient(device):
     assert_like_stock(program, *inputs(), points(), device=device)
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_multi_head_attention_defers_its_scores(mode):
+    layer = torch.nn.MultiheadAttention(4, 2)
+
+    def program(x, y):
+        with mode():
+            mask = torch.ones(ROWS, COLUMNS, dtype=torch.bool).triu(3)
+            return [each.clone() for each in layer(x, y, y, attn_mask=mask)]
+
+    assert_like_stock(program, points(ROWS, 4), points(COLUMNS, 4))
+
+
 def test_a_maximum_gets_its_gradient_though_backward_takes_other_blocks():
     x, y = points(700, 96), points(900, 96)
     expected = torch.autograd.grad(torch.cdist(x, y).amax(1).sum(), [x, y])
@@ -316,6 +333,7 @@ def test_autocast_acts_as_when_each_op_was_called():
             rounded, distances = F.linear(x, y, y[:, 0]), torch.cdist(x, y)
             loss = F.cross_entropy(rounded, torch.arange(ROWS))
             inside = exact.sum(1), exact @ y, rounded.softmax(1).amax(0)
+            inside += F.cosine_similarity(rounded, exact), F.normalize(rounded).sum(0), x.inner(y)
         return loss, inside, rounded.float().mean(1), distances.sum(1)
 
     assert_like_stock(program, *inputs(), rtol=3e-2)

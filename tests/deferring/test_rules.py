@@ -44,6 +44,8 @@ SOURCES = {
         "ihd,jhd->hij", batched(x).transpose(0, 1), y[:, None]
     ),
     "einsum outer": lambda x, y: torch.einsum("i,j->ij", x[:, 0], y[:, 0]),
+    "inner": torch.inner,
+    "tensordot": lambda x, y: torch.tensordot(batched(x), y, ([2], [1])),
     "cdist": torch.cdist,
     "cdist p=1": lambda x, y: torch.cdist(batched(x), y, p=1),
 }
@@ -77,6 +79,8 @@ STAYING = {
     "triangles in place": lambda d: d.tril_(9).T.triu_(-4),
     "fill_diagonal_": lambda d: d.fill_diagonal_(-9),
     "mask assignment": lambda d: (d.__setitem__(d < 0, 7), d)[1],
+    "written in Python": lambda d: F.normalize(d) + F.softmin(d, 0) * F.normalize(d, 1, 0),
+    "written in C++": lambda d: F.rms_norm(d, [COLUMNS]).diff(dim=0),
     "unreduced loss": lambda d: F.mse_loss(d, d.tanh(), reduction="none"),
 }
 
@@ -127,6 +131,13 @@ REDUCING = {
     "nll_loss": lambda d: F.nll_loss(d.log_softmax(1), ignoring(d), ramp(d, COLUMNS)),
     "binary loss": lambda d: F.binary_cross_entropy_with_logits(d, ramp(d, ROWS, COLUMNS) / 2),
     "kl_div": lambda d: F.kl_div(d.log_softmax(1), (d / 2).softmax(1), reduction="batchmean"),
+    "similarities": lambda d: (F.cosine_similarity(d, d.sin()), F.pairwise_distance(d, d[0] + 1)),
+    "losses made of other ops": lambda d: [
+        F.multilabel_soft_margin_loss(d, (d > 0).float()),
+        F.margin_ranking_loss(d, d.sin(), d.detach().sign()),
+        F.triplet_margin_loss(d, d.sin(), d.cos()),
+    ],
+    "distribution": lambda d: torch.distributions.Categorical(logits=d).log_prob(labels(d)),
     "product": lambda d: (d.exp() @ ramp(d, COLUMNS, 3), d.sum(1).view(1, -1) @ d),
     "product with vectors": lambda d: (d @ d.mean(0), ramp(d, ROWS) @ d, d.mv(d[0])),
     "linear": lambda d: F.linear(d.relu(), d[:3], d[0, :3]),

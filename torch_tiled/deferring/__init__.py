@@ -4,7 +4,8 @@ context.py    `deferred()`, in which a large product or cdist gives a `Deferred`
 tensor.py     `Deferred`, which hands each torch function to a rule, or else materializes
 storage.py    what a result shares with its views: writes, and the values once they are built
 rules/        what each torch function makes of a `Recipe`: another one, or a plain tensor
-passes.py     the walk over the blocks, forward and backward, for one of reducers.py
+unfolding.py  a function with no rule runs as the ops that torch writes it with
+passes.py     the walk over the blocks, forward and backward, for one of reducers.py. See heap.py
 recipe.py     the formula for any block. views.py rearranges it
 """
 

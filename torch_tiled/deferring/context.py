@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torch_tiled import internals
-from torch_tiled.deferring import checkpoints, rules
+from torch_tiled.deferring import checkpoints, rules, unfolding
 from torch_tiled.deferring.tensor import Deferred, handle, intercept_data_setter
 from torch_tiled.tiling import limits_for
 from torch_tiled.tiling.context import state
@@ -35,13 +35,20 @@ class _Deferring(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or func not in rules.SOURCES or state.inside_op:
+        if torch.compiler.is_compiling() or state.inside_op:
+            return func(*args, **kwargs)
+        leads_to_source = getattr(func, "__name__", "") in unfolding.SOURCES
+        if not (leads_to_source or func in rules.SOURCES):
             return func(*args, **kwargs)
         call = rules.Call(func, args, kwargs)
         with internals.without_function_modes():
             budget = self._budget_if_large(call)
         if budget is None:
             return func(*args, **kwargs)
+        if leads_to_source:
+            with self:
+                result = unfolding.unfold(call)
+            return call.run() if result is NotImplemented else result
         result = handle(call, budget)
         if isinstance(result, Deferred):
             # Those that began before this context will enter it again by themselves.

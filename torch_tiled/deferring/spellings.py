@@ -7,9 +7,10 @@ from torch import Tensor
 
 from torch_tiled.deferring.rules import Call
 
-_VIEW_NAMES = """H T adjoint broadcast_to chunk contiguous data detach diagonal expand flatten
-    getitem mH mT moveaxis movedim narrow permute ravel reshape select split split_with_sizes
-    squeeze swapaxes swapdims t tensor_split transpose unbind unflatten unsqueeze view"""
+_VIEW_NAMES = """H T _unsafe_view adjoint alias broadcast_to chunk contiguous data detach diagonal
+    expand flatten getitem mH mT moveaxis movedim narrow permute ravel reshape select slice split
+    split_with_sizes squeeze swapaxes swapdims t tensor_split transpose unbind unflatten unsqueeze
+    view"""
 _QUESTION_NAMES = """dim dim_order dir element_size get_device is_complex is_conj is_contiguous
     is_floating_point is_inference is_neg is_same_size is_signed len ndimension nelement numel
     result_type size storage_offset stride"""

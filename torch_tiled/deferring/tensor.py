@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_tiled import internals
-from torch_tiled.deferring import checkpoints, passes, rules, spellings, views
+from torch_tiled.deferring import checkpoints, passes, rules, spellings, unfolding, views
 from torch_tiled.deferring.recipe import Recipe, Step, is_plain, recording
 from torch_tiled.deferring.rules import Call, Written
 from torch_tiled.deferring.storage import Alias, Storage, View
@@ -112,7 +112,13 @@ def handle(call: Call, budget: int | None = None) -> Any:
                 tensor._was_bypassed |= tensor.requires_grad and torch.is_grad_enabled()
             return result
         _check_gradient_is_whole(call)
-        dense = {id(tensor): _values_of(call.name, tensor) for tensor in tensors}
+    if not (budget or all(map(_is_built, tensors)) or spellings.may_be_view(call)):
+        result = unfolding.unfold(call)
+        if result is not NotImplemented:
+            return result
+    with internals.without_function_modes():
+        op = unfolding.outermost.get() or call.name
+        dense = {id(tensor): _values_of(op, tensor) for tensor in tensors}
         before = [_state_of(each) for each in dense.values()]
     plain = call.replacing(Deferred, lambda tensor: dense[id(tensor)])
     # A product that had its factors built may be far larger than they are.
@@ -184,7 +190,7 @@ def _view_of(call: Call) -> Any:
     found = call.func(outline, *others, **call.kwargs)
     if found is outline:
         return tensor
-    parts = list(found) if isinstance(found, tuple) else [found]
+    parts = [found] if isinstance(found, Tensor) else list(found)
     if any(part.dtype != outline.dtype or part.is_conj() for part in parts):
         return NotImplemented
     alias = _alias_for(call)
@@ -203,7 +209,7 @@ def _view_of(call: Call) -> Any:
             results.append(_over(shared, view, recipe))
         else:
             results.append(_lend(shared, view, shared.values_of(call.name, view)))
-    return tuple(results) if isinstance(found, tuple) else results[0]
+    return results[0] if isinstance(found, Tensor) else type(found)(results)
 
 
 def _diagonal_of(call: Call) -> Any:

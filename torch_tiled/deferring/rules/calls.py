@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from torch_tiled import internals
 from torch_tiled.deferring.recipe import Recipe
 from torch_tiled.internals import pytree
 
@@ -26,7 +27,7 @@ class Call:
 
     @cached_property
     def name(self) -> str:
-        name = getattr(self.func, "__name__", "")
+        name = getattr(self.func, "__name__", "").partition(".")[0]
         if name in ("__get__", "__set__"):
             owner = self.func.__self__
             name = getattr(owner, "fget", owner).__name__
@@ -76,6 +77,9 @@ def rule(names: str, is_source: bool = False) -> Callable[[Rule], Rule]:
             return function(call, *call.args, **call.kwargs)
 
         found = [getattr(s, n) for s in _NAMESPACES for n in names.split() if hasattr(s, n)]
+        # The aten op of a method takes the same arguments. Those of other functions may not.
+        methods = [n for n in names.split() if hasattr(Tensor, n) and not n.startswith("_")]
+        found += map(internals.find_op, methods)
         RULES.update(dict.fromkeys(found, apply))
         SOURCES.update(found if is_source else ())
         return function
