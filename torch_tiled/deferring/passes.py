@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torch_tiled import internals
 from torch_tiled.backends.dtypes import accumulation_dtype
+from torch_tiled.deferring import heap
 from torch_tiled.deferring.recipe import Recipe, Step, evaluator
 from torch_tiled.deferring.reducers import Block, Reducer, State
 from torch_tiled.deferring.reporting import note_materialized
@@ -32,9 +33,6 @@ from torch_tiled.tiling import (
 _CPU_BLOCK, _GPU_BLOCK = 2**20, 2**24
 # The room for each element of a block. It covers most recipes, which then all get the same blocks.
 _BYTES_EACH = 64
-# Once glibc has freed one large tensor, of up to about this size, it keeps the memory of freed
-# blocks for the next ones. Otherwise each block would pay for its page faults.
-_HEAP_BYTES = 30 * 2**20
 _SPARE_BLOCKS = 4  # For the reducer, and for the gradients on their way back through the steps.
 
 
@@ -229,6 +227,8 @@ class Pass:
     def _block(
         self, parts: Sequence[Tensor], starts: Sequence[int], lengths: Sequence[int]
     ) -> Block:
+        if self._recipe.device.type == "cpu" and math.prod(lengths) > _CPU_BLOCK // 2:
+            heap.join_freed_blocks()
         with torch.enable_grad():
             values = self._evaluate(dict(zip(self._leaves, parts, strict=False))).expand(lengths)
         return Block(values, starts, parts[len(self._leaves) :])
@@ -262,8 +262,7 @@ class Pass:
             preferred_scratch_bytes=2**62,
         )
         if job.device.type == "cpu":
-            count = min(_HEAP_BYTES, limits_for(job.device).budget // 2)
-            torch.empty(count, dtype=torch.uint8, device="cpu")
+            heap.keep_freed_blocks(limits_for(job.device).budget)
         for _ in stream(op, job):
             pass
 
