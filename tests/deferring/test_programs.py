@@ -213,8 +213,8 @@ def through_chunks(d):
 def unseen_by_autograd(d):
     with torch.no_grad():
         d.mul_(2)
-    d.data.add_(1)
-    return d.sum(1)
+    d.data.T.add_(1)
+    return d.sin().sum(1)
 
 
 def through_the_data_of_a_part(d):
@@ -267,9 +267,10 @@ def after_it_was_built(d):
             (each, False)
             for each in (through_a_view, rows_follow_their_matrix, copies_are_their_own)
         ),
+        (unseen_by_autograd, False),
         *((each, True) for each in (through_a_row, through_a_slice, through_chunks)),
         *((each, True) for each in (through_the_data_of_a_part, through_the_data_of_a_kept_part)),
-        *((each, True) for each in (unseen_by_autograd, after_it_was_built, among_detached_views)),
+        *((each, True) for each in (after_it_was_built, among_detached_views)),
         *((each, True) for each in (from_one_part_to_another, from_the_built_result_to_a_part)),
     ],
 )

@@ -46,6 +46,7 @@ SOURCES = {
     "einsum outer": lambda x, y: torch.einsum("i,j->ij", x[:, 0], y[:, 0]),
     "inner": torch.inner,
     "tensordot": lambda x, y: torch.tensordot(batched(x), y, ([2], [1])),
+    "cosine_similarity": lambda x, y: F.cosine_similarity(x[:, None], y, -1, eps=1.5),
     "cdist": torch.cdist,
     "cdist p=1": lambda x, y: torch.cdist(batched(x), y, p=1),
 }
@@ -81,6 +82,18 @@ STAYING = {
     "mask assignment": lambda d: (d.__setitem__(d < 0, 7), d)[1],
     "written in Python": lambda d: F.normalize(d) + F.softmin(d, 0) * F.normalize(d, 1, 0),
     "written in C++": lambda d: F.rms_norm(d, [COLUMNS]).diff(dim=0),
+    "element assignment": lambda d: (
+        d.__setitem__((range(ROWS), labels(d) - 9), -7),
+        d.__setitem__(([4, -1], [0, 0]), d.mean(0)[:2]),
+        d,
+    )[-1],
+    "scatter": lambda d: d.scatter(1, d.topk(3).indices, -5).scatter_(
+        0, labels(d, COLUMNS, ROWS)[None], d.mean(0, keepdim=True)
+    ),
+    "cat": lambda d: torch.cat([d.mean(1, keepdim=True), d, d[:, 1:].sin()], dim=1),
+    "a sum of a few": lambda d: (
+        (d / ramp(d, 5, 1, 1)).sin().sum(0) + d.expand(3, -1, -1).mean(0, True)
+    ),
     "unreduced loss": lambda d: F.mse_loss(d, d.tanh(), reduction="none"),
 }
 
@@ -157,7 +170,8 @@ BUILDING = {
     "sort": lambda d: d.sort(1),
     "cumsum": lambda d: d.cumsum(0),
     "flatten": lambda d: d.flatten().topk(3).values,
-    "cat": lambda d: torch.cat([d, d * 2]),
+    "cat": lambda d: torch.cat([d, ramp(d, 2, COLUMNS)]),
+    "two elements of a row": lambda d: (d.__setitem__(([1, 1], [2, 3]), 7), d)[1],
     "nested list": lambda d: d[[[0, 1], [2, 3]]],
     "masked": lambda d: d[d > 1],
     "square product": lambda d: d @ d.T,
@@ -306,6 +320,9 @@ MISTAKES = {
     "label": lambda d: F.cross_entropy(d, labels(d) + 30),
     "count of labels": lambda d: F.cross_entropy(d, labels(d, 5)),
     "index": lambda d: d.gather(1, labels(d)[:, None] - 1),
+    "scattered index": lambda d: d.scatter(1, labels(d)[:, None] + 30, 1),
+    "assigned index": lambda d: d.__setitem__(([0], [COLUMNS]), 1),
+    "joined shapes": lambda d: torch.cat([d, d.T]),
     "row": lambda d: d[[ROWS]],
     "view": lambda d: d.T.view(-1),
     "inner": lambda d: d @ torch.ones(3, 2),

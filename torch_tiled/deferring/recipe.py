@@ -100,11 +100,14 @@ class Recipe:
         dtype: torch.dtype | None = None,
     ) -> "Recipe":
         """A pointwise function of this and of others that broadcast against it."""
-        dtype = dtype or self.dtype
-        nodes = [self.root, *(node_of(each, self.device) for each in others)]
+        return replace(self, dtype=dtype or self.dtype).combining(compute, self, *others)
+
+    def combining(self, compute: Callable[..., Tensor], *operands: "Recipe | Tensor") -> "Recipe":
+        """A pointwise function of the operands, with the shape and dtype of this."""
+        nodes, dtype = [node_of(each, self.device) for each in operands], self.dtype
         is_smooth = dtype.is_floating_point or dtype.is_complex
         step = Step(compute, nodes, is_smooth and any(node.requires_grad for node in nodes))
-        return replace(self, root=step, dtype=dtype)
+        return replace(self, root=step)
 
     def to(self, dtype: torch.dtype) -> "Recipe":
         return self if dtype == self.dtype else self.then(lambda x: x.to(dtype), dtype=dtype)

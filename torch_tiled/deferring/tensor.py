@@ -1,6 +1,7 @@
 """`Deferred`: it hands each torch function to a rule, and materializes for those that have none."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -112,7 +113,8 @@ def handle(call: Call, budget: int | None = None) -> Any:
                 tensor._was_bypassed |= tensor.requires_grad and torch.is_grad_enabled()
             return result
         _check_gradient_is_whole(call)
-    if not (budget or all(map(_is_built, tensors)) or spellings.may_be_view(call)):
+    is_product = budget and call.name != "cosine_similarity"
+    if not (is_product or all(map(_is_built, tensors)) or spellings.may_be_view(call)):
         result = unfolding.unfold(call)
         if result is not NotImplemented:
             return result
@@ -122,7 +124,7 @@ def handle(call: Call, budget: int | None = None) -> Any:
         before = [_state_of(each) for each in dense.values()]
     plain = call.replacing(Deferred, lambda tensor: dense[id(tensor)])
     # A product that had its factors built may be far larger than they are.
-    result = handle(plain, budget) if budget and tensors else plain.run()
+    result = handle(plain, budget) if is_product and tensors else plain.run()
     with internals.without_function_modes():
         if before != [_state_of(each) for each in dense.values()]:
             for tensor in tensors:
@@ -228,17 +230,27 @@ def _alias_for(call: Call) -> Alias | None:
 
 
 def _write(op: str, tensor: Deferred, recipe: Recipe) -> Any:
-    """An in-place op stays deferred if it covers the result, and autograd sees all of it."""
+    """An in-place op stays deferred if it covers the result."""
     shared, outline = tensor._shared, tensor._view.outline
     order = layout.storage_order(outline)
-    is_unseen = tensor._view.alias or not torch.is_grad_enabled()
-    if is_unseen and (shared.recipe.requires_grad or recipe.requires_grad):
+    if tensor._view.alias and recipe.requires_grad:
         return NotImplemented
     if outline.nbytes != shared.recipe.nbytes or not outline.permute(order).is_contiguous():
         return NotImplemented
+    if shared.recipe.requires_grad and (tensor._view.alias or not torch.is_grad_enabled()):
+        before: Any = tensor._recipe
+        root = before.root.operands[0] if tensor._view.alias else before.root  # Not detached.
+        recipe = replace(before, root=root).then(_with_values, recipe)
     shared.recipe = recipe.laid_out(order)
     _spread_write(op, shared)
     return tensor
+
+
+def _with_values(history: Tensor, values: Tensor) -> Tensor:
+    """What a write that autograd does not see leaves behind."""
+    result = torch.broadcast_tensors(history, values)[0].clone()
+    result.detach().copy_(values)
+    return result
 
 
 def _over(

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from torch_tiled import internals
 from torch_tiled.deferring.recipe import Recipe
 from torch_tiled.internals import pytree
 
@@ -77,9 +76,10 @@ def rule(names: str, is_source: bool = False) -> Callable[[Rule], Rule]:
             return function(call, *call.args, **call.kwargs)
 
         found = [getattr(s, n) for s in _NAMESPACES for n in names.split() if hasattr(s, n)]
-        # The aten op of a method takes the same arguments. Those of other functions may not.
+        # The aten ops of a method take the same arguments. Those of other functions may not.
         methods = [n for n in names.split() if hasattr(Tensor, n) and not n.startswith("_")]
-        found += map(internals.find_op, methods)
+        for packet in (getattr(torch.ops.aten, name) for name in methods):
+            found += [getattr(packet, overload) for overload in packet.overloads()]
         RULES.update(dict.fromkeys(found, apply))
         SOURCES.update(found if is_source else ())
         return function

@@ -1,4 +1,4 @@
-"""Reading chosen elements, rows and diagonals, and writing through masks."""
+"""Reading chosen elements, rows and diagonals, writing through masks and indices, and joining."""
 
 from typing import Any
 
@@ -9,6 +9,9 @@ from torch_tiled.deferring import passes, reducers, views
 from torch_tiled.deferring.recipe import Recipe, is_plain
 from torch_tiled.deferring.rules import trials
 from torch_tiled.deferring.rules.calls import Call, Written, rule
+from torch_tiled.tiling import layout
+
+_FEW = 16  # Each index of a scatter, and each part of a join, is one more step for every block.
 
 
 @rule("gather")
@@ -35,7 +38,7 @@ def pick(op: str, x: Recipe, dim: int, index: Tensor) -> Tensor:
 def check_range(op: str, index: Tensor, length: int) -> None:
     is_outside = (index < 0) | (index >= length)
     if is_outside.any():
-        error = RuntimeError if op == "gather" else IndexError  # As in torch.
+        error = RuntimeError if op in ("gather", "scatter") else IndexError  # As in torch.
         raise error(
             f"{op}: index {index[is_outside][0].item()} is out of bounds for a dimension of "
             f"size {length}."
@@ -88,13 +91,82 @@ def triangle(call: Call, input: Recipe, diagonal: int = 0) -> Any:
 
 
 @rule("__setitem__")
-def fill_where(call: Call, input: Recipe, mask: Any, value: Any) -> Any:
-    is_mask = isinstance(mask, (Tensor, Recipe)) and mask.dtype == torch.bool
+def setitem(call: Call, input: Recipe, key: Any, value: Any) -> Any:
+    if isinstance(input, Recipe) and isinstance(key, tuple) and len(key) == len(input.shape) == 2:
+        return _set_one_in_each_row(input, key, value)
+    is_mask = isinstance(key, (Tensor, Recipe)) and key.dtype == torch.bool
     if not (isinstance(input, Recipe) and is_mask and isinstance(value, (int, float))):
         return NotImplemented
-    if tuple(mask.shape) != input.shape or mask.device != input.device:
+    if tuple(key.shape) != input.shape or key.device != input.device:
         return NotImplemented
-    return Written(input, input.then(lambda x, mask: x.masked_fill(mask, value), mask))
+    return Written(input, input.then(lambda x, mask: x.masked_fill(mask, value), key))
+
+
+def _set_one_in_each_row(x: Recipe, key: tuple[Any, ...], value: Any) -> Any:
+    if not all(isinstance(each, (Tensor, list, range)) for each in key) or isinstance(
+        value, Recipe
+    ):
+        return NotImplemented
+    rows, columns = (x.positions(dim).flatten()[key[dim],] for dim in (0, 1))
+    if not rows.shape == columns.shape == rows.unique().shape:
+        return NotImplemented
+    index = rows.new_full(x.shape[:1], -1).index_put((rows,), columns)
+    values = torch.zeros(x.shape[0], dtype=x.dtype, device=x.device)
+    values[rows] = value
+    return Written(x, _put(x, 1, index[:, None], values[:, None]))
+
+
+@rule("scatter scatter_")
+def scatter(
+    call: Call, input: Recipe, dim: int, index: Tensor, src: Any = None, value: Any = None
+) -> Any:
+    like = trials.result_of(call) if isinstance(input, Recipe) and is_plain(index) else None
+    if like is None or isinstance(src, Recipe) or index.dim() != len(input.shape):
+        return NotImplemented
+    dim, value = dim % index.dim(), value if src is None else src
+    count, is_number = index.shape[dim], not isinstance(value, Tensor)
+    is_across = index.shape == (*input.shape[:dim], count, *input.shape[dim + 1 :])
+    if not (is_across and (0 < count <= _FEW if is_number else count == 1)):
+        return NotImplemented
+    if not is_number and value.shape != index.shape:
+        return NotImplemented
+    check_range("scatter", index, input.shape[dim])
+    result, values = input, like.new_full((1,), value) if is_number else value
+    for each in index.split(1, dim):
+        result = _put(result, dim, each, values)
+    is_in_place = call.name.endswith("_")
+    return Written(input, result) if is_in_place else result.laid_out(layout.storage_order(like))
+
+
+def _put(x: Recipe, dim: int, index: Tensor, values: Tensor) -> Recipe:
+    return x.then(lambda x, i, j, new: torch.where(i == j, new, x), x.positions(dim), index, values)
+
+
+@rule("cat concat concatenate")
+def cat(call: Call, tensors: Any, dim: int = 0) -> Any:
+    """Each part is stretched over the whole, and shows only in its own place."""
+    like = trials.result_of(call) if len(tensors) <= _FEW else None
+    if like is None or any(0 in each.shape for each in tensors):
+        return NotImplemented
+    dim %= like.dim()
+    if len({(*each.shape[:dim], *each.shape[dim + 1 :]) for each in tensors}) > 1:
+        return NotImplemented
+    places = torch.arange(sum(each.shape[dim] for each in tensors), device=like.device)
+    parts, start = [], 0
+    for each in tensors:
+        if isinstance(each, Recipe):
+            part = views.taken(each, dim, [(places - start).clamp(0, each.shape[dim] - 1)])
+        else:
+            part = each if each.shape[dim] == 1 else None
+        if part is None:
+            return NotImplemented
+        parts.append((start, part.to(like.dtype)))
+        start += each.shape[dim]
+    whole = next(part for _, part in parts if isinstance(part, Recipe))
+    result, places = parts[0][1], whole.positions(dim)
+    for start, part in parts[1:]:
+        result = whole.combining(torch.where, places < start, result, part)
+    return result.laid_out(layout.storage_order(like))
 
 
 @rule("index_select")

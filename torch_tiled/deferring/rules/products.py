@@ -83,6 +83,27 @@ def cdist(
     return _start(call, pairing.Distances(p, compute_mode), sides, shape, range(len(shape)))
 
 
+@rule("cosine_similarity", is_source=True)
+def cosine_similarity(call: Call, x1: Operand, x2: Operand, dim: int = 1, eps: float = 1e-8) -> Any:
+    """Of every pair, as in `cosine_similarity(x[:, None], y[None], dim=-1)`."""
+    if isinstance(x1, Recipe) or isinstance(x2, Recipe):
+        return NotImplemented
+    shape = list(broadcast_shape(call.name, [x1.shape, x2.shape]))
+    sides = [side[(None,) * (len(shape) - side.dim())].movedim(dim, -1) for side in (x1, x2)]
+    is_worth = len(shape) > 2 and sides[0].shape[-1] == sides[1].shape[-1] == shape.pop(dim)
+    is_worth = is_worth and _is_worth_deferring(call, math.prod(shape), x1.dtype, x1, x2)
+    like = trials.result_of(call) if is_worth else None
+    if like is None:
+        return NotImplemented
+
+    def unit(x: Tensor) -> Tensor:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        return x / (length + (eps - length.detach()).relu())  # Torch's floor has no gradient.
+
+    sides = [unit(side.to(like.dtype)).to(like.dtype) for side in sides]
+    return _start(call, pairing.product, sides, shape, layout.storage_order(like))
+
+
 def _batch(x: Operand, others: int) -> range:
     return range(others - len(x.shape), 0)
 
@@ -116,6 +137,10 @@ def _product(call: Call, a: Any, b: Any, of_a: Labels, of_b: Labels, result: Lab
                 return NotImplemented
             lengths[label] = length if length != 1 else lengths.get(label, 1)
     shape = [lengths.get(label, 0) for label in result]
+    if isinstance(a, Recipe) and isinstance(b, Recipe) and (of_a, a.shape) == (of_b, b.shape):
+        dtype = getattr(trials.result_of(call), "dtype", a.dtype)
+        a, of_b = a.to(dtype).then(torch.mul, b.to(dtype)), []
+        b = torch.ones((), dtype=dtype, device=a.device)
     if isinstance(b, Recipe):
         a, b, of_a, of_b = b, a, of_b, of_a
     if isinstance(a, Recipe):

@@ -10,10 +10,13 @@ from torch import Tensor
 
 from torch_tiled import internals, table
 from torch_tiled.backends.dtypes import accumulation_dtype
-from torch_tiled.deferring import passes, reducers
+from torch_tiled.deferring import passes, reducers, views
 from torch_tiled.deferring.recipe import Recipe
 from torch_tiled.deferring.rules import searches, trials
 from torch_tiled.deferring.rules.calls import Call
+from torch_tiled.tiling import layout
+
+_MOST_COPIED = 128  # Nodes of a recipe, over all the slices of a sum.
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,22 @@ def _add_up(r: Request) -> Any:
     x = r.x.to(r.results[0].dtype) if r.arguments.get("dtype") else r.x
     if r.aten == "nansum":
         x = x.then(lambda block: block.masked_fill(block.isnan(), 0))
+    if slices := _large_slices(r, x):
+        result, count = slices[0].then(lambda *terms: sum(terms), *slices[1:]), r.count
+        result = result.then(lambda total: total / count) if r.aten == "mean" else result
+        return result.to(r.results[0].dtype).laid_out(layout.storage_order(r.results[0]))
     return r.sum(x) / r.count if r.aten == "mean" else r.sum(x)
+
+
+def _large_slices(r: Request, x: Recipe) -> list[Any]:
+    """A sum of a few results that are each over the budget, as over heads, stays deferred."""
+    if len(r.dims) > 1 or x.nbytes <= r.count * x.budget or r.count * len(x.nodes()) > _MOST_COPIED:
+        return []
+    x = x.to(*reducers.Sum().dtypes(x.dtype))
+    outline = views.outline_of(x)
+    parts = outline.split(1, *r.dims) if r.arguments.get("keepdim") else outline.unbind(*r.dims)
+    slices = [views.viewed(x, part) for part in parts]
+    return slices if all(slices) else []
 
 
 def _logical(r: Request) -> Any:
