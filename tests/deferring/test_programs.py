@@ -321,6 +321,7 @@ def test_grad_modes_act_as_when_each_op_was_called():
             constant, unrecorded, total = d.exp(), x @ y.T, d.sum(1)
         with torch.inference_mode():
             inferred, mean = (x @ y.T).tanh(), d.mean(0)
+            mean = mean + F.cosine_similarity(d, inferred, 0)
         assert mean.is_inference()
         return (d * constant + unrecorded + inferred - d.detach() ** 2).sum(0), total, mean.clone()
 

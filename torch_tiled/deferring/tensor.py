@@ -102,7 +102,10 @@ def handle(call: Call, budget: int | None = None) -> Any:
     ]
     with internals.without_function_modes():
         if spellings.asks_about_shape(call) and tensors[0]._dense is None:
-            return call.run()
+            if not isinstance(call.func, internals.OpOverload):
+                return call.run()
+            with recording():  # In inference mode, even such an op goes to `__torch_dispatch__`.
+                return call.run()
         if call.name == internals.SET_ON_NEW_HISTORY and tensors[0].grad_fn != tensors[0]._origin:
             _adopt_history("mark_dirty", tensors[0], is_write=True)
         for tensor in tensors:

@@ -61,5 +61,6 @@ class _Parts(internals.DispatchWatcher):
         self._as_at_the_call = internals.dispatch_state()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with self._as_at_the_call():
+        # The first makes torch forget this call, or a subclass would later go back to its keys.
+        with internals.as_above_the_mode(), self._as_at_the_call():
             return func(*args, **(kwargs or {}))

@@ -62,7 +62,7 @@ def of_known_ops(call: Call, is_reduction: Callable[[Any], bool]) -> Trial | Non
         try:
             with watcher:
                 result = tiny.run()
-        except (_UnknownOpError, RuntimeError, ValueError, IndexError, TypeError):
+        except (_UnknownOpError, AssertionError, RuntimeError, ValueError, IndexError, TypeError):
             return None
     written = [k for k, x in tiny.operands().items() if internals.version_of(x) != versions[k]]
     return Trial(tiny, result, watcher.ops, written)
