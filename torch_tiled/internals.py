@@ -251,7 +251,7 @@ def below_autograd() -> Any:
 
 def below_views() -> Any:
     """As `below_autograd`, and neither views nor writes are noted."""
-    return torch._C._AutoDispatchBelowADInplaceOrView()  # type: ignore[attr-defined]
+    return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
 def dispatch_state() -> Callable[[], Any]:

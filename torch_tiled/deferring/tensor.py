@@ -116,6 +116,7 @@ def handle(call: Call, budget: int | None = None) -> Any:
                 tensor._was_bypassed |= tensor.requires_grad and torch.is_grad_enabled()
             return result
         _check_gradient_is_whole(call)
+    # A product is not taken apart, so that it can be deferred once its factors are built.
     is_product = budget and call.name != "cosine_similarity"
     if not (is_product or all(map(_is_built, tensors)) or spellings.may_be_view(call)):
         result = unfolding.unfold(call)
@@ -126,7 +127,6 @@ def handle(call: Call, budget: int | None = None) -> Any:
         dense = {id(tensor): _values_of(op, tensor) for tensor in tensors}
         before = [_state_of(each) for each in dense.values()]
     plain = call.replacing(Deferred, lambda tensor: dense[id(tensor)])
-    # A product that had its factors built may be far larger than they are.
     result = handle(plain, budget) if is_product and tensors else plain.run()
     with internals.without_function_modes():
         if before != [_state_of(each) for each in dense.values()]:
