@@ -3,12 +3,14 @@
 import re
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
+from torch._ops import OpOverload as OpOverload
 from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
@@ -30,6 +32,9 @@ TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"
 # plain tensors lack.
 DATA_SETTER_CHECK = "_has_compatible_shallow_copy_type"
 SUBCLASSES_KEY = "PythonTLSSnapshot"
+
+# Autograd sets this attribute, through `__torch_function__`, once `mark_dirty` has taken effect.
+SET_ON_NEW_HISTORY = "_backward_hooks"
 
 # For tensor subclasses: an instance with no memory, a context in which their `__torch_function__`
 # sees no call, a `__torch_function__` that is never called, and a way to share another's storage.
@@ -156,7 +161,15 @@ class DispatchWatcher(TorchDispatchMode):
 def hollow_tensor(kind: type[torch.Tensor], like: torch.Tensor, device: torch.device) -> Any:
     """An instance of a tensor subclass, with the geometry and dtype of `like` and no memory."""
     geometry = like.shape, like.stride(), like.storage_offset()
-    return torch.Tensor._make_wrapper_subclass(kind, *geometry, dtype=like.dtype, device=device)
+    tensor = torch.Tensor._make_wrapper_subclass(kind, *geometry, dtype=like.dtype, device=device)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # C++ would otherwise get a null pointer.
+    return tensor
+
+
+def is_in_custom_forward() -> bool:
+    """Whether this thread is in the `forward` of an `autograd.Function`."""
+    is_recording = torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled()
+    return not (is_recording or torch.is_inference_mode_enabled())
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -235,6 +248,35 @@ def pull_back(
 def below_autograd() -> Any:
     """A context in which calls skip autograd's kernels, and so a dispatch mode sees them whole."""
     return torch._C._AutoDispatchBelowAutograd()
+
+
+def below_views() -> Any:
+    """As `below_autograd`, and neither views nor writes are noted."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+def dispatch_state() -> Callable[[], Any]:
+    """Gives contexts in which calls take the keys of now, and `__torch_function__` sees them."""
+    keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+
+    @contextmanager
+    def restored() -> Iterator[None]:
+        with torch._C._ForceDispatchKeyGuard(*keys), torch._C._EnableTorchFunction():
+            yield
+
+    return restored
+
+
+def python_body_of(function: Any) -> Callable[..., Any] | None:
+    """A function of `torch.nn.functional` or `torch.functional`, less its check for overrides."""
+    scope = getattr(function, "__globals__", {})
+    if scope.get("__name__") not in ("torch.nn.functional", "torch.functional"):
+        return None
+    checks = [name for name in function.__code__.co_names if name.startswith("has_torch_function")]
+    scope = scope | dict.fromkeys(checks, lambda *_: False)
+    body = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
+    body.__kwdefaults__ = function.__kwdefaults__
+    return body if checks else None
 
 
 def without_dispatch_modes() -> Any:

@@ -26,7 +26,7 @@ class Call:
 
     @cached_property
     def name(self) -> str:
-        name = getattr(self.func, "__name__", "")
+        name = getattr(self.func, "__name__", "").partition(".")[0]
         if name in ("__get__", "__set__"):
             owner = self.func.__self__
             name = getattr(owner, "fget", owner).__name__
@@ -76,6 +76,10 @@ def rule(names: str, is_source: bool = False) -> Callable[[Rule], Rule]:
             return function(call, *call.args, **call.kwargs)
 
         found = [getattr(s, n) for s in _NAMESPACES for n in names.split() if hasattr(s, n)]
+        # The aten ops of a method take the same arguments. Those of other functions may not.
+        methods = [n for n in names.split() if hasattr(Tensor, n) and not n.startswith("_")]
+        for packet in (getattr(torch.ops.aten, name) for name in methods):
+            found += [getattr(packet, overload) for overload in packet.overloads()]
         RULES.update(dict.fromkeys(found, apply))
         SOURCES.update(found if is_source else ())
         return function
