@@ -485,6 +485,41 @@ def test_a_custom_function_that_writes_is_in_the_history_of_every_view(program, 
     )
 
 
+@pytest.mark.parametrize("build", [torch.sort, lambda part: part.add_(1)])
+def test_a_write_through_the_data_of_a_large_slice_reaches_the_whole(build):
+    def program(x, y):
+        whole = x @ y.T
+        part = whole[:40]
+        build(part)
+        part.data.zero_()
+        return whole.abs().sum(1)
+
+    assert_like_stock(program, *(each.detach() for each in inputs()), builds=True)
+
+
+def test_an_op_that_the_patch_replaces_whole_stays_behind_its_guard(mps):
+    def program(x, y):
+        x, y = x[None, None], y[None, None]
+        return F.scaled_dot_product_attention(x, y, y, attn_mask=x @ y.mT)
+
+    assert_like_stock(program, *inputs(), device=mps, builds=True)
+    assert torch_tiled.stats()["attention"].route == "portable"
+
+
+def test_a_custom_function_takes_a_write_that_has_no_history():
+    class Squared(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, values):
+            return values.square().sum(1)
+
+    def program(x, y):
+        whole = x @ y.T
+        whole.diagonal().zero_()
+        return Squared.apply(whole)
+
+    assert_like_stock(program, *(each.detach() for each in inputs()), builds=True)
+
+
 def test_a_write_that_a_custom_function_would_miss_is_an_error():
     x, y = inputs()
     with deferring(), pytest.raises(RuntimeError, match=r"custom autograd.*Call materialize"):

@@ -37,7 +37,7 @@ class _Deferring(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling() or state.inside_op:
             return func(*args, **kwargs)
-        leads_to_source = getattr(func, "__name__", "") in unfolding.SOURCES
+        leads_to_source = getattr(func, "__name__", "") in unfolding.LEADING_TO_PRODUCTS
         if not (leads_to_source or func in rules.SOURCES):
             return func(*args, **kwargs)
         call = rules.Call(func, args, kwargs)

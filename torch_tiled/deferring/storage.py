@@ -32,7 +32,7 @@ class _Excerpt:
     values: Tensor
     own_users: int
     box: list[range]
-    is_recorded: bool  # Grad mode was on, so no custom function made it for its own use.
+    is_recorded: bool  # Autograd sees writes to it, and no custom function made it for its own use.
     version: int = 0
     copy: Tensor | None = None  # No counter sees a write through `.data` or NumPy.
 
@@ -80,7 +80,8 @@ class Storage:
     def excerpt(self, view: View, values: Tensor) -> Tensor:
         """What to give the user for the values of a view."""
         users, box = internals.users_of_storage(values), views.box_of(self.recipe, view.outline)
-        self._excerpts.append(_Excerpt(view, values, users, box, torch.is_grad_enabled()))
+        is_recorded = torch.is_grad_enabled() and not view.alias
+        self._excerpts.append(_Excerpt(view, values, users, box, is_recorded))
         self._excerpts[-1].settle(self.recipe.budget)
         with recording():
             return values.view_as(values)
@@ -123,7 +124,8 @@ class Storage:
         }
         near = set(self._near(needed) if needed else ())
         written = [x for x in self._excerpts if x.is_written(x in near or x not in kept)]
-        if any(each.is_recorded for each in written) and internals.is_in_custom_forward():
+        changes_history = any(each.is_recorded and each.values.requires_grad for each in written)
+        if changes_history and internals.is_in_custom_forward():
             raise RuntimeError(  # Autograd has already noted the history of that function's inputs.
                 f"{op}: a custom autograd.Function would miss an earlier write to a slice of this "
                 "deferred result. Call materialize() on the result before taking the slice."

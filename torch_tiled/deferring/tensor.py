@@ -112,10 +112,13 @@ def handle(call: Call, budget: int | None = None) -> Any:
             _catch_up(call.name, tensor, is_thorough=not spellings.may_be_view(call))
         result = _by_rule(call, tensors, budget)
         if result is not NotImplemented:
+            is_recorded = torch.is_grad_enabled() and getattr(result, "requires_grad", True)
             for tensor in tensors:
-                tensor._was_bypassed |= tensor.requires_grad and torch.is_grad_enabled()
+                tensor._was_bypassed |= tensor.requires_grad and is_recorded
             return result
         _check_gradient_is_whole(call)
+        if (call.name, call.func.__name__) == ("data", "__get__") and _is_built_alone(tensors[0]):
+            call = Call(Tensor.detach, call.args, {})  # Its writes count, so the whole gets them.
     # A product is not taken apart, so that it can be deferred once its factors are built.
     is_product = budget and call.name != "cosine_similarity"
     if not (is_product or all(map(_is_built, tensors)) or spellings.may_be_view(call)):
@@ -299,6 +302,11 @@ class _Follow(torch.autograd.Function):
 
 def _is_built(tensor: Deferred) -> bool:
     return tensor._dense is not None or tensor._shared.dense is not None
+
+
+def _is_built_alone(tensor: Deferred) -> bool:
+    own, whole = tensor._dense, tensor._shared.dense
+    return own is not None and (whole is None or not _shares_memory(own, whole))
 
 
 def _values_of(op: str, tensor: Deferred) -> Tensor:

@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 
-from torch_tiled import internals
+from torch_tiled import internals, table
 from torch_tiled.deferring.rules import Call
 from torch_tiled.internals import OpOverload
 
 # They only lead to a product, and their bodies are hidden from a function mode.
 _SOURCE_NAMES = "inner linalg_matmul multi_head_attention_forward tensordot"
-SOURCES = {name + overload for name in _SOURCE_NAMES.split() for overload in ("", ".default")}
+LEADING_TO_PRODUCTS = {
+    name + overload for name in _SOURCE_NAMES.split() for overload in ("", ".default")
+}
 
 outermost: ContextVar[str] = ContextVar("outermost", default="")  # The one that the user called.
 
@@ -40,6 +42,8 @@ def _may_be_composite(call: Call) -> bool:
     """An op that writes, or that acts on autograd, needs the very tensor that it was given."""
     if call.name.endswith("_") or call.name == "retain_grad" or call.kwargs.get("out") is not None:
         return False
+    if call.name in _guarded_whole():  # Its body would run behind the patch.
+        return False
     if not isinstance(call.func, OpOverload):
         return call.func.__name__ in _composite_names()
     # Autocast would cast its arguments, and then stay out of its body.
@@ -51,6 +55,11 @@ def _may_be_composite(call: Call) -> bool:
 @cache
 def _composite_names() -> set[str]:
     return {each.partition(".")[0] for each in internals.overloads_with_kernel(_COMPOSITE)}
+
+
+@cache
+def _guarded_whole() -> set[str]:
+    return {op.partition(".")[0] for row in table.ROWS if row.is_composite for op in row.dotted_ops}
 
 
 class _Parts(internals.DispatchWatcher):
