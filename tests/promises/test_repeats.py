@@ -105,6 +105,19 @@ def test_arguments_that_shared_memory_need_not_do_so_again():
         torch.testing.assert_close(torch_tiled.bmm(a, b), a @ b)
 
 
+@pytest.mark.parametrize("repeats", [0, 5])
+@pytest.mark.parametrize("first", [0, 2])
+def test_a_freed_storage_is_an_error_and_no_crash(repeats, first):
+    x, weight = torch.randn(7, 64)[first:], torch_tiled.quant.to_nf4(torch.randn(3, 64))
+    calls = lambda: torch_tiled.cdist(x, x), lambda: torch_tiled.quant.nf4_linear(x, weight)
+    for call in calls * repeats:
+        call()
+    x.untyped_storage().resize_(0)
+    for call in calls:
+        with pytest.raises((RuntimeError, ValueError), match="storage"):
+            call()
+
+
 def test_equal_numbers_of_another_type_are_checked_again():
     x = torch.randn(5, 2)
     warm(lambda: torch_tiled.knn(x, x, 1))

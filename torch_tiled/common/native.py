@@ -75,10 +75,8 @@ def run(kernel: str, *arguments: torch.Tensor | float | None) -> Any:
 
 def _launch(kernel: str, level: str, forms: list[_Form | None], *arguments: Any) -> Any:
     """All that a replay repeats, since only the addresses change."""
-    described = [
-        x if form is None else (x.data_ptr() or _null_address(kernel, x), *form)
-        for x, form in zip(arguments, forms, strict=True)
-    ]
+    pairs = zip(arguments, forms, strict=True)
+    described = [x if form is None else (x.data_ptr(), *form) for x, form in pairs]
     return _C.run_kernel(kernel, level, described)
 
 
@@ -100,22 +98,13 @@ def _form_of(kernel: str, tensor: torch.Tensor) -> _Form:
         )
     if (code := _DTYPE_CODES.get(tensor.dtype)) is None:
         raise TypeError(f"{kernel}: no CPU kernel takes {tensor.dtype}")
-    if tensor.is_neg():
-        raise _not_in_memory(kernel)
+    is_hollow = not (tensor.data_ptr() and tensor.untyped_storage().nbytes())
+    if tensor.is_neg() or (is_hollow and tensor.numel()):
+        raise ValueError(
+            f"{kernel}: got a tensor whose values are not in its memory, such as a lazily negated "
+            "view, a wrapper subclass or one whose storage was freed. Pass a plain copy of it."
+        )
     return code, tuple(tensor.shape), tensor.stride()
-
-
-def _null_address(kernel: str, tensor: torch.Tensor) -> int:
-    if tensor.numel():
-        raise _not_in_memory(kernel)
-    return 0
-
-
-def _not_in_memory(kernel: str) -> ValueError:
-    return ValueError(
-        f"{kernel}: got a tensor whose values are not in its memory, such as a lazily negated "
-        "view or a wrapper subclass. Pass a plain copy of it."
-    )
 
 
 @functools.cache

@@ -127,6 +127,8 @@ def _describe(
             learns, offset = value.requires_grad, value.storage_offset()
             if (learns and torch.is_grad_enabled()) or not internals.has_own_values(value):
                 return False
+            if not storage.nbytes() and value.numel():  # Freed, as FSDP does between uses.
+                return False
             # Where it lies matters beside another tensor on its storage, and to a device's limits.
             owner, start = first_offsets.setdefault(id(storage), (len(tensors), offset))
             form += shape, strides, value.dtype, learns, value.is_conj(), owner, offset - start

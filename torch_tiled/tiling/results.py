@@ -24,7 +24,7 @@ _WAYS_OUT = (
 def allocate(op: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """An uninitialized result."""
     is_small = math.prod(shape) * dtype.itemsize <= _REPLAYED_UNCHECKED_BYTES
-    return (_allocate if is_small else tape.step(_allocate))(op, shape, dtype, device)
+    return (_allocate if is_small else _allocate_as_a_step)(op, shape, dtype, device)
 
 
 def _allocate(op: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -43,6 +43,9 @@ def _allocate(op: str, shape: Sequence[int], dtype: torch.dtype, device: torch.d
         state.ledger.enter(result, device)
     native.advise_huge_pages(result)
     return result
+
+
+_allocate_as_a_step = tape.step(_allocate)
 
 
 def require_room(op: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
