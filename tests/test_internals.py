@@ -309,7 +309,9 @@ def test_shards():
 
 
 def test_forward_mode_can_be_switched():
+    assert not internals.is_in_forward_mode()
     with torch.autograd.forward_ad.dual_level():
+        assert internals.is_in_forward_mode()
         x = torch.autograd.forward_ad.make_dual(torch.ones(1), torch.ones(1))
         for is_on in (False, True):
             with internals.forward_mode(is_on):

@@ -286,7 +286,12 @@ def without_dispatch_modes() -> Any:
 
 def is_in_transform() -> bool:
     """Whether `torch.func` or forward-mode autograd is at work on this thread."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return torch._C._are_functorch_transforms_active() or is_in_forward_mode()
+
+
+def is_in_forward_mode() -> bool:
+    """Whether a level of dual tensors is open, as it also is within `torch.func.jvp`."""
+    return forward_ad._current_level >= 0
 
 
 def is_observed() -> bool:

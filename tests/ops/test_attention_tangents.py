@@ -132,3 +132,9 @@ def test_a_third_derivative_is_refused_with_a_remedy():
 def test_forward_mode_twice_is_refused():
     with pytest.raises(NotImplementedError, match="forward mode twice"):
         tangent(partial(tangent, attention), *torch.randn(3, 4, 4))
+
+
+def test_forward_mode_under_the_compiler():
+    tensors = [torch.randn(5, 4) for _ in range(3)]
+    compiled = torch.compile(partial(tangent, attention), backend="aot_eager")
+    assert_close(compiled(*tensors), tangent(reference, *tensors))

@@ -91,6 +91,8 @@ class Operator:
         if out is not None:
             return self._write_into(out, *arguments)
         if torch.compiler.is_compiling():
+            if internals.is_in_forward_mode():  # A registered op would get tangents of zero.
+                return _uncompiled(*arguments, self)
             return self.registered(*arguments)
         if state.inside_op:
             return self.primitive.forward(*arguments)
@@ -205,6 +207,11 @@ class _Transformed(_Differentiated):
     @staticmethod
     def vmap(info: Any, in_dims: Sequence[Any], *arguments: Any) -> Any:
         return arguments[-1].vmap(info, in_dims[:-1], *arguments[:-1])
+
+
+@internals.never_compiled
+def _uncompiled(*arguments: Any) -> Any:
+    return _Transformed.apply(*arguments)
 
 
 class _WithoutTangents:

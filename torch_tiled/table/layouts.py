@@ -17,7 +17,7 @@ _PADS = "reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d"
 _PAD_GRADIENTS = " ".join(f"{op}_backward" for op in _PADS.split())
 _LOGICAL = "logical_and logical_or logical_xor"
 
-_ON_THE_CPU: dict[Layout, str] = {
+_USUALLY: dict[Layout, str] = {
     "contiguous": """_logcumsumexp glu_backward native_layer_norm native_layer_norm_backward normal
         log_sigmoid_forward""",
     "channels": f"""{_PADS} {_PAD_GRADIENTS} roll pixel_shuffle pixel_unshuffle convolution
@@ -39,5 +39,5 @@ _OTHERWISE_ON_MPS: dict[Layout, str] = {
 @cache
 def layout_of(name: str, device: str) -> Layout:
     """Of the results of the op with this base name."""
-    groups = [*(_OTHERWISE_ON_MPS.items() if device == "mps" else ()), *_ON_THE_CPU.items()]
+    groups = [*(_OTHERWISE_ON_MPS.items() if device == "mps" else ()), *_USUALLY.items()]
     return next((layout for layout, ops in groups if name in ops.split()), "")
