@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload as OpOverload
-from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree  # noqa: F401
@@ -128,6 +127,13 @@ def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
     from torch._decomp import decomposition_table
 
     return decomposition_table.get(op)
+
+
+def suggest_memory_format(tensor: torch.Tensor) -> torch.memory_format:
+    """As torch's kernels choose it. Its Python function of this name differs in 2.10."""
+    form = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.dim())
+    is_like = form and torch.ops.aten.is_strides_like_format(tensor, form)
+    return form if form and is_like else torch.contiguous_format
 
 
 def has_storage(tensor: torch.Tensor) -> bool:

@@ -20,7 +20,7 @@ RELEASED_NAMES = """
 """
 # The ops that not every torch has, and whether this one must.
 IS_EXPECTED = {
-    "cholesky": internals.TORCH_VERSION <= (2, 14),
+    "cholesky": internals.TORCH_VERSION < (2, 14),
     "linalg_polar": internals.TORCH_VERSION >= (2, 14),
 }
 

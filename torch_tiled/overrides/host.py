@@ -49,7 +49,8 @@ def run(call: Call, row: Row, obstacle: str) -> Any:
             *map(formulas.tensors_in, (call[name], moved[name])), strict=True
         ):
             if target.shape != values.shape:
-                target.resize_(values.shape)
+                strides = torch.empty_like(values, device="meta").stride()
+                target.resize_(values.shape).as_strided_(values.shape, strides)
             if target is not values:
                 copy(target, values)
     if names := call.signature.destinations:

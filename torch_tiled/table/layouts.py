@@ -15,6 +15,7 @@ Layout = Literal["contiguous", "channels", "first", "columns", ""]
 
 _PADS = "reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d"
 _PAD_GRADIENTS = " ".join(f"{op}_backward" for op in _PADS.split())
+_GROUP_NORM = "native_group_norm native_group_norm_backward"
 _LOGICAL = "logical_and logical_or logical_xor"
 
 _USUALLY: dict[Layout, str] = {
@@ -24,14 +25,14 @@ _USUALLY: dict[Layout, str] = {
         _convolution convolution_backward native_batch_norm _native_batch_norm_legit
         _batch_norm_with_update native_batch_norm_backward batch_norm_backward max_unpool2d
         avg_pool2d_backward max_pool2d_backward max_pool2d_with_indices_backward
-        max_pool3d_with_indices_backward adaptive_max_pool2d_backward""",
+        max_pool3d_with_indices_backward adaptive_max_pool2d_backward {_GROUP_NORM}""",
     "first": f"""{_LOGICAL} xlogy native_dropout_backward mse_loss smooth_l1_loss huber_loss
         binary_cross_entropy""",
     "columns": "_linalg_svd",
 }
 _OTHERWISE_ON_MPS: dict[Layout, str] = {
     "contiguous": f"""{_PADS} {_PAD_GRADIENTS} {_LOGICAL} constant_pad_nd flip pixel_shuffle
-        pixel_unshuffle _fft_c2c _fft_c2r _fft_r2c huber_loss""",
+        pixel_unshuffle _fft_c2c _fft_c2r _fft_r2c huber_loss {_GROUP_NORM}""",
     "first": "log_sigmoid_forward",
 }
 
