@@ -58,9 +58,9 @@ DEFERRALS = [
     Deferral("selections.histc", "Selections", "histograms.histc"),
     Deferral("selections.ranked", "Selections", ops="kthvalue median nanmedian"),
     Deferral("selections.quantile", "Selections", "histograms.quantile"),
-    Deferral("norms.softmax", "Norms", "softmax.normalize", "_safe_softmax"),
-    Deferral("norms.softmax_gradient", "Norms", "softmax.gradient"),
-    Deferral("norms.attention", "Norms", "attention.attend"),
+    Deferral("softmax.normalize", "Norms", "softmax.normalize", "_safe_softmax"),
+    Deferral("softmax.gradient", "Norms", "softmax.gradient"),
+    Deferral("softmax.attention", "Norms", "attention.attend"),
     Deferral(
         "norms.normalize",
         "Norms",
