@@ -3,7 +3,8 @@
 import operator
 import re
 import sys
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -281,6 +282,13 @@ def set_geometry(tensor: torch.Tensor, like: torch.Tensor) -> None:
         tensor.as_strided_(like.shape, like.stride(), like.storage_offset())
 
 
+def gradient_shapes(node: Any, *kinds: str) -> list[list[int]]:
+    """Those that a node of autograd must give, if it is the backward of one of these ops."""
+    if node is None or node.name().partition("Backward")[0] not in kinds:
+        return []
+    return [[*each._input_metadata[place].shape] for each, place in node.next_functions if each]
+
+
 def number_of(node: Any) -> int:
     """Each thread numbers the nodes that it records in turn."""
     return node._sequence_nr()
@@ -359,6 +367,43 @@ def decompose_in_export(is_composite: Callable[[OpOverload], bool]) -> None:
     for user in users.split():
         if module := sys.modules.get(f"torch.{user}"):
             setattr(module, name, would_decompose)
+
+
+def with_unrelated_sizes() -> Any:
+    """A context in which the compiler does not assume that equal sizes will stay equal."""
+    from torch.fx.experimental import _config
+
+    return _config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
+
+
+def compiled_on_call(function: Any, samples: Sequence[torch.Tensor], backend: Any) -> Any:
+    """Tracing gives the function code of its own, by which dynamo caches what it compiles."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        forward = make_fx(function)(*samples).forward
+        return torch.compile(forward, backend=backend, dynamic=True, fullgraph=True)
+
+
+_EXACT_INDUCTOR = {
+    "pattern_matcher": False,  # It reorders the arithmetic of a softmax.
+    "emulate_precision_casts": True,  # In Triton this also keeps a product apart from its sum.
+    "cpp.enable_unsafe_math_opt_flag": False,
+    "cpp.enable_floating_point_contract_flag": "off",
+    "deterministic": True,  # Or timings would choose the order of a sum.
+    "compile_threads": 1,
+}
+
+
+def compile_exactly(graph: Any, inputs: Sequence[Any]) -> Any:
+    """Inductor's kernel for a graph, with each op rounded as it is written."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        from torch import _inductor
+
+        known = _EXACT_INDUCTOR.keys() & _inductor.list_options()
+        return _inductor.compile(graph, [*inputs], {name: _EXACT_INDUCTOR[name] for name in known})
 
 
 INDUCTOR = "torch._inductor.compile_fx"

@@ -30,7 +30,16 @@ class Progress:
         self._stepped += amount
         self._show()
 
+    def announce(self, activity: str) -> None:
+        """Shows at once what the op must wait for, until it has completed more."""
+        self._due = None if self._due is None else 0.0
+        self._show()
+        if self._bar is not None:
+            self._bar.set_description_str(f"{self._label} ({activity})")
+
     def complete(self, amount: int) -> None:
+        if self._bar is not None:
+            self._bar.set_description_str(self._label, refresh=False)
         self._completed += amount
         self._stepped = 0
         self._show()

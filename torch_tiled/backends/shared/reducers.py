@@ -40,6 +40,7 @@ class Reducer(NamedTuple):
     finish: Callable[..., State] = lambda *state: state
     dtype: torch.dtype | None = None  # Of the parts. By default, half types come in float32.
     copies: int = 0  # How many tensors as large as a part it allocates.
+    kind: str = ""  # "sum" or "softmax" if a part's state is one, which a compiler can then make.
 
 
 class Reduced(NamedTuple):
@@ -67,6 +68,7 @@ def add_up(r: Reduced) -> Reducer:
         lambda _, x: (total(x, r.dims, keepdim=True, dtype=dtype),),
         finish=lambda total: (total / r.terms if r.name == "mean" else total,),
         dtype=None if r.name == "nansum" else dtype,
+        kind="" if r.name == "nansum" else "sum",
     )
 
 
@@ -126,8 +128,13 @@ def _locate(r: Reduced, *, largest: bool) -> Reducer:
     return Reducer(part, merge, lambda *state: state[-len(r.results) :], r.dtype, copies=1)
 
 
+def order_of(arguments: Mapping[str, Any]) -> float:
+    """That of a norm."""
+    return next((each for each in map(arguments.get, ("ord", "p")) if each is not None), 2)
+
+
 def norm(r: Reduced) -> Reducer:
-    order = next((each for each in map(r.arguments.get, ("ord", "p")) if each is not None), 2)
+    order = order_of(r.arguments)
     power = 1 if order in (0, math.inf, -math.inf) else order
     return Reducer(
         lambda _, x: (torch.linalg.vector_norm(x, order, r.dims, keepdim=True) ** power,),
@@ -189,7 +196,7 @@ def normalizer(dims: Sequence[int]) -> Reducer:
     def finish(peaks: Tensor, totals: Tensor) -> State:
         return peaks, totals.masked_fill_(totals == math.inf, math.nan)  # As inf - inf is.
 
-    return Reducer(part, join_weighted, finish, copies=1)
+    return Reducer(part, join_weighted, finish, copies=1, kind="softmax")
 
 
 def logsumexp(r: Reduced) -> Reducer:
@@ -197,18 +204,31 @@ def logsumexp(r: Reduced) -> Reducer:
     return found._replace(finish=lambda peak, total: (total.log() + peak,))
 
 
+def _are_tied(first: Tensor, second: Tensor) -> Tensor:
+    return (first == second) | (first.isnan() & second.isnan())
+
+
 def best(k: int, dim: int, dtype: torch.dtype, *, largest: bool) -> Reducer:
     """As `topk`."""
 
     def select(x: Tensor) -> Best:
-        if x.shape[-1] > k:
-            values, indices = x.topk(k + 1, largest=largest)
-            earlier, later = values[..., :-1], values[..., 1:]
-            # Torch orders ties as it likes, so its answer stands only if there are none.
-            if not ((earlier == later) | (earlier.isnan() & later.isnan())).any():
-                return Best(earlier, indices[..., :-1])
-        values, indices = x.sort(stable=True, descending=largest)
-        return Best(values[..., :k].contiguous(), indices[..., :k].contiguous())
+        length, places = x.shape[-1], None
+        if length > k and not x.is_mps:  # MPS sorts whole rows even for a topk.
+            values, places = x.topk(k + 1, largest=largest)
+            # Torch orders ties as it likes. On a GPU, asking whether there are any would wait.
+            if x.is_cpu and not _are_tied(values[..., :-1], values[..., 1:]).any():
+                return Best(values[..., :k], places[..., :k])
+            last, ramp = values[..., k - 1 : k], torch.arange(length, device=x.device).int()
+            first_tied = ramp.where(_are_tied(x, last), length).topk(k, largest=False).values
+            is_tied = _are_tied(values[..., :k], last)
+            ranks = is_tied.cumsum(-1).sub_(1).clamp_min_(0)
+            places = first_tied.gather(-1, ranks).where(is_tied, places[..., :k]).sort().values
+            x = x.gather(-1, places)
+        values, order = x.sort(stable=True, descending=largest)
+        order = order[..., :k].contiguous()
+        return Best(
+            values[..., :k].contiguous(), order if places is None else places.gather(-1, order)
+        )
 
     def part(start: Start, x: Tensor) -> State:
         values, indices = select(x.movedim(dim, -1))

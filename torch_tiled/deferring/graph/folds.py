@@ -1,50 +1,103 @@
 """Reductions over blocks, by the reducers that the patch uses for tiles."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_tiled.backends.dtypes import accumulation_dtype
 from torch_tiled.backends.shared.reducers import Reducer, State
-from torch_tiled.deferring.graph import boxes, passes
+from torch_tiled.deferring.graph import boxes, fusion, passes, views
 from torch_tiled.deferring.graph.boxes import Box
+from torch_tiled.deferring.graph.kernels import Kernel
 from torch_tiled.deferring.graph.node import Need, NewBlock, Node, cell_volume
 from torch_tiled.deferring.graph.passes import Pass
+from torch_tiled.deferring.graph.pointwise import SHORT_ROW, Pointwise
 
 _STATE_COST = 30  # Of merging one element of a state.
 
 
-def pass_for(
-    reducer: Reducer, sources: Sequence[Node], dims: Sequence[int], **options: object
-) -> Pass:
-    def effort(box: Box) -> float:
-        states = boxes.volume(boxes.widened(box, dims, [1] * len(box)))
-        return (1 + reducer.copies) * boxes.volume(box) + _STATE_COST * states
+@dataclass
+class Folding:
+    """One reduction. `outs` keep `dims`, and hold the pass's region in the other dimensions."""
 
-    return passes.over(*sources, copies=1 + reducer.copies, effort=effort, **options)  # type: ignore[arg-type]
-
-
-def fold(reducer: Reducer, walk: Pass, dims: Sequence[int], outs: Sequence[Tensor]) -> None:
-    """`outs` keep `dims`, and hold the pass's region in the other dimensions."""
+    reducer: Reducer
+    source: Node
+    dims: Sequence[int]
+    outs: Sequence[Tensor]
     # States merge in pairs of equal weight, so that a sum's error grows with the log of its length.
-    stacks: dict[Box, list[tuple[int, State]]] = {}
-    for box, blocks in walk:
-        parts = (each.to(reducer.dtype or accumulation_dtype(each.dtype)) for each in blocks)
-        state, weight = reducer.part([start for start, _ in box], *parts), 1
-        kept = tuple(walk.region[dim] if dim in dims else span for dim, span in enumerate(box))
-        stack = stacks.setdefault(kept, [])
-        is_last = all(box[dim][1] == walk.region[dim][1] for dim in dims)
+    _stacks: dict[Box, list[tuple[int, State]]] = field(default_factory=dict, init=False)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.reducer.dtype or accumulation_dtype(self.source.dtype)
+
+    def add(self, state: State, box: Box, region: Box) -> None:
+        kept = tuple(region[dim] if dim in self.dims else span for dim, span in enumerate(box))
+        stack, weight = self._stacks.setdefault(kept, []), 1
+        is_last = all(box[dim][1] == region[dim][1] for dim in self.dims)
         while stack and (is_last or stack[-1][0] <= weight):
             earlier, held = stack.pop()
-            state, weight = reducer.merge(held, state), earlier + weight
+            state, weight = self.reducer.merge(held, state), earlier + weight
         stack.append((weight, state))
         if is_last:
-            index = [*boxes.slices(kept, walk.region)]
-            for dim in dims:
+            del self._stacks[kept]
+            index = [*boxes.slices(kept, region)]
+            for dim in self.dims:
                 index[dim] = slice(None)
-            for out, values in zip(outs, reducer.finish(*stacks.pop(kept)[0][1]), strict=True):
+            for out, values in zip(self.outs, self.reducer.finish(*state), strict=True):
                 out[tuple(index)].copy_(values)
+
+    def has_coordinates(self) -> bool:
+        """Whether it keeps a short last dimension, which would make a slow innermost loop."""
+        shape, is_pointwise = (
+            self.source.shape,
+            isinstance(views.identity_of(self.source)[0], Pointwise),
+        )
+        return is_pointwise and len(shape) - 1 not in self.dims and 1 < shape[-1] <= SHORT_ROW
+
+    def by_coordinates(self) -> list["Folding"]:
+        return [
+            Folding(self.reducer, column, self.dims, [out[..., k : k + 1] for out in self.outs])
+            for k, column in enumerate(views.columns(self.source))
+        ]
+
+
+def fold(foldings: Sequence[Folding], **options: Any) -> list[int]:
+    """Runs reductions of nodes of one shape in one pass. Returns the sides of its blocks."""
+    if "region" not in options and all(each.has_coordinates() for each in foldings):
+        foldings = [part for each in foldings for part in each.by_coordinates()]
+    copies = max(each.reducer.copies for each in foldings)
+
+    def effort(box: Box) -> float:
+        states = [boxes.widened(box, each.dims, [1] * len(box)) for each in foldings]
+        return sum((1 + copies) * boxes.volume(box) + _STATE_COST * boxes.volume(s) for s in states)
+
+    walk = passes.over(*(f.source for f in foldings), copies=1 + copies, effort=effort, **options)
+    kernel = None if walk.is_part else _take_into_kernel(foldings, walk)
+    for box, blocks in walk:
+        found = iter(fusion.run(kernel, box, blocks) if kernel else blocks)
+        for each in foldings:
+            if kernel:
+                state = tuple(next(found) for _ in range(1 + (each.reducer.kind == "softmax")))
+            else:
+                state = each.reducer.part([start for start, _ in box], next(found).to(each.dtype))
+            each.add(state, box, walk.region)
+    return walk.sides
+
+
+def _take_into_kernel(foldings: Sequence[Folding], walk: Pass) -> Kernel | None:
+    """If one kernel can give all the states, the pass then gives that kernel's operands."""
+    sources, fuser = [each.source for each in foldings], walk.plan()
+    if not (fuser and fuser.pays_for(sources[0]) and all(f.reducer.kind for f in foldings)):
+        return None
+    program = fusion.Program(sources, are_terms=walk.is_summed)
+    ends = [fusion.End(each.reducer.kind, tuple(each.dims), each.dtype) for each in foldings]
+    if kernel := program.kernel(ends):
+        walk.needs, walk.is_summed, fuser.kernels = program.needs, False, [kernel]
+    return kernel
 
 
 class Folded(Node):
@@ -70,9 +123,10 @@ class Folded(Node):
 
     def compute(self, box: Box, blocks: list[Tensor], new: NewBlock) -> Tensor:
         region, shape = boxes.widened(box, self.uncut, self._source.shape), boxes.lengths(box)
-        walk = pass_for(self._reducer, [self._source], self.uncut, region=region, is_part=True)
-        walk.sides = self._sides.get(tuple(shape), [])
         outs = [new(shape, dtype) for dtype in self._dtypes]
-        fold(self._reducer, walk, self.uncut, outs)
-        self._sides[tuple(shape)] = walk.sides
+        folding, sides = (
+            Folding(self._reducer, self._source, self.uncut, outs),
+            self._sides.get(tuple(shape), []),
+        )
+        self._sides[tuple(shape)] = fold([folding], region=region, is_part=True, sides=sides)
         return outs[self._place]

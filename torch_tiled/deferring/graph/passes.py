@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from torch_tiled.deferring.graph import boxes
+from torch_tiled.deferring.graph import boxes, fusion
 from torch_tiled.deferring.graph.boxes import Box
 from torch_tiled.deferring.graph.node import Leaf, Need, NewBlock, Node, block_bytes
+from torch_tiled.deferring.graph.pointwise import SHORT_ROW
 from torch_tiled.deferring.graph.schedule import Buffers, Schedule
 from torch_tiled.deferring.thresholds import thread
 from torch_tiled.errors import ResultTooLargeError, is_too_big
@@ -46,7 +47,7 @@ class Pass:
 
     region: Box
     needs: Callable[[Box], list[Need]]
-    is_summed: bool = False  # See `Schedule`.
+    is_summed: bool = False  # The blocks are only terms of a sum, and may be rounded otherwise.
     uncut: Collection[int] = ()
     copies: int = 1  # How many tensors as large as a block the consumer allocates.
     effort: Callable[[Box], float] = boxes.volume  # The consumer's own time.
@@ -55,21 +56,36 @@ class Pass:
     sides: list[int] = field(default_factory=list)  # Of a block. They are chosen if not given.
 
     def __post_init__(self) -> None:
-        first = self.needs(self.region)[0][0]
+        first = self._first = self.needs(self.region)[0][0]
+        self._fuser: fusion.Fuser | None = None
+        self._is_planned = False
         self._largest = 0  # The bytes of the largest tensor that even the smallest block needs.
         self._device, self._itemsize = first.device, max(first.dtype.itemsize, 4)
         # A small read, such as a row, is often followed by its neighbours.
         size = boxes.volume(self.region) * first.dtype.itemsize
         self._is_small = not self.is_part and size <= thread.terms.threshold
 
+    def plan(self) -> fusion.Fuser | None:
+        """Keeps what is computed too often, and decides whether blocks may be fused."""
+        if not self._is_planned and boxes.volume(self.region):
+            self._is_planned, is_free = True, not self.sides
+            self.sides = self.sides or self.choose_sides()
+            while not self.is_part and self._keeps_a_node():
+                self.sides = self.choose_sides()
+            if is_free and math.prod(self.sides) >= fusion.LEAST_BLOCK // SHORT_ROW:
+                self._fuser = fusion.Fuser(boxes.volume(self.region) / math.prod(self._first.shape))
+        return self._fuser
+
     def __iter__(self) -> Iterator[tuple[Box, list[Tensor]]]:
         if not (total := boxes.volume(self.region)):
             return
-        self.sides = self.sides or self.choose_sides()
-        while not self.is_part and self._keeps_a_node():
-            self.sides = self.choose_sides()
+        if fuser := self.plan():
+            self._schedule(self._sample(self.sides)[0])  # It finds the kernels.
+            self.sides = self.choose_sides() if fuser.kernels else self.sides
         buffers, count = Buffers(self._device), 0
         with closing(Progress(label(), total, is_asked_for=not self.is_part)) as progress:
+            if fuser and not all(each.calls for each in fuser.kernels):
+                progress.announce("compiling")
             for tile in filter(self.is_wanted, boxes.tiles(self.region, self.sides)):
                 pending = [tile]
                 while pending:
@@ -86,7 +102,11 @@ class Pass:
         statistics.record(label(), "deferred", count, count > 1)
 
     def _schedule(self, box: Box) -> Schedule:
-        return Schedule(self.needs(box), is_summed=self.is_summed, is_small=self._is_small)
+        needs, fuser = self.needs(box), self._fuser
+        if fuser and self.is_summed:
+            needs = [(fuser(node, is_term=True), part) for node, part in needs]
+        is_off_grid = self.is_summed and self._first.has_windows
+        return Schedule(needs, is_summed=is_off_grid, is_small=self._is_small, fuser=fuser)
 
     def _compute(self, box: Box, buffers: Buffers, pending: list[Box]) -> list[Tensor] | None:
         """If memory runs out, the box's halves become pending."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_tiled import internals
-from torch_tiled.deferring.graph import boxes
+from torch_tiled.deferring.graph import boxes, views
 from torch_tiled.deferring.graph.boxes import Box
 from torch_tiled.deferring.graph.node import Need, NewBlock, Node
 from torch_tiled.internals import OpOverload
@@ -24,7 +24,7 @@ _SAME_IN_EVERY_LANE = frozenset(
 )
 _LANES = 128  # Two of the widest vectors of the narrowest floats, twice.
 _LEAST_FOR_A_THREAD = 32768
-_SHORT_ROW = 8
+SHORT_ROW = 8  # As the coordinates of a point are.
 
 
 class Pointwise(Node):
@@ -64,6 +64,9 @@ class Pointwise(Node):
                 for dim, length in enumerate(block.shape, len(shape) - block.dim()):
                     shape[dim] = max(shape[dim], length)
         order = self._order_for(shape, blocks)
+        if order is None:  # One coordinate of each point can then be read by whole vectors.
+            small = math.prod(shape) // _LANES
+            blocks = [each.contiguous() if each.numel() <= small else each for each in blocks]
         if self._needs_full_vectors:
             result = self._on_full_vectors(shape, order, blocks, new)
         else:
@@ -74,7 +77,7 @@ class Pointwise(Node):
         self, shape: list[int], order: list[int] | None, blocks: list[Tensor], new: NewBlock
     ) -> Tensor | None:
         if order is not None or not self._has_out:
-            return _laid_out(new, shape, self.dtype, order) if self._has_out else None
+            return laid_out(new, shape, self.dtype, order) if self._has_out else None
         return new(shape, self.dtype, *(each for each in blocks if [*each.shape] == shape))
 
     def elements(self, coordinates: Sequence[Tensor]) -> Tensor | None:
@@ -104,7 +107,7 @@ class Pointwise(Node):
         for block in blocks:
             if [*block.shape] == shape:
                 return None if block.is_contiguous() else layout.storage_order(block)
-        if len(shape) > 1 and 1 < shape[-1] <= _SHORT_ROW:
+        if len(shape) > 1 and 1 < shape[-1] <= SHORT_ROW:
             return [len(shape) - 1, *range(len(shape) - 1)]
         return None
 
@@ -117,7 +120,7 @@ class Pointwise(Node):
         padded = count + -count % (_LANES * math.lcm(threads, max(threads - 1, 1)))
 
         def shaped(flat: Tensor) -> Tensor:
-            return _laid_out(lambda lengths, _: flat[:count].view(lengths), shape, None, order)
+            return laid_out(lambda lengths, _: flat[:count].view(lengths), shape, None, order)
 
         def flattened(block: Tensor) -> Tensor:
             if not block.dim():
@@ -137,7 +140,22 @@ class Pointwise(Node):
         return shaped(self._apply(flats, new([padded], self.dtype) if self._has_out else None))
 
 
-def _laid_out(new: NewBlock, shape: list[int], dtype: Any, order: list[int] | None) -> Tensor:
+def opened(node: Node) -> tuple[str, dict[str, Any]]:
+    """The op and the arguments of a pointwise node, or of a view of one, all in the view's shape."""
+    source, affine = views.identity_of(node)
+    if not isinstance(source, Pointwise):
+        return "", {}
+
+    def in_view(each: Any) -> Any:
+        if not (isinstance(each, Node) and each.shape):
+            return each
+        each = views.expanded(each, source.shape)
+        return views.strided(each, affine) if affine else each
+
+    return source.name, {name: in_view(each) for name, each in source.arguments.items()}
+
+
+def laid_out(new: NewBlock, shape: list[int], dtype: Any, order: list[int] | None) -> Tensor:
     if order is None:
         return new(shape, dtype)
     return new([shape[dim] for dim in order], dtype).permute(layout.inverse(order))

@@ -4,7 +4,7 @@ import heapq
 import math
 import weakref
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -95,7 +95,15 @@ class _Step:
 class Schedule:
     """`is_summed` blocks are only terms of a sum, and so need not keep to the grids."""
 
-    def __init__(self, needs: list[Need], *, is_summed: bool = False, is_small: bool = False):
+    def __init__(
+        self,
+        needs: list[Need],
+        *,
+        is_summed: bool = False,
+        is_small: bool = False,
+        fuser: Callable[[Node], Node] | None = None,
+    ) -> None:
+        self._fuser = fuser
         self._steps: list[_Step] = []  # Each before those that it needs.
         self._uses_recent = is_small
         self.kept: list[Node] = []  # The nodes that it reads from memory.
@@ -112,6 +120,8 @@ class Schedule:
             if kept := node.kept:
                 self.kept.append(node)
                 inputs[place] = (node := kept), box
+            elif self._fuser:
+                node = self._fuser(node)
             if node.values is None:
                 key = -node.number, is_summed and node.rounds and not node.is_drawn
                 if key not in self._demands:

@@ -50,6 +50,28 @@ class Slicewise(Node):
         return self.function(*blocks).expand(boxes.lengths(box))
 
 
+class Rowwise(Node):
+    """One of torch's kernels that takes whole rows, and can write its result over an operand."""
+
+    cost = 5
+
+    def __init__(self, into: Callable[..., Tensor], *operands: Node) -> None:
+        """`into` takes a block of each operand, and `out`."""
+        first = operands[0]
+        super().__init__(first.shape, first.dtype, first.device, *operands)
+        self._into, self.uncut = into, [len(first.shape) - 1]
+
+    def needs(self, box: Box) -> list[Need]:
+        return [(each, box) for each in self.operands]
+
+    def compute(self, box: Box, blocks: list[Tensor], new: NewBlock) -> Tensor:
+        return self._into(*blocks, out=new(boxes.lengths(box), self.dtype, blocks[0]))
+
+
+class Softmax(Rowwise):
+    """It has a class of its own, by which attention is recognized."""
+
+
 class Drawn(Node):
     """Random values. Each cell has a seed of its own, so every pass sees the same."""
 

@@ -1,6 +1,7 @@
 """Views as nodes. Any sizes, strides and offset over a storage become two kinds of them."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -172,7 +173,7 @@ def fit(shape: Sequence[int], view: Geometry) -> tuple[Affine, list[int], int | 
     return affine, [*map(len, splits)], max(overrun, default=None)
 
 
-def _strided(source: Node, affine: Affine) -> Node:
+def strided(source: Node, affine: Affine) -> Node:
     if isinstance(source, Strided):
 
         def through(index: Sequence[int], start: Sequence[int]) -> tuple[int, ...]:
@@ -182,9 +183,31 @@ def _strided(source: Node, affine: Affine) -> Node:
         origin = [0] * len(source.affine.start)
         steps = tuple(through(each, origin) for each in affine.steps)
         affine = Affine(affine.sizes, through(affine.start, source.affine.start), steps)
-        return _strided(source.source, affine)
+        return strided(source.source, affine)
     is_same = affine.sizes == source.shape and affine.steps == _steps_for(source.shape)
     return source if is_same else Strided(source, affine)
+
+
+def identity_of(node: Node) -> tuple[Node, Affine | None]:
+    """Each op makes its own node of a view, so a view is known by its source and its map."""
+    return (node.source, node.affine) if isinstance(node, Strided) else (node, None)
+
+
+def is_reshape(node: Node) -> bool:
+    """Whether it has all the elements of its source, in their order."""
+    if not isinstance(node, Strided) or math.prod(node.shape) != math.prod(node.source.shape):
+        return isinstance(node, Merged)
+    radices = contiguous_strides(node.source.shape)
+    own = zip(node.shape, contiguous_strides(node.shape), node.affine.steps, strict=True)
+    return all(n == 1 or sum(map(operator.mul, steps, radices)) == step for n, step, steps in own)
+
+
+def values_of(node: Node) -> Tensor | None:
+    """Those of a leaf, or of a view of one."""
+    source, affine = identity_of(node)
+    if affine is None or source.values is None:
+        return source.values
+    return affine.view(source.values[boxes.slices(affine.bounds(node.everything))], node.everything)
 
 
 def _steps_for(shape: Sequence[int], order: Sequence[int] = ()) -> tuple[tuple[int, ...], ...]:
@@ -200,7 +223,7 @@ def viewed(storage: Node, view: Geometry) -> Node:
     while overrun is not None:
         storage = Merged(storage, overrun - 1)
         affine, counts, overrun = fit(storage.shape, view)
-    node = _strided(storage, affine)
+    node = strided(storage, affine)
     for dim, count in enumerate(counts):
         for _ in range(count - 1):
             node = Merged(node, dim)
@@ -215,7 +238,7 @@ def reshaped(node: Node, shape: Sequence[int]) -> Node:
 
 def permuted(node: Node, order: Sequence[int]) -> Node:
     sizes = tuple(node.shape[dim] for dim in order)
-    return _strided(node, Affine(sizes, (0,) * len(sizes), _steps_for(node.shape, order)))
+    return strided(node, Affine(sizes, (0,) * len(sizes), _steps_for(node.shape, order)))
 
 
 def transposed(node: Node) -> Node:
@@ -223,9 +246,25 @@ def transposed(node: Node) -> Node:
     return permuted(node, [*range(ndim - 2), ndim - 1, ndim - 2])
 
 
+def untransposed(node: Node) -> tuple[Node, bool]:
+    """The node as it is computed, and whether that is its transpose."""
+    if isinstance(node, Strided) and len(node.shape) > 1:
+        *_, down, across = node.affine.steps
+        if any(down) and across > down:
+            return transposed(node), True
+    return node, False
+
+
+def columns(node: Node) -> list[Node]:
+    """Its slices along the last dimension, each of which keeps that dimension."""
+    *outer, count = node.shape
+    steps = _steps_for([*outer, 1])
+    return [strided(node, Affine((*outer, 1), (*[0] * len(outer), k), steps)) for k in range(count)]
+
+
 def expanded(node: Node, shape: Sequence[int]) -> Node:
     steps = ((0,) * len(node.shape),) * (len(shape) - len(node.shape)) + _steps_for(node.shape)
-    return _strided(node, Affine(tuple(shape), (0,) * len(node.shape), steps))
+    return strided(node, Affine(tuple(shape), (0,) * len(node.shape), steps))
 
 
 class Flipped(Node):

@@ -1,7 +1,6 @@
 """`cdist`, which is replaced whole by the package's own op, so that its gradient is ours too."""
 
 import math
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +9,9 @@ from torch import Tensor
 
 from torch_tiled.backends.dtypes import accumulation_dtype
 from torch_tiled.backends.shared.distances import COMPUTE_MODES
-from torch_tiled.deferring.graph import boxes, passes, writes
+from torch_tiled.deferring.graph import boxes, foresight, passes, patterns, views, writes
 from torch_tiled.deferring.graph.node import Node
 from torch_tiled.deferring.graph.pairs import Distances
-from torch_tiled.deferring.rules.products import identity_of, untransposed
 from torch_tiled.deferring.tensor import is_large, node_of, read, result
 from torch_tiled.ops import checks, distances
 from torch_tiled.ops.neighbours import knn
@@ -23,9 +21,6 @@ from torch_tiled.tiling.context import flagged
 
 _METRICS = {1: "manhattan", 2: "euclidean", math.inf: "chebyshev"}
 _MOST_NEIGHBOURS = 1024
-
-# Backward asks for the gradients of both sets of points in turn. One pass gives both.
-_foreseen = weakref.WeakKeyDictionary[Node, tuple[Any, Tensor, Tensor, Tensor]]()
 
 
 def whole(call: Call) -> Callable[[], Tensor] | None:
@@ -43,7 +38,10 @@ def measure(call: Call) -> Any:
 
 def nearest(node: Node, k: int, dim: int) -> tuple[Tensor, Tensor] | None:
     """The k least along a dimension, from `knn`, if they can agree with every other read."""
-    node, is_transposed = untransposed(node) if len(node.shape) > 1 else (node, False)
+    if root := patterns.root_of(node):  # Squaring keeps distinct distances distinct, and in order.
+        found = nearest(root, k, dim)
+        return found and (found[0].square(), found[1])
+    node, is_transposed = views.untransposed(node)
     ndim = len(node.shape)
     if not isinstance(node, Distances) or dim < ndim - 2 or node.dtype.itemsize < 4:
         return None
@@ -54,10 +52,9 @@ def nearest(node: Node, k: int, dim: int) -> tuple[Tensor, Tensor] | None:
             return None
         with inside_op(), flagged("taken_over", None):  # So that it counts as a search.
             values, indices = knn(queries, points, k, metric=_METRICS[node.p])
-            # `min` takes a NaN first, and `knn` last.
-            if not all(
-                end.isfinite() for each in (queries, points, values) for end in each.aminmax()
-            ):
+            if not patterns.are_finite(
+                queries, points, values
+            ):  # `min` takes NaN first, `knn` last.
                 return None
         node.settle(own, *(each.transpose(own, -1).contiguous() for each in (values, indices)))
     if node.nearest is None or node.nearest[0] != own or node.nearest[1].shape[own] < k:
@@ -72,11 +69,9 @@ def gradient(call: Call) -> Any:
     if is_large(x1) or is_large(x2):
         return NotImplemented
     wants_both, x1, x2, weights = x2.requires_grad, read(x1), read(x2), node_of(grad)
-    upright, is_transposed = untransposed(weights)
-    key, view = identity_of(upright)
-    held = _foreseen.pop(key, None)
-    if held and held[0] == (view, is_transposed, p) and held[1].equal(x1) and held[2].equal(x2):
-        return held[3]
+    upright, is_transposed = views.untransposed(weights)
+    if (held := foresight.take(upright, (is_transposed, p), [x1, x2])) is not None:
+        return held
     dtype, batch = accumulation_dtype(x1.dtype), grad.shape[:-2]
     points = [each.to(dtype).expand(*batch, -1, -1) for each in (x1, x2)]
     totals = [each.new_zeros(each.shape) for each in points[: 1 + wants_both]]
@@ -104,12 +99,12 @@ def gradient(call: Call) -> Any:
             *outer, rows, columns = boxes.lengths(box)
             return math.prod(outer) * (4 * cost * rows * columns + 8 * width * (rows + columns))
 
-        for box, blocks in passes.over(*nodes, effort=effort):
+        for box, blocks in passes.over(*nodes, is_summed=True, effort=effort):
             parts = boxes.slices(box[:-1]), boxes.slices((*box[:-2], box[-1]))
             both = [each[part] for each, part in zip(points, parts, strict=True)]
             for side, total in enumerate(totals):
                 total[parts[side]].add_(slopes(side, both, *blocks))
     totals = [t.sum_to_size(x.shape).to(x.dtype) for t, x in zip(totals, (x1, x2), strict=False)]
     if wants_both:
-        _foreseen[key] = (view, not is_transposed, p), x2.clone(), x1.clone(), totals[1]
+        foresight.put(upright, (not is_transposed, p), [x2.clone(), x1.clone()], totals[1])
     return totals[0]

@@ -1,7 +1,6 @@
 """Matrix products. A large one is a node, and a small one is summed over its large operand."""
 
 import math
-import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,16 +9,19 @@ from torch import Tensor
 
 from torch_tiled import internals
 from torch_tiled.backends.dtypes import accumulation_dtype
-from torch_tiled.deferring.graph import boxes, pairs, passes, views
+from torch_tiled.deferring.graph import boxes, foresight, pairs, passes, patterns, views
 from torch_tiled.deferring.graph.boxes import Box
-from torch_tiled.deferring.graph.node import Need, Node
+from torch_tiled.deferring.graph.node import Need, Node, constant
+from torch_tiled.deferring.graph.pointwise import Pointwise
 from torch_tiled.deferring.graph.schedule import Schedule
 from torch_tiled.deferring.rules.trials import trial
 from torch_tiled.deferring.tensor import is_large, node_of, read, result
 from torch_tiled.deferring.thresholds import thread
 from torch_tiled.ops import checks
-from torch_tiled.tiling import allocate
+from torch_tiled.ops.attention import attention
+from torch_tiled.tiling import allocate, inside_op
 from torch_tiled.tiling.call import Call
+from torch_tiled.tiling.context import flagged
 
 ROWS, COLUMNS = -2, -1
 
@@ -29,10 +31,6 @@ class _Contraction(NamedTuple):
 
     dim: int
     factor: Node
-
-
-# Backward asks for the gradients of a product's two factors in turn. One pass gives both.
-_foreseen = weakref.WeakKeyDictionary[Node, tuple[Any, _Contraction, Tensor]]()
 
 
 def multiply(call: Call) -> Any:
@@ -82,12 +80,19 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     batch = checks.broadcast("matmul", a.shape[:-2], b.shape[:-2])
     shape = [*batch, a.shape[-2], b.shape[-1]]
     if math.prod(shape) * a.itemsize > thread.terms.threshold or thread.start_above is not None:
+        if a.shape[-1] == 1 and not (a.requires_grad and b.requires_grad):
+            arguments = {"self": node_of(a), "other": node_of(b)}  # So that it can be fused.
+            return result(
+                Pointwise(internals.find_op("mul.Tensor"), arguments, shape, a.dtype, a.device)
+            )
         node = pairs.Product(node_of(a), node_of(b.mT), batch)
         node.has_gradients = a.requires_grad and b.requires_grad
         node.keep_what_it_would_redo()
         return result(node)
     if not (is_large(a) or is_large(b)):
         return read(a) @ read(b)
+    if not is_large(b) and (found := _attend(node_of(a), read(b))) is not None:
+        return found.reshape(shape).contiguous()
     if is_large(a) and (not is_large(b) or a.numel() >= b.numel()):
         return _contract(node_of(a), _Contraction(COLUMNS, node_of(b)), batch).to(a.dtype)
     found = _contract(node_of(b), _Contraction(ROWS, node_of(a.mT)), batch)
@@ -96,42 +101,33 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     )
 
 
-def untransposed(node: Node) -> tuple[Node, bool]:
-    """The node as it is computed, and whether that is its transpose."""
-    if isinstance(node, views.Strided) and node.affine.steps[-1] > node.affine.steps[-2] > (
-        0,
-    ) * len(node.source.shape):
-        return views.transposed(node), True
-    return node, False
-
-
-def identity_of(node: Node) -> tuple[Node, Any]:
-    """Each op makes its own node of a view, so a view is known by its source and its map."""
-    return (node.source, node.affine) if isinstance(node, views.Strided) else (node, None)
-
-
-def are_equal(first: Node, second: Node) -> bool:
-    if first.values is None or second.values is None or first.dtype != second.dtype:
-        return False
-    return torch.equal(first.values, second.values)
+def _attend(weights: Node, value: Tensor) -> Tensor | None:
+    found = patterns.attention(weights) if value.shape[:-2] == weights.shape[:-2] else None
+    if found is None or not found.query.is_floating_point() or not patterns.are_finite(value):
+        return None
+    query, key, bias, scale = found
+    if {query.dtype, (query if bias is None else bias).dtype} != {value.dtype}:
+        return None
+    with inside_op(), flagged("taken_over", None):  # So that it counts as attention.
+        return attention(query, key, value.reshape(*key.shape[:-1], -1), bias, scale=scale)
 
 
 def _contract(matrix: Node, wanted: _Contraction, batch: Sequence[int]) -> Tensor:
-    matrix, is_transposed = untransposed(views.expanded(matrix, [*batch, *matrix.shape[-2:]]))
+    matrix, is_transposed = views.untransposed(views.expanded(matrix, [*batch, *matrix.shape[-2:]]))
     wanted = wanted._replace(dim=ROWS + COLUMNS - wanted.dim) if is_transposed else wanted
-    key, view = identity_of(matrix)
-    held = _foreseen.pop(key, None)
-    if (
-        held
-        and (held[0], held[1].dim) == (view, wanted.dim)
-        and are_equal(held[1].factor, wanted.factor)
-    ):
-        return held[2]
-    others = _other_gradient(matrix, wanted) if internals.running_autograd_node() else []
-    totals = _sum_blocks(matrix, [wanted, *others])
+    factor, step = wanted.factor.values, internals.running_autograd_node()
+    if factor is not None and (held := foresight.take(matrix, wanted.dim, [factor])) is not None:
+        return held
+    others = _other_gradient(matrix, wanted) if step else []
+    rows, columns = matrix.shape[-2:]
+    has_bias = [columns] in internals.gradient_shapes(step, "Addmm", "Linear")
+    ones = [_Contraction(ROWS, constant([rows, 1], 1, matrix.dtype, matrix.device))] * has_bias
+    total, *totals = _sum_blocks(matrix, [wanted, *others, *ones])
     if others:
-        _foreseen[key] = view, others[0], totals[1]
-    return totals[0]
+        foresight.put(matrix, others[0].dim, [others[0].factor.values], totals[0])
+    if has_bias:
+        foresight.put(matrix, (len(batch),), [], totals[-1].mT)
+    return total
 
 
 def _other_gradient(matrix: Node, wanted: _Contraction) -> list[_Contraction]:
@@ -149,7 +145,8 @@ def _other_gradient(matrix: Node, wanted: _Contraction) -> list[_Contraction]:
                     is_alike
                     and is_small
                     and other.shape[:-2] == same.shape[:-2]
-                    and are_equal(same, wanted.factor)
+                    and other.values is not None
+                    and foresight.are_equal(same.values, wanted.factor.values)
                 ):
                     return [_Contraction(ROWS + COLUMNS - wanted.dim, other)]
     return []
@@ -173,9 +170,7 @@ def _sum_blocks(matrix: Node, contractions: Sequence[_Contraction]) -> list[Tens
         return math.prod(batch) * sum(each)
 
     copies = int(dtype != matrix.dtype)
-    for box, blocks in passes.Pass(
-        matrix.everything, needs, matrix.has_windows, (), copies, effort
-    ):
+    for box, blocks in passes.Pass(matrix.everything, needs, True, (), copies, effort):
         block = blocks[0].to(dtype)
         for (dim, _), factor, total in zip(contractions, blocks[1:], totals, strict=True):
             part = total[boxes.slices((*box[:-2], box[ROWS + COLUMNS - dim]))]

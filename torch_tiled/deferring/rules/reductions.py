@@ -1,5 +1,6 @@
 """Reductions. A small result is folded from blocks at once, and a large one is one more node."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,15 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_tiled import internals
 from torch_tiled.backends.dtypes import accumulation_dtype
 from torch_tiled.backends.shared import reducers
 from torch_tiled.backends.shared.reducers import Reducer, Start, State
-from torch_tiled.deferring.graph import folds, passes, views, writes
+from torch_tiled.deferring.graph import folds, foresight, passes, patterns, views, writes
 from torch_tiled.deferring.graph.node import Node, cell_volume
+from torch_tiled.deferring.graph.pointwise import SHORT_ROW, opened
 from torch_tiled.deferring.graph.slices import Slicewise
 from torch_tiled.deferring.rules.distances import nearest
 from torch_tiled.deferring.rules.trials import trial
-from torch_tiled.deferring.tensor import node_of, results
+from torch_tiled.deferring.tensor import node_of, result, results
 from torch_tiled.deferring.thresholds import thread
 from torch_tiled.ops import checks
 from torch_tiled.tiling import allocate
@@ -40,8 +43,7 @@ def fold(
     ]
     if math.prod(shape) * dtypes[0].itemsize <= thread.terms.threshold:
         outs = [allocate(passes.label(), shape, dtype, node.device) for dtype in dtypes]
-        walk = folds.pass_for(reducer, [node], dims, is_summed=is_sum and node.has_windows)
-        folds.fold(reducer, walk, dims, outs)
+        folds.fold([folds.Folding(reducer, node, dims, outs)], is_summed=is_sum)
         return outs
     places, terms = range(len(dtypes)), math.prod(node.shape[dim] for dim in dims)
     if terms > cell_volume(node.dtype, node.device):
@@ -80,21 +82,65 @@ def reduce(call: Call, reducer: str) -> Any:
     found: Any = None
     if call.name in ("min", "argmin") and len(dims) == 1 and dtypes[-1] == torch.int64:
         found = (nearest(node, 1, dims[0]) or ())[-len(likes) :]
-    elif call.name == "sum" and dtypes == [x.dtype] and (entries := writes.sparse_entries(node)):
-        indices = entries[0].index_fill(0, torch.tensor(dims, device="cpu"), 0).to(x.device)
-        kept = x.new_zeros(
-            [1 if d in dims else n for d, n in enumerate(x.shape)],
-            dtype=accumulation_dtype(x.dtype),
-        )
-        found = [kept.index_put_(tuple(indices), entries[1].to(kept.dtype), True).to(x.dtype)]
+    elif dtypes == [x.dtype] and (known := _without_a_fold(call, node, dims)) is not None:
+        found = [known]
     if not found:
         node, dims = unmerged(node, dims)
         reduced = reducers.Reduced(call.name, call.arguments, node.shape, x.dtype, dims, dtypes)
-        found = fold(
-            getattr(reducers, reducer)(reduced), node, dims, dtypes, is_sum=reducer in _SUMS
-        )
+        is_sum = reducer in _SUMS and (dtypes[0].is_floating_point or dtypes[0].is_complex)
+        found = fold(getattr(reducers, reducer)(reduced), node, dims, dtypes, is_sum=is_sum)
     found = [each.view(shape) for each in found]
     return found[0] if len(found) == 1 else tuple(found)
+
+
+def _without_a_fold(call: Call, node: Node, dims: list[int]) -> Tensor | None:
+    """The result, if the graph's form gives a shorter way. It may or may not keep `dims`."""
+    x, name, wide = call["self"], call.name, accumulation_dtype(node.dtype)
+    kept = [1 if dim in dims else n for dim, n in enumerate(x.shape)]
+    if name == "sum" and (entries := writes.sparse_entries(node)):
+        indices = entries[0].index_fill(0, torch.tensor(dims, device="cpu"), 0).to(x.device)
+        total = x.new_zeros(kept, dtype=wide)
+        return total.index_put_(tuple(indices), entries[1].to(wide), True).to(x.dtype)
+    order = reducers.order_of(call.arguments) if "norm" in name else None
+    if len(dims) == 1 and (
+        found := patterns.distances(node, name.replace("mean", "sum"), order, *dims)
+    ):
+        return result(found) / x.shape[dims[0]] if name == "mean" else result(found)
+    if name != "sum":
+        return None
+    if math.prod(kept) * x.itemsize <= thread.terms.threshold:
+        return _as_gradient_of_a_broadcast(node, dims)
+    if len(dims) == 1 and 1 < x.shape[dims[0]] <= SHORT_ROW and opened(node)[0]:
+        return functools.reduce(torch.add, x.to(wide).unbind(*dims)).to(x.dtype).contiguous()
+    return None
+
+
+def _as_gradient_of_a_broadcast(node: Node, dims: list[int]) -> Tensor | None:
+    """The backward of `a + b` or `a - b` sums one gradient to each shape, and one pass gives both."""
+    name, given = opened(node)
+    dims = [dim for dim in dims if node.shape[dim] > 1]
+    held = foresight.take(given["self"] if name == "neg" else node, tuple(dims))
+    if held is not None:
+        return (-held if name == "neg" else held).to(node.dtype)
+    shapes = internals.gradient_shapes(internals.running_autograd_node(), "Add", "Sub")
+    shapes = [[1] * (len(node.shape) - len(each)) + each for each in shapes]
+    if len(shapes) != 2 or [*map(max, *shapes)] != [*node.shape] or len({*map(len, shapes)}) > 1:
+        return None
+    summed = [[d for d, n in enumerate(node.shape) if shape[d] != n] for shape in shapes]
+    if (
+        summed[0] != dims
+        or not all(summed)
+        or math.prod(shapes[1]) * node.dtype.itemsize > thread.terms.threshold
+    ):
+        return None
+    foldings = []
+    for shape, each in zip(shapes, summed, strict=True):
+        reduced = reducers.Reduced("sum", {}, node.shape, node.dtype, each, [node.dtype])
+        out = allocate(passes.label(), shape, node.dtype, node.device)
+        foldings.append(folds.Folding(reducers.add_up(reduced), node, each, [out]))
+    folds.fold(foldings, is_summed=True)
+    foresight.put(node, tuple(summed[1]), [], foldings[1].outs[0])
+    return foldings[0].outs[0]
 
 
 def topk(call: Call) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,10 +11,11 @@ from torch import Tensor
 from torch_tiled.backends.dtypes import accumulation_dtype
 from torch_tiled.backends.shared import reducers
 from torch_tiled.deferring.graph.node import cell_volume
+from torch_tiled.deferring.graph.slices import Rowwise, Softmax
 from torch_tiled.deferring.rules import slices
 from torch_tiled.deferring.rules.reductions import fold
 from torch_tiled.deferring.rules.trials import trial
-from torch_tiled.deferring.tensor import node_of
+from torch_tiled.deferring.tensor import node_of, result
 from torch_tiled.ops import checks
 from torch_tiled.tiling.call import Call
 
@@ -36,7 +38,10 @@ def normalize(call: Call) -> Any:
     dtype = torch.float32 if call.get("half_to_float") else like.dtype
     # The log of a softmax is mostly picked from, which statistics allow without a pass.
     if _has_short_rows(x, dim) and not is_log:
-        return slices.by_slices(call, [dim], [(x.shape, dtype)], rounds=False)
+        if call.name == "_safe_softmax":
+            return slices.by_slices(call, [dim], [(x.shape, dtype)], rounds=False)
+        into = partial(torch.ops.aten._softmax.out, dim=dim, half_to_float=False)
+        return result(Softmax(into, node_of(x.to(dtype))))
     wide = accumulation_dtype(dtype)
     x = x.to(like.dtype)
     peaks, totals = fold(reducers.normalizer([dim]), node_of(x), [dim], [wide, wide])
@@ -50,7 +55,11 @@ def gradient(call: Call) -> Any:
     grad, y, dim, dtype = call.inputs
     dim, wide = checks.dimension(call.label, dim, y), accumulation_dtype(y.dtype)
     if "log" not in call.name and _has_short_rows(y, dim):
-        return slices.by_slices(call, [dim], [(y.shape, dtype)], rounds=False)
+
+        def into(grad: Tensor, y: Tensor, out: Tensor) -> Tensor:
+            return torch.ops.aten._softmax_backward_data.out(grad, y, dim, y.dtype, grad_input=out)
+
+        return result(Rowwise(into, node_of(grad), node_of(y))).to(dtype)
     if "log" in call.name:
         found = grad - y.to(wide).exp() * grad.sum(dim, True).to(wide)
     else:

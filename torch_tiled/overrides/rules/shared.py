@@ -40,7 +40,7 @@ def fold(
     reducer: Reducer, inputs: Sequence[Tensor | None], dims: Sequence[int], outs: Sequence[Tensor]
 ) -> None:
     """Reduces inputs that broadcast. `outs` have length 1 in `dims`."""
-    part, merge, finish, dtype, copies = reducer
+    part, merge, finish, dtype, copies, _ = reducer
     given = [each for each in inputs if each is not None]
     nest = Nest(device_of(outs[0]), axes := loops(_broadcast(given)))
     sources = [None if each is None else nest.read(each, dtype or wide(each)) for each in inputs]

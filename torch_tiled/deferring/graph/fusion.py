@@ -1,0 +1,209 @@
+"""Joins pointwise nodes, and the reductions above them, into one compiled kernel.
+
+A compiled `exp` rounds otherwise than torch's own, and each element must have one value. So such an
+op is joined only if its result is a term of a sum, or leads to one through `_LINEAR` ops alone.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_tiled import internals
+from torch_tiled.backends.dtypes import HALF_TYPES, accumulation_dtype
+from torch_tiled.backends.shared import reducers
+from torch_tiled.deferring.graph import boxes, kernels, views
+from torch_tiled.deferring.graph.boxes import Box
+from torch_tiled.deferring.graph.node import Leaf, Need, NewBlock, Node
+from torch_tiled.deferring.graph.pointwise import SHORT_ROW, Pointwise, laid_out, opened
+from torch_tiled.internals import OpOverload
+from torch_tiled.tiling import layout
+
+LEAST_ELEMENTS = 2**27  # Of a node, in one pass. A smaller job never waits for the compiler.
+LEAST_BLOCK = 2**15  # A thin block at an edge is not worth a kernel for its layout.
+_MOST_STEPS, _MOST_OPERANDS = 96, 24  # Metal binds 31 buffers.
+
+_ARITHMETIC = {"add", "sub", "rsub", "mul", "div"}
+_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+_MOVES = {"neg", "where", "masked_fill", "_to_copy"}
+_LINEAR = _ARITHMETIC | _MOVES | {"sigmoid_backward", "tanh_backward"}
+_LOGICAL = {f"{kind}_{op}" for kind in ("logical", "bitwise") for op in ("and", "or", "not")}
+_CLAMPS = {"abs", "clamp", "clamp_max", "clamp_min", "maximum", "minimum", "relu"}
+_EXACT = _ARITHMETIC | _COMPARISONS | _MOVES | _LOGICAL | _CLAMPS | {"threshold_backward", "pow"}
+# CUDA divides by multiplying, and Metal may contract a product with a sum.
+_EXACT_ON = {"cpu": _EXACT, "cuda": _EXACT - {"div"}, "mps": _EXACT - {"div", "mul", "pow"}}
+_CURVES = {"exp", "exp2", "expm1", "log", "log1p", "log2", "sqrt", "rsqrt", "reciprocal"}
+_ACTIVATIONS = {"sigmoid", "tanh", "sin", "cos", "erf", "silu", "gelu", "softplus", "leaky_relu"}
+_COMPILED = _EXACT | _LINEAR | _CURVES | _ACTIVATIONS
+
+
+class _Value(NamedTuple):
+    kind: str  # "operands" or "steps".
+    place: int
+
+
+class _Step(NamedTuple):
+    op: OpOverload
+    arguments: tuple[tuple[str, Any], ...]
+    dtype: torch.dtype
+
+
+class End(NamedTuple):
+    """A reduction that a kernel makes of its block. The kinds are those of `Reducer`."""
+
+    kind: str
+    dims: tuple[int, ...]
+    dtype: torch.dtype
+
+    def state_of(self, block: Tensor) -> Sequence[Tensor]:
+        if self.kind == "softmax":
+            return reducers.normalizer(self.dims).part((), block.to(self.dtype))
+        return [block.sum(self.dims, True, dtype=self.dtype)]
+
+
+def _is_joined(node: Node, *, is_term: bool) -> bool:
+    if not isinstance(node, Pointwise):
+        return False
+    given, dtypes = node.arguments, {node.dtype, *(each.dtype for each in node.operands)}
+    if node.kept or "rounding_mode" in given or any(each.is_complex for each in dtypes):
+        return False
+    if is_term and node.rounds:
+        return node.name in _COMPILED
+    is_single = given.get("alpha", 1) == 1 and given.get("exponent", 2) == 2
+    is_wide = node.dtype not in HALF_TYPES and (node.name in _MOVES or not dtypes & {*HALF_TYPES})
+    is_exact = node.name in _EXACT_ON.get(node.device.type, ()) and is_single and is_wide
+    return is_exact and (node.rounds or node.dtype == torch.bool)
+
+
+class Program:
+    """The steps that give the roots, which have one shape, from operands of that shape."""
+
+    def __init__(self, roots: Sequence[Node], *, are_terms: bool) -> None:
+        self.operands: list[Node] = []
+        self.steps: list[_Step] = []
+        self._are_terms, self._device = are_terms, roots[0].device
+        self._values: dict[Any, _Value] = {}
+        self._roots = tuple(self._value_of(each, is_term=are_terms) for each in roots)
+
+    def _value_of(self, node: Node, *, is_term: bool) -> _Value:
+        source, affine = views.identity_of(node)
+        key = source, affine, is_term and isinstance(source, Pointwise)
+        if key not in self._values:
+            has_room = len(self._values) < _MOST_STEPS and len(self.operands) < _MOST_OPERANDS // 2
+            # What is broadcast from a large node is computed once, by a kernel of its own.
+            is_repeated = math.prod(source.shape) < math.prod(node.shape)
+            is_joined = has_room and not is_repeated and _is_joined(source, is_term=is_term)
+            self._values[key] = self._step(node, is_term) if is_joined else self._operand(node)
+        return self._values[key]
+
+    def _operand(self, node: Node) -> _Value:
+        view = views.values_of(node)
+        if view is not None and layout.distinct_bytes(view) * SHORT_ROW <= view.nbytes:
+            # One coordinate of each point can then be read by whole vectors.
+            node = Leaf(layout.unexpanded(view).contiguous().expand(node.shape))
+        self.operands.append(node)
+        return _Value("operands", len(self.operands) - 1)
+
+    def _step(self, node: Node, is_term: bool) -> _Value:
+        source, arguments = views.identity_of(node)[0], opened(node)[1]
+        assert isinstance(source, Pointwise)
+        op = source.op
+        dtypes = [each.dtype for each in source.operands if each.shape and each.rounds]
+        takes_numbers = source.name in _ARITHMETIC | _COMPARISONS and dtypes
+        for name, each in [*arguments.items()]:
+            number = each.values if isinstance(each, Leaf) and not each.shape else each
+            if takes_numbers and name in ("self", "other") and not isinstance(number, Node):
+                # As an operand, so that another number needs no other kernel.
+                number = torch.as_tensor(number, dtype=accumulation_dtype(dtypes[0]))
+                op = internals.find_op(f"{source.name}.Tensor") if name == "other" else op
+            if isinstance(number, Tensor):
+                arguments[name] = self._operand(Leaf(number.to(self._device)))
+            elif isinstance(each, Node) and not each.shape:
+                arguments[name] = self._operand(each)
+            elif isinstance(each, Node):
+                is_linear = source.name in _LINEAR and (source.name, name) != ("div", "other")
+                arguments[name] = self._value_of(each, is_term=is_term and is_linear)
+        self.steps.append(_Step(op, tuple(arguments.items()), source.dtype))
+        return _Value("steps", len(self.steps) - 1)
+
+    def needs(self, box: Box) -> list[Need]:
+        return [(each, box if each.shape else ()) for each in self.operands]
+
+    def kernel(self, ends: Sequence[End] = ()) -> kernels.Kernel | None:
+        """It takes the operands' blocks. With no `ends` it also takes one more, to fill."""
+        ops = len(self.steps) + sum(1 + (each.kind == "softmax") for each in ends)
+        if ops < 2 or len(self.operands) > _MOST_OPERANDS:
+            return None
+        steps, dtypes = tuple(self.steps), tuple(each.dtype for each in self.operands)
+        key = repr(steps), self._roots, dtypes, *ends
+        function = partial(_evaluate, steps, self._roots, ends)
+        is_exact = not (self._are_terms or ends)
+        return kernels.kernel_for(key, function, self._device.type, is_exact=is_exact)
+
+
+def _evaluate(
+    steps: Sequence[_Step], roots: Sequence[_Value], ends: Sequence[End], *operands: Tensor
+) -> list[Tensor]:
+    values: dict[str, Any] = {"operands": operands, "steps": []}
+
+    def given(each: Any) -> Any:
+        return values[each.kind][each.place] if isinstance(each, _Value) else each
+
+    for op, arguments, dtype in steps:
+        named = {name: given(each) for name, each in arguments}
+        if op is torch.ops.aten.exp.default and dtype == torch.float32:
+            values["steps"].append(reducers.exp_(named["self"].to(dtype, copy=True)))
+        else:
+            values["steps"].append(op(**named).to(dtype))
+    if not ends:
+        return [operands[-1].copy_(given(roots[0]))]
+    pairs = zip(ends, map(given, roots), strict=True)
+    return [each for end, block in pairs for each in end.state_of(block)]
+
+
+def run(kernel: kernels.Kernel, box: Box, blocks: Sequence[Tensor]) -> Sequence[Tensor]:
+    return (kernel if boxes.volume(box) >= LEAST_BLOCK else kernel.plain)(*blocks)
+
+
+class Fused(Node):
+    def __init__(self, like: Node, program: Program, kernel: kernels.Kernel) -> None:
+        super().__init__(like.shape, like.dtype, like.device, *program.operands)
+        self._program, self._kernel, self.cost = program, kernel, 1 + len(program.steps) / 4
+
+    def needs(self, box: Box) -> list[Need]:
+        return self._program.needs(box)
+
+    def compute(self, box: Box, blocks: list[Tensor], new: NewBlock) -> Tensor:
+        full = next((each for each in blocks if each.dim() and 0 not in each.stride()), None)
+        order = None if full is None or full.is_contiguous() else layout.storage_order(full)
+        out = laid_out(new, boxes.lengths(box), self.dtype, order)
+        run(self._kernel, box, [*blocks, out])
+        return out
+
+
+class Fuser:
+    """The nodes that one pass computes in place of others. It covers this `share` of each."""
+
+    def __init__(self, share: float) -> None:
+        self._share = share
+        self._nodes: dict[tuple[Node, bool], Node] = {}
+        self.kernels: list[kernels.Kernel] = []
+
+    def pays_for(self, node: Node) -> bool:
+        """Beside a convolution, pointwise ops take too little of the time."""
+        return self._share * math.prod(node.shape) >= LEAST_ELEMENTS and not node.has_windows
+
+    def __call__(self, node: Node, *, is_term: bool = False) -> Node:
+        if not isinstance(views.identity_of(node)[0] if is_term else node, Pointwise):
+            return node
+        if (node, is_term) not in self._nodes:
+            self._nodes[node, is_term] = node
+            program = Program([node], are_terms=is_term) if self.pays_for(node) else None
+            if program and (kernel := program.kernel()):
+                fused = self._nodes[node, is_term] = Fused(node, program, kernel)
+                fused.number = fused.number if is_term else node.number  # Below all its users.
+                self.kernels.append(kernel)
+        return self._nodes[node, is_term]

@@ -1,0 +1,87 @@
+"""Functions of blocks that Inductor compiles. Whatever goes wrong, their ops run one by one."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_tiled import internals
+from torch_tiled.errors import is_too_big
+from torch_tiled.tiling import inside_op
+
+Function = Callable[..., Sequence[Tensor]]
+
+_MOST_KERNELS = 64  # A program whose formulas change at every step would otherwise crawl.
+_DEVICES = ("cpu", "cuda", "mps")
+
+built: dict[Hashable, "Kernel"] = {}
+_without_compiler: set[str] = set()
+
+
+class Kernel:
+    """One serves every size. If it `is_exact`, it must give the bits that its ops give."""
+
+    def __init__(self, function: Function, device: str, *, is_exact: bool) -> None:
+        self.plain, self._device, self._is_exact = function, device, is_exact
+        self._compiled: Function | None = None
+        self.is_wrong, self.calls = False, 0
+
+    @property
+    def works(self) -> bool:
+        return not self.is_wrong and self._device not in _without_compiler
+
+    def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
+        if self.works:
+            try:
+                with inside_op(), internals.with_unrelated_sizes():
+                    self._compiled = self._compiled or self._trace(tensors)
+                    found = self._compiled(*tensors)
+                self.calls += 1
+                return found
+            except Exception as error:
+                if is_too_big(error):
+                    raise
+                if not self.is_wrong:
+                    _without_compiler.add(self._device)
+        return self.plain(*tensors)
+
+    def _trace(self, tensors: Sequence[Tensor]) -> Function:
+        samples = [each.new_ones([2] * each.dim()) for each in tensors]
+        return internals.compiled_on_call(self.plain, samples, self._build)
+
+    def _build(self, graph: Any, inputs: Sequence[Any]) -> Function:
+        """Dynamo calls it for each layout of the blocks. The first block is computed both ways."""
+        compiled, is_checked = internals.compile_exactly(graph, inputs), False
+
+        def run(*arguments: Any) -> Sequence[Tensor]:
+            nonlocal is_checked
+            if is_checked:
+                return compiled(*arguments)
+            expected = []
+            for each in graph(*arguments):
+                expected.append(each.clone())
+                each.zero_()  # A kernel that writes nothing would otherwise pass.
+            found = compiled(*arguments)
+            if not all(map(self._agree, found, expected)):
+                self.is_wrong = True
+                raise ArithmeticError("the compiled kernel differs from its ops")
+            is_checked = True
+            return found
+
+        return run
+
+    def _agree(self, found: Tensor, expected: Tensor) -> bool:
+        if self._is_exact or not expected.is_floating_point():
+            return bool(((found == expected) | (found.isnan() & expected.isnan())).all())
+        share = torch.finfo(expected.dtype).eps ** 0.5
+        scale = float(expected.abs().nan_to_num(0, 0).max())
+        return torch.allclose(found, expected, share, share * scale, equal_nan=True)
+
+
+def kernel_for(key: Hashable, function: Function, device: str, *, is_exact: bool) -> Kernel | None:
+    """Equal keys must stand for equal functions."""
+    key = key, device, is_exact
+    if key not in built and len(built) < _MOST_KERNELS and device in _DEVICES:
+        built[key] = Kernel(function, device, is_exact=is_exact)
+    return built[key] if key in built and built[key].works else None
