@@ -11,7 +11,7 @@ from torch_tiled.tiling import layout
 from torch_tiled.tiling.call import Call
 
 # With these, autograd makes a leaf's gradient from the one that arrives.
-_MAKE_GRADIENTS = ("detach", "clone", "new_empty_strided")
+MAKE_GRADIENTS = ("detach", "clone", "new_empty_strided")
 _MOST_TOUCHES, _MOST_TOUCHES_OF_A_BLANK = 25, 5
 GRADIENT = "it is a leaf's gradient"
 _MOST_HELD = 2  # A result is built once its graph keeps copies of this many times its size.
@@ -27,7 +27,7 @@ _COPIES = (
 
 
 def _makes_gradient(call: Call) -> bool:
-    node = internals.running_autograd_node() if call.name in _MAKE_GRADIENTS else None
+    node = internals.running_autograd_node() if call.name in MAKE_GRADIENTS else None
     return node is not None and thread.borrowed is None and node.name().endswith("AccumulateGrad")
 
 

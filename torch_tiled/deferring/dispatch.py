@@ -41,6 +41,8 @@ from torch_tiled.tiling.devices import facts_for
 _IMPLICIT = "CompositeImplicitAutograd"
 _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 
+_SLICINGS = torch.ops.aten.select.int, torch.ops.aten.slice.Tensor
+
 Rule = Callable[[Call], Any]
 
 
@@ -89,6 +91,8 @@ def call_of(op: OpOverload, args: Any, kwargs: Any) -> Call:
 def _dispatch(_: type, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     if any(hasattr(each, "__tensor_flatten__") for each in types):
         return NotImplemented  # That subclass calls other ops, and those come back here.
+    if (found := _in_a_loop(op, args, kwargs or {})) is not NotImplemented:
+        return found
     call = call_of(op, args, kwargs or {})
     deferred = [each for each in call.tensors if isinstance(each, Deferred)]
     large = [each for each in deferred if is_large(each)]
@@ -115,13 +119,38 @@ def _dispatch(_: type, op: OpOverload, types: Any, args: Any = (), kwargs: Any =
             if any(map(is_large, call.tensors)):
                 return call.stock()
         elif _is_view(op) or torch.Tag.inplace_view in op.tags:
-            if (view := _view(call)) is not NotImplemented:
+            if (view := _view_by(call)) is not NotImplemented:
                 return view
         elif large and all(map(_is_strided, call.tensors)) and (rule := _rule_of(op)):
             with handling(call.label, terms):
                 if (results := _by_rule(rule, call)) is not NotImplemented:
                     return results
         return _by_torch(call, terms)
+
+
+@cache
+def _only_reads(op: OpOverload) -> bool:
+    is_aliased = _is_view(op) or torch.Tag.inplace_view in op.tags or signature_of(op).written
+    return (
+        op.namespace == "aten"
+        and not is_aliased
+        and table.base_name(_name_of(op)) not in building.MAKE_GRADIENTS
+    )
+
+
+def _in_a_loop(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """The short way for what a loop over rows does: it takes a slice, and then reads it."""
+    tensor = args[0] if args else None
+    if not isinstance(tensor, Deferred) or tensor._storage.node is None or tensor.requires_grad:
+        return NotImplemented
+    if op in _SLICINGS:
+        found = _view(op, args, kwargs)
+    elif _only_reads(op) and (values := tensor._storage.from_band(tensor)) is not None:
+        found = op(values, *with_numbers_as_tensors(op, args)[1:], **kwargs)
+    else:
+        return NotImplemented
+    tape.abandon()
+    return found
 
 
 def _written(call: Call) -> list[Tensor]:
@@ -137,7 +166,7 @@ def _on_built(call: Call, deferred: list[Deferred]) -> Any:
     storage, is_plain = deferred[0]._storage, building.needs_plain_result(call)
     is_rerun = thread.borrowed is None and storage.was_deferred_in_forward()
     if not is_plain and (call.name == "detach" or (is_rerun and _is_view(call.op))):
-        view = _view(call)
+        view = _view_by(call)
         return _by_torch(call) if view is NotImplemented else view
     if is_plain or not is_rerun or _written(call) or deferred[0].nbytes <= storage.threshold:
         return _by_torch(call)
@@ -158,16 +187,21 @@ def composite(call: Call) -> Callable[[], Any] | None:
     return rule(call) if rule and any(map(is_large, call.tensors)) else None
 
 
-def _view(call: Call) -> Any:
-    """Torch's own view op, on a meta tensor, gives the geometry."""
-    tensor, is_in_place = call.inputs[0], call.signature.is_in_place
+def _view_by(call: Call) -> Any:
     if len(call.tensors) > 1 or call.name in ("set", "resize"):
         return NotImplemented
+    named = {name: call[name] for name in call.signature.names[1:]}
+    return _view(call.op, call.inputs[:1], named)
+
+
+def _view(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Torch's own view op, on a meta tensor, gives the geometry."""
+    tensor, is_in_place = args[0], signature_of(op).is_in_place
     storage = tensor._storage
     with internals.with_plain_keys():
         outline = storage.outline if storage.built is None else layout.on_meta(storage.built)
         like = internals.with_lazy_signs_of(tensor, outline.as_strided(*geometry_of(tensor)))
-        found = call.stock(**{call.signature.first: like})
+        found = op(like, *args[1:], **kwargs)
         if any(each.dtype != tensor.dtype for each in tensors_in(found)):
             return NotImplemented
         with torch.inference_mode(tensor.is_inference()):  # A view shares its base's version.

@@ -10,11 +10,15 @@ from torch_tiled import internals
 from torch_tiled.common import history
 from torch_tiled.common.locks import fork_safe_lock
 from torch_tiled.common.units import format_bytes
-from torch_tiled.deferring.graph import passes, views
-from torch_tiled.deferring.graph.node import Node
+from torch_tiled.deferring.graph import boxes, passes, views
+from torch_tiled.deferring.graph.boxes import Box
+from torch_tiled.deferring.graph.node import Node, block_bytes
+from torch_tiled.deferring.graph.schedule import recent
 from torch_tiled.deferring.thresholds import Terms, thread
 from torch_tiled.errors import ResultTooLargeError
-from torch_tiled.tiling import UNLIMITED, allocate, inside_op, statistics
+from torch_tiled.tiling import UNLIMITED, allocate, inside_op, layout, statistics
+
+_BANDS_IN_BUDGET, _LEAST_READS_OF_A_BAND = 32, 4
 
 # Held from the read of a node until its successor is in place. With one for each storage, two ops
 # that each write one and build the other could wait for ever.
@@ -25,10 +29,10 @@ class Storage:
     """Its elements are those of `node` in row-major order, until it is built."""
 
     is_blank = False  # A factory made it from no deferred operand, as for a cache or a table.
-    touches = (
-        0  # Writes to it and reads of small views, each of which is slow while it is deferred.
-    )
+    touches = 0  # Writes, and reads of small views. Each is slow while it is deferred.
     _built_at = -1
+    _band: Box = ((0, 0),)  # The offsets of the rows that were last read ahead.
+    _last_read = 0, 0  # The offset and the span of a small view.
 
     def __init__(
         self,
@@ -59,6 +63,34 @@ class Storage:
 
     def __del__(self) -> None:
         self.hold(None)
+
+    def read_ahead(self, start: int, span: int) -> None:
+        """If this read of a small view follows the last, as in a loop, computes a band of rows."""
+        (last, last_span), self._last_read, node = self._last_read, (start, span), self.node
+        if node is None or not node.shape or span != last_span or not 0 < start - last <= 2 * span:
+            return
+        most = min(self.terms.budget // _BANDS_IN_BUDGET, block_bytes(node.device))
+        width = node.shape[-1]
+        length = boxes.power_of_two_below(most // (width * node.dtype.itemsize)) * width
+        first = start - start % length
+        stop = min(first + length, math.prod(node.shape))
+        if start + span <= stop and length >= _LEAST_READS_OF_A_BAND * span:
+            rows = views.Geometry([(stop - first) // width, width], [width, 1], first)
+            self._band = (first, stop), (-1, -1)  # No cell has such a box.
+            recent.add(node, self._band, passes.dense(views.viewed(node, rows)))
+
+    def from_band(self, view: Tensor) -> Tensor | None:
+        """The view's values, if they have been read ahead."""
+        (first, stop), start = (band := self._band)[0], int(view.storage_offset())
+        if (node := self.node) is None or not first <= start < start + (
+            span := layout.span(view)
+        ) <= stop:
+            return None
+        if (rows := recent.get(node, band)) is None:
+            return None
+        self._last_read = start, span
+        found = rows.as_strided(view.shape, view.stride(), start - first)
+        return internals.with_lazy_signs_of(view, found).clone()
 
     def fits(self) -> bool:
         """Whether stock torch could have allocated it."""

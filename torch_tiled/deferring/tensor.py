@@ -13,7 +13,7 @@ from torch import Tensor
 from torch_tiled import internals
 from torch_tiled.deferring.graph import passes, views
 from torch_tiled.deferring.graph.node import Leaf, Node
-from torch_tiled.deferring.graph.pointwise import Pointwise
+from torch_tiled.deferring.graph.pointwise import applied
 from torch_tiled.deferring.graph.views import Geometry
 from torch_tiled.deferring.storage import Storage
 from torch_tiled.deferring.thresholds import Terms, thread
@@ -209,9 +209,7 @@ def is_large(tensor: Any) -> bool:
 def _stored_node(tensor: Deferred, node: Node) -> Node:
     node = views.viewed(node, geometry_of(tensor))
     for has_sign, name in (tensor.is_conj(), "conj_physical"), (tensor.is_neg(), "neg"):
-        if has_sign:
-            op = internals.find_op(name)
-            node = Pointwise(op, {"self": node}, node.shape, node.dtype, node.device)
+        node = applied(name, node) if has_sign else node
     return node
 
 
@@ -223,6 +221,10 @@ def read(tensor: Tensor) -> Tensor:
         return built_view(tensor)
     if not tensor.numel():
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    if (found := tensor._storage.from_band(tensor)) is None:
+        tensor._storage.read_ahead(int(tensor.storage_offset()), layout.span(tensor))
+    if found is not None or (found := tensor._storage.from_band(tensor)) is not None:
+        return found
     node, order = _stored_node(tensor, stored), layout.storage_order(tensor)
     return passes.dense(views.permuted(node, order)).permute(layout.inverse(order))
 

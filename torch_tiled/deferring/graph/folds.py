@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.dtypes import accumulation_dtype
+from torch_tiled.backends.shared import reducers
 from torch_tiled.backends.shared.reducers import Reducer, State
 from torch_tiled.deferring.graph import boxes, fusion, passes, views
 from torch_tiled.deferring.graph.boxes import Box
@@ -15,8 +16,13 @@ from torch_tiled.deferring.graph.kernels import Kernel
 from torch_tiled.deferring.graph.node import Need, NewBlock, Node, cell_volume
 from torch_tiled.deferring.graph.passes import Pass
 from torch_tiled.deferring.graph.pointwise import SHORT_ROW, Pointwise
+from torch_tiled.tiling import allocate
 
-_STATE_COST = 30  # Of merging one element of a state.
+_STATE_COST, _CALL_COST = (
+    30,
+    2_000_000,
+)  # Of merging one element of a state, and of calling a kernel.
+_COPIES_OF_A_CHECK = 4  # A kernel needs no memory, but its first block also runs op by op.
 
 
 @dataclass
@@ -88,6 +94,18 @@ def fold(foldings: Sequence[Folding], **options: Any) -> list[int]:
     return walk.sides
 
 
+def sums(terms: Sequence[tuple[Node, Sequence[int]]]) -> list[Tensor]:
+    """Those of nodes of one shape along the given dimensions, which they keep, from one pass."""
+    foldings = []
+    for node, dims in terms:
+        shape = [1 if dim in dims else length for dim, length in enumerate(node.shape)]
+        out = allocate(passes.label(), shape, accumulation_dtype(node.dtype), node.device)
+        reduced = reducers.Reduced("sum", {}, node.shape, node.dtype, [*dims], [out.dtype])
+        foldings.append(Folding(reducers.add_up(reduced), node, dims, [out]))
+    fold(foldings, is_summed=True)
+    return [each.outs[0] for each in foldings]
+
+
 def _take_into_kernel(foldings: Sequence[Folding], walk: Pass) -> Kernel | None:
     """If one kernel can give all the states, the pass then gives that kernel's operands."""
     sources, fuser = [each.source for each in foldings], walk.plan()
@@ -97,6 +115,7 @@ def _take_into_kernel(foldings: Sequence[Folding], walk: Pass) -> Kernel | None:
     ends = [fusion.End(each.reducer.kind, tuple(each.dims), each.dtype) for each in foldings]
     if kernel := program.kernel(ends):
         walk.needs, walk.is_summed, fuser.kernels = program.needs, False, [kernel]
+        walk.copies, walk.effort = _COPIES_OF_A_CHECK, lambda box: _CALL_COST + boxes.volume(box)
     return kernel
 
 

@@ -1,9 +1,10 @@
 """Joins pointwise nodes, and the reductions above them, into one compiled kernel.
 
-A compiled `exp` rounds otherwise than torch's own, and each element must have one value. So such an
-op is joined only if its result is a term of a sum, or leads to one through `_LINEAR` ops alone.
+A compiled `exp` rounds otherwise than torch's own, and each element must have one value. So an op
+is joined only if it gives the same bits, or feeds a sum through ops that cannot magnify its error.
 """
 
+import enum
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -24,7 +25,8 @@ from torch_tiled.tiling import layout
 
 LEAST_ELEMENTS = 2**27  # Of a node, in one pass. A smaller job never waits for the compiler.
 LEAST_BLOCK = 2**15  # A thin block at an edge is not worth a kernel for its layout.
-_MOST_STEPS, _MOST_OPERANDS = 96, 24  # Metal binds 31 buffers.
+_MOST_STEPS, _MOST_OPERANDS = 200, 40
+_MOST_METAL_OPERANDS = 20  # Metal binds 31 buffers, with the results and the sizes.
 
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div"}
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
@@ -36,8 +38,17 @@ _EXACT = _ARITHMETIC | _COMPARISONS | _MOVES | _LOGICAL | _CLAMPS | {"threshold_
 # CUDA divides by multiplying, and Metal may contract a product with a sum.
 _EXACT_ON = {"cpu": _EXACT, "cuda": _EXACT - {"div"}, "mps": _EXACT - {"div", "mul", "pow"}}
 _CURVES = {"exp", "exp2", "expm1", "log", "log1p", "log2", "sqrt", "rsqrt", "reciprocal"}
+_SCALINGS = {"mul", "div", "neg", "_to_copy", "sqrt", "rsqrt", "reciprocal"}
 _ACTIVATIONS = {"sigmoid", "tanh", "sin", "cos", "erf", "silu", "gelu", "softplus", "leaky_relu"}
 _COMPILED = _EXACT | _LINEAR | _CURVES | _ACTIVATIONS
+
+
+class _Error(enum.Enum):
+    """How far a joined op's result may be from its one value."""
+
+    NONE = enum.auto()
+    RELATIVE = enum.auto()  # In its own last bits, as the exponent of a term may be.
+    OF_A_TERM = enum.auto()  # In the last bits of the operands, which may have cancelled.
 
 
 class _Value(NamedTuple):
@@ -64,18 +75,37 @@ class End(NamedTuple):
         return [block.sum(self.dims, True, dtype=self.dtype)]
 
 
-def _is_joined(node: Node, *, is_term: bool) -> bool:
+def may_compile(node: Node, share: float = 1) -> bool:
+    """Beside a convolution, pointwise ops take too little of the time."""
+    is_large = share * math.prod(node.shape) >= LEAST_ELEMENTS
+    return is_large and not node.has_windows and kernels.has_compiler(node.device.type)
+
+
+def _only_scales(node: Pointwise) -> bool:
+    exponent = node.arguments.get("exponent")
+    return node.name in _SCALINGS or (type(exponent) in (int, float) and abs(exponent) <= 4)
+
+
+def _is_joined(node: Node, error: _Error) -> bool:
     if not isinstance(node, Pointwise):
         return False
     given, dtypes = node.arguments, {node.dtype, *(each.dtype for each in node.operands)}
     if node.kept or "rounding_mode" in given or any(each.is_complex for each in dtypes):
         return False
-    if is_term and node.rounds:
+    if error == _Error.OF_A_TERM or (error == _Error.RELATIVE and _only_scales(node)):
         return node.name in _COMPILED
     is_single = given.get("alpha", 1) == 1 and given.get("exponent", 2) == 2
     is_wide = node.dtype not in HALF_TYPES and (node.name in _MOVES or not dtypes & {*HALF_TYPES})
-    is_exact = node.name in _EXACT_ON.get(node.device.type, ()) and is_single and is_wide
+    is_exact = node.name in _EXACT_ON[node.device.type] and is_single and is_wide
     return is_exact and (node.rounds or node.dtype == torch.bool)
+
+
+def _error_of_operand(node: Pointwise, name: str, error: _Error) -> _Error:
+    if error == _Error.OF_A_TERM and node.name in _LINEAR and (node.name, name) != ("div", "other"):
+        return error
+    is_smooth = error == _Error.OF_A_TERM and node.name in ("exp", "exp2", "sigmoid", "tanh")
+    is_relative = is_smooth or (error != _Error.NONE and _only_scales(node))
+    return _Error.RELATIVE if is_relative else _Error.NONE
 
 
 class Program:
@@ -86,17 +116,21 @@ class Program:
         self.steps: list[_Step] = []
         self._are_terms, self._device = are_terms, roots[0].device
         self._values: dict[Any, _Value] = {}
-        self._roots = tuple(self._value_of(each, is_term=are_terms) for each in roots)
+        error = _Error.OF_A_TERM if are_terms else _Error.NONE
+        self._roots = tuple(self._value_of(each, error) for each in roots)
 
-    def _value_of(self, node: Node, *, is_term: bool) -> _Value:
+    def _value_of(self, node: Node, error: _Error) -> _Value:
         source, affine = views.identity_of(node)
-        key = source, affine, is_term and isinstance(source, Pointwise)
+        error = error if node.rounds and source.values is None else _Error.NONE
+        if error != _Error.NONE and not source.kept and (formula := source.formula):
+            return self._value_of(views.strided(formula, affine) if affine else formula, error)
+        key = source, affine, error if isinstance(source, Pointwise) else None
         if key not in self._values:
-            has_room = len(self._values) < _MOST_STEPS and len(self.operands) < _MOST_OPERANDS // 2
+            has_room = len(self._values) < _MOST_STEPS and len(self.operands) < _MOST_OPERANDS
             # What is broadcast from a large node is computed once, by a kernel of its own.
             is_repeated = math.prod(source.shape) < math.prod(node.shape)
-            is_joined = has_room and not is_repeated and _is_joined(source, is_term=is_term)
-            self._values[key] = self._step(node, is_term) if is_joined else self._operand(node)
+            is_joined = has_room and not is_repeated and _is_joined(source, error)
+            self._values[key] = self._step(node, error) if is_joined else self._operand(node)
         return self._values[key]
 
     def _operand(self, node: Node) -> _Value:
@@ -107,7 +141,7 @@ class Program:
         self.operands.append(node)
         return _Value("operands", len(self.operands) - 1)
 
-    def _step(self, node: Node, is_term: bool) -> _Value:
+    def _step(self, node: Node, error: _Error) -> _Value:
         source, arguments = views.identity_of(node)[0], opened(node)[1]
         assert isinstance(source, Pointwise)
         op = source.op
@@ -124,8 +158,7 @@ class Program:
             elif isinstance(each, Node) and not each.shape:
                 arguments[name] = self._operand(each)
             elif isinstance(each, Node):
-                is_linear = source.name in _LINEAR and (source.name, name) != ("div", "other")
-                arguments[name] = self._value_of(each, is_term=is_term and is_linear)
+                arguments[name] = self._value_of(each, _error_of_operand(source, name, error))
         self.steps.append(_Step(op, tuple(arguments.items()), source.dtype))
         return _Value("steps", len(self.steps) - 1)
 
@@ -135,7 +168,7 @@ class Program:
     def kernel(self, ends: Sequence[End] = ()) -> kernels.Kernel | None:
         """It takes the operands' blocks. With no `ends` it also takes one more, to fill."""
         ops = len(self.steps) + sum(1 + (each.kind == "softmax") for each in ends)
-        if ops < 2 or len(self.operands) > _MOST_OPERANDS:
+        if ops < 2 or (self._device.type == "mps" and len(self.operands) > _MOST_METAL_OPERANDS):
             return None
         steps, dtypes = tuple(self.steps), tuple(each.dtype for each in self.operands)
         key = repr(steps), self._roots, dtypes, *ends
@@ -193,8 +226,7 @@ class Fuser:
         self.kernels: list[kernels.Kernel] = []
 
     def pays_for(self, node: Node) -> bool:
-        """Beside a convolution, pointwise ops take too little of the time."""
-        return self._share * math.prod(node.shape) >= LEAST_ELEMENTS and not node.has_windows
+        return may_compile(node, self._share)
 
     def __call__(self, node: Node, *, is_term: bool = False) -> Node:
         if not isinstance(views.identity_of(node)[0] if is_term else node, Pointwise):

@@ -19,6 +19,11 @@ built: dict[Hashable, "Kernel"] = {}
 _without_compiler: set[str] = set()
 
 
+def has_compiler(device: str) -> bool:
+    """True until a build has failed."""
+    return device in _DEVICES and device not in _without_compiler
+
+
 class Kernel:
     """One serves every size. If it `is_exact`, it must give the bits that its ops give."""
 
@@ -29,7 +34,7 @@ class Kernel:
 
     @property
     def works(self) -> bool:
-        return not self.is_wrong and self._device not in _without_compiler
+        return not self.is_wrong and has_compiler(self._device)
 
     def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
         if self.works:
@@ -82,6 +87,6 @@ class Kernel:
 def kernel_for(key: Hashable, function: Function, device: str, *, is_exact: bool) -> Kernel | None:
     """Equal keys must stand for equal functions."""
     key = key, device, is_exact
-    if key not in built and len(built) < _MOST_KERNELS and device in _DEVICES:
+    if key not in built and len(built) < _MOST_KERNELS:
         built[key] = Kernel(function, device, is_exact=is_exact)
     return built[key] if key in built and built[key].works else None

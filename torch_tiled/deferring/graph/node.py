@@ -83,6 +83,11 @@ class Node:
         """`blocks` are those of `needs`. Only `new` may say that one can be overwritten."""
         raise NotImplementedError
 
+    @property
+    def formula(self) -> "Node | None":
+        """Nearly the same values from pointwise ops, which a compiled sum can take in."""
+        return None
+
     def size_of(self, box: Box) -> int:
         """The elements that computing the block allocates. A view has none."""
         return boxes.volume(box) if self.cost else 0

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch_tiled.deferring.graph import boxes, passes
 from torch_tiled.deferring.graph.boxes import Box
 from torch_tiled.deferring.graph.node import Leaf, Need, NewBlock, Node, cell_volume
 from torch_tiled.deferring.graph.picks import Picks
+from torch_tiled.deferring.graph.pointwise import applied
 from torch_tiled.deferring.graph.schedule import Buffers, Schedule
 from torch_tiled.deferring.thresholds import thread
 from torch_tiled.ops import distances, products
@@ -21,6 +22,7 @@ from torch_tiled.tiling.context import flagged, state
 
 _LEAST_ROWS_OF_WHOLE_ROWS = 128  # Fewer would spend their time on packing the other operand.
 _CELLS_IN_A_BAND = 4
+_FEW_DIMS, _MOST_EXPONENT = 4, 40
 
 
 def multiply(a: Tensor, b: Tensor, out: Tensor, *, accumulates: bool = False) -> Tensor:
@@ -31,6 +33,10 @@ def multiply(a: Tensor, b: Tensor, out: Tensor, *, accumulates: bool = False) ->
             flat.addmm_(a, b) if accumulates else torch.mm(a, b, out=flat)
             return out
         return products.multiply(passes.label(), a, b, out if accumulates else None, out=out)
+
+
+def _add(first: Node, second: Node) -> Node:
+    return applied("add.Tensor", first, other=second)
 
 
 class Pairs(Node):
@@ -142,6 +148,25 @@ class Distances(Pairs):
     def __init__(self, left: Node, right: Node, batch: Sequence[int], p: float, mode: str) -> None:
         super().__init__(left, right, batch)
         self.p, self._mode, self.cost = p, mode, self.cost + 4
+
+    @cached_property
+    def differences(self) -> list[Node]:
+        """One node for each coordinate, if they are few and their squares stay in range."""
+        sides = [each.values for each in (self.left, self.right) if each.values is not None]
+        is_short = len(sides) == 2 and self.inner <= _FEW_DIMS and self.dtype.itemsize > 2
+        if self.p != 2 or not is_short or self.device.type == "mps":
+            return []
+        if not all(
+            x.abs().log2().masked_fill(x == 0, 0).abs().max() < _MOST_EXPONENT for x in sides
+        ):
+            return []
+        pairs = zip(sides[0].split(1, -1), sides[1].mT.split(1, -2), strict=True)
+        return [applied("sub.Tensor", Leaf(a), other=Leaf(b)) for a, b in pairs]
+
+    @cached_property
+    def formula(self) -> Node | None:
+        squares = [applied("mul.Tensor", each, other=each) for each in self.differences]
+        return applied("sqrt", reduce(_add, squares)) if squares else None
 
     def settle(self, dim: int, values: Tensor, indices: Tensor) -> None:
         self.nearest, self.is_read = (dim, values, indices), True

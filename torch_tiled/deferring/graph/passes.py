@@ -159,7 +159,9 @@ class Pass:
         elements = math.prod(sides)
         size = elements * self._itemsize
         rows = elements // next((n for n in reversed(sides) if n > 1), 1)
-        time += 3 * _STEP_COST + self.effort(sample) + _ROW_COST * rows + elements * (size > cached)
+        time += (
+            3 * _STEP_COST + self.effort(sample) + _ROW_COST * rows + elements * (largest > cached)
+        )
         parts_used = boxes.volume(self.region) / elements
         return time * (count + parts_used) / 2, peak + self.copies * size, max(largest, size)
 

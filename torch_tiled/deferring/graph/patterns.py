@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_tiled import internals
 from torch_tiled.backends.shared.distances import AUTOMATIC, NO_PRODUCTS
 from torch_tiled.deferring.graph import views
 from torch_tiled.deferring.graph.node import Leaf, Node
 from torch_tiled.deferring.graph.pairs import Distances, Product
-from torch_tiled.deferring.graph.pointwise import SHORT_ROW, Pointwise, opened
+from torch_tiled.deferring.graph.pointwise import SHORT_ROW, Pointwise, applied, opened
 from torch_tiled.deferring.graph.slices import Softmax
 from torch_tiled.tiling import layout
 
@@ -30,12 +29,6 @@ def root_of(node: Node) -> Node | None:
     return given["self"] if name == "pow" and given["exponent"] == 2 else None
 
 
-def squared(node: Node) -> Node:
-    arguments = {"self": node, "exponent": 2}
-    op = internals.find_op("pow.Tensor_Scalar")
-    return Pointwise(op, arguments, node.shape, node.dtype, node.device)
-
-
 def distances(node: Node, name: str, order: float | None, dim: int) -> Node | None:
     """A reduction of broadcast differences, without `dim`. Only a norm has an `order`."""
     op, given = opened(node)
@@ -45,14 +38,14 @@ def distances(node: Node, name: str, order: float | None, dim: int) -> Node | No
         return _of_differences(given["self"], 1 if name == "sum" else math.inf, dim)
     root = root_of(node) if name == "sum" else None
     found = root and _of_differences(root, 2, dim, is_squared=True)
-    return found and squared(found)
+    return found and applied("pow.Tensor_Scalar", found, exponent=2)
 
 
 def _of_differences(node: Node, p: float, dim: int, *, is_squared: bool = False) -> Node | None:
     name, given = opened(node)
     sides = [views.values_of(each) for each in given.values() if isinstance(each, Node)]
     sides = [each for each in sides if each is not None and each.shape == node.shape]
-    if name != "sub" or given["alpha"] != 1 or len(sides) != 2:
+    if name != "sub" or given.get("alpha", 1) != 1 or len(sides) != 2:
         return None
     if {each.dtype for each in sides} not in ({torch.float32}, {torch.float64}):
         return None
@@ -92,7 +85,7 @@ def attention(weights: Node) -> Attention | None:
         given: Any = opened(node)[1]
         other = given["other"]
         values = views.values_of(other) if isinstance(other, Node) else None
-        if node.name == "add" and values is not None and given["alpha"] == 1:
+        if node.name == "add" and values is not None and given.get("alpha", 1) == 1:
             is_alike = (values.shape, values.dtype) == (node.shape, node.dtype)
             if bias is not None or scale != 1 or not is_alike:
                 return None

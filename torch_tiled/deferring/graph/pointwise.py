@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -140,8 +141,17 @@ class Pointwise(Node):
         return shaped(self._apply(flats, new([padded], self.dtype) if self._has_out else None))
 
 
+def applied(overload: str, first: Node, **others: Any) -> Node:
+    """The op on nodes that broadcast, for a result of the first one's dtype."""
+    shapes = [each.shape for each in (first, *others.values()) if isinstance(each, Node)]
+    shape = [*map(max, zip_longest(*(each[::-1] for each in shapes), fillvalue=1))][::-1]
+    dtype = torch.bool if overload.startswith(("eq.", "ne.")) else others.get("dtype", first.dtype)
+    arguments = {"self": first, **others}
+    return Pointwise(internals.find_op(overload), arguments, shape, dtype, first.device)
+
+
 def opened(node: Node) -> tuple[str, dict[str, Any]]:
-    """The op and the arguments of a pointwise node, or of a view of one, all in the view's shape."""
+    """The op and the arguments of a pointwise node, or of a view of one, in the view's shape."""
     source, affine = views.identity_of(node)
     if not isinstance(source, Pointwise):
         return "", {}

@@ -78,7 +78,7 @@ class _RecentCells:
                 self._bytes -= self._cells.pop(key).nbytes
 
 
-_recent = _RecentCells()
+recent = _RecentCells()
 
 
 class _Step:
@@ -162,7 +162,7 @@ class Schedule:
             for part in parts:
                 part.users += part is not step
                 if cell and self._uses_recent:
-                    part.block = _recent.get(node, part.box)
+                    part.block = recent.get(node, part.box)
                 if part.block is not None:
                     part.kind = "recent"
                 elif cell and node.sums_windows:
@@ -223,7 +223,7 @@ class Schedule:
             elif kind != "recent":
                 step.block = node.compute(step.box, blocks, new)
             if self._uses_recent and kind in ("cell", "apart") and step.block is not None:
-                _recent.add(node, step.box, step.block.detach())
+                recent.add(node, step.box, step.block.detach())
             del blocks
         return [_take(*each) for each in self._results]
 

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from torch_tiled.deferring.graph import boxes, views
 from torch_tiled.deferring.graph.boxes import Box
 from torch_tiled.deferring.graph.node import Leaf, Need, NewBlock, Node
 from torch_tiled.deferring.graph.picks import Picks, pick
+from torch_tiled.deferring.graph.pointwise import applied
 from torch_tiled.deferring.graph.views import Affine, Geometry
 
 _BAND, _MOST_BANDS = 16, 16  # A thin write is filed under each band of indices that it touches.
@@ -109,6 +111,18 @@ class Written(Node):
     @property
     def writes(self) -> list[Sliced | Indexed]:
         return self._log.writes[: self.count]
+
+    @cached_property
+    def formula(self) -> Node | None:
+        """A comparison, if it is zero but for one entry in each row, as a loss's gradient is."""
+        if len(self.shape) != 2 or not (found := sparse_entries(self)):
+            return None
+        (rows, columns), values = found
+        if not rows.equal(torch.arange(self.shape[0], device="cpu")) or self.shape[1] > 2**31:
+            return None
+        ramp = Leaf(torch.arange(self.shape[1], dtype=torch.int32, device=self.device))
+        is_other = applied("ne.Tensor", Leaf(columns[:, None].int().to(self.device)), other=ramp)
+        return applied("masked_fill.Scalar", Leaf(values[:, None]), mask=is_other, value=0)
 
     def _met_by(self, box: Box) -> tuple[bool, list[tuple[Sliced | Indexed, Box]]]:
         """Whether the box shows any of the base, and the writes that it shows, with their parts."""

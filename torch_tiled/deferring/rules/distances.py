@@ -8,10 +8,20 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.dtypes import accumulation_dtype
-from torch_tiled.backends.shared.distances import COMPUTE_MODES
-from torch_tiled.deferring.graph import boxes, foresight, passes, patterns, views, writes
-from torch_tiled.deferring.graph.node import Node
+from torch_tiled.backends.shared.distances import COMPUTE_MODES, NO_PRODUCTS
+from torch_tiled.deferring.graph import (
+    boxes,
+    folds,
+    foresight,
+    fusion,
+    passes,
+    patterns,
+    views,
+    writes,
+)
+from torch_tiled.deferring.graph.node import Leaf, Node
 from torch_tiled.deferring.graph.pairs import Distances
+from torch_tiled.deferring.graph.pointwise import applied
 from torch_tiled.deferring.tensor import is_large, node_of, read, result
 from torch_tiled.ops import checks, distances
 from torch_tiled.ops.neighbours import knn
@@ -91,6 +101,10 @@ def gradient(call: Call) -> Any:
             total.index_put_(
                 indices[side], slopes(side, both, entries[1].view(-1, 1, 1))[:, 0], True
             )
+    elif fusion.may_compile(weights) and (
+        found := _fused_gradients(weights, points, p, wants_both)
+    ):
+        totals = found
     else:
         nodes = [weights] if known is None else [weights, node_of(known)]
         cost, width = passes.product_cost(x1.shape[-1]), x1.shape[-1]
@@ -108,3 +122,19 @@ def gradient(call: Call) -> Any:
     if wants_both:
         foresight.put(upright, (not is_transposed, p), [x2.clone(), x1.clone()], totals[1])
     return totals[0]
+
+
+def _fused_gradients(
+    weights: Node, points: list[Tensor], p: float, wants_both: bool
+) -> list[Tensor]:
+    """With few coordinates, one kernel computes the weights and sums the slopes."""
+    pairs = Distances(Leaf(points[0]), Leaf(points[1]), weights.shape[:-2], p, NO_PRODUCTS)
+    if pairs.formula is None or pairs.dtype != weights.dtype:
+        return []
+    is_zero, last = applied("eq.Scalar", *pairs.formula.operands, other=0), len(weights.shape) - 1
+    ratios = applied("div.Tensor", weights, other=pairs.formula)
+    ratios = applied("masked_fill.Scalar", ratios, mask=is_zero, value=0)
+    slopes = [applied("mul.Tensor", ratios, other=each) for each in pairs.differences]
+    sums = folds.sums([(each, [last - side]) for side in range(1 + wants_both) for each in slopes])
+    first, second = sums[: len(slopes)], [-each.mT for each in sums[len(slopes) :]]
+    return [torch.cat(each, -1) for each in (first, second) if each]

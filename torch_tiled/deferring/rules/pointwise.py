@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_tiled import internals
 from torch_tiled.deferring.graph import passes, views
 from torch_tiled.deferring.graph.node import Leaf, Node, constant
-from torch_tiled.deferring.graph.pointwise import Pointwise
+from torch_tiled.deferring.graph.pointwise import Pointwise, applied
 from torch_tiled.deferring.rules.trials import order_of, trial
 from torch_tiled.deferring.tensor import is_large, node_of, read, result, result_like
 from torch_tiled.ops import checks
@@ -95,19 +95,12 @@ def _shortened(top: Pointwise) -> Node:
     ):
         return top
     for total in totals.values():
-        other = Leaf(total.to(top.dtype).to(top.device))
-        arguments = {"self": node, "other": other}
-        node = Pointwise(
-            internals.find_op(f"{family}.Tensor"), arguments, top.shape, top.dtype, top.device
-        )
+        node = applied(f"{family}.Tensor", node, other=Leaf(total.to(top.dtype).to(top.device)))
     return node
 
 
 def cast(node: Node, dtype: torch.dtype) -> Node:
-    if dtype == node.dtype:
-        return node
-    arguments = {"self": node, "dtype": dtype}
-    return Pointwise(internals.find_op("_to_copy"), arguments, node.shape, dtype, node.device)
+    return node if dtype == node.dtype else applied("_to_copy", node, dtype=dtype)
 
 
 def copy(call: Call) -> Any:

@@ -9,10 +9,19 @@ from torch import Tensor
 
 from torch_tiled import internals
 from torch_tiled.backends.dtypes import accumulation_dtype
-from torch_tiled.deferring.graph import boxes, foresight, pairs, passes, patterns, views
+from torch_tiled.deferring.graph import (
+    boxes,
+    folds,
+    foresight,
+    fusion,
+    pairs,
+    passes,
+    patterns,
+    views,
+)
 from torch_tiled.deferring.graph.boxes import Box
 from torch_tiled.deferring.graph.node import Need, Node, constant
-from torch_tiled.deferring.graph.pointwise import Pointwise
+from torch_tiled.deferring.graph.pointwise import applied, opened
 from torch_tiled.deferring.graph.schedule import Schedule
 from torch_tiled.deferring.rules.trials import trial
 from torch_tiled.deferring.tensor import is_large, node_of, read, result
@@ -81,10 +90,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     shape = [*batch, a.shape[-2], b.shape[-1]]
     if math.prod(shape) * a.itemsize > thread.terms.threshold or thread.start_above is not None:
         if a.shape[-1] == 1 and not (a.requires_grad and b.requires_grad):
-            arguments = {"self": node_of(a), "other": node_of(b)}  # So that it can be fused.
-            return result(
-                Pointwise(internals.find_op("mul.Tensor"), arguments, shape, a.dtype, a.device)
-            )
+            return result(applied("mul.Tensor", node_of(a), other=node_of(b)))  # It can be fused.
         node = pairs.Product(node_of(a), node_of(b.mT), batch)
         node.has_gradients = a.requires_grad and b.requires_grad
         node.keep_what_it_would_redo()
@@ -155,6 +161,13 @@ def _other_gradient(matrix: Node, wanted: _Contraction) -> list[_Contraction]:
 def _sum_blocks(matrix: Node, contractions: Sequence[_Contraction]) -> list[Tensor]:
     dtype, totals = accumulation_dtype(matrix.dtype), []
     widths = [each.factor.shape[-1] for each in contractions]
+    if widths == [1] and dtype == matrix.dtype and opened(matrix)[0] and fusion.may_compile(matrix):
+        ((dim, factor),) = contractions  # A kernel can sum it without ever writing a block.
+        factor = views.transposed(factor) if dim == COLUMNS else factor
+        (total,) = folds.sums(
+            [(applied("mul.Tensor", matrix, other=factor), [len(matrix.shape) + dim])]
+        )
+        return [total.view(*matrix.shape[:-2], -1, 1)]
     for (dim, _), width in zip(contractions, widths, strict=True):
         shape = [*matrix.shape[:-2], matrix.shape[ROWS + COLUMNS - dim], width]
         totals.append(allocate(passes.label(), shape, dtype, matrix.device).zero_())

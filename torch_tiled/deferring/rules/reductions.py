@@ -116,7 +116,7 @@ def _without_a_fold(call: Call, node: Node, dims: list[int]) -> Tensor | None:
 
 
 def _as_gradient_of_a_broadcast(node: Node, dims: list[int]) -> Tensor | None:
-    """The backward of `a + b` or `a - b` sums one gradient to each shape, and one pass gives both."""
+    """The backward of `a + b` or `a - b` sums one gradient to each shape. One pass gives both."""
     name, given = opened(node)
     dims = [dim for dim in dims if node.shape[dim] > 1]
     held = foresight.take(given["self"] if name == "neg" else node, tuple(dims))
@@ -133,14 +133,9 @@ def _as_gradient_of_a_broadcast(node: Node, dims: list[int]) -> Tensor | None:
         or math.prod(shapes[1]) * node.dtype.itemsize > thread.terms.threshold
     ):
         return None
-    foldings = []
-    for shape, each in zip(shapes, summed, strict=True):
-        reduced = reducers.Reduced("sum", {}, node.shape, node.dtype, each, [node.dtype])
-        out = allocate(passes.label(), shape, node.dtype, node.device)
-        foldings.append(folds.Folding(reducers.add_up(reduced), node, each, [out]))
-    folds.fold(foldings, is_summed=True)
-    foresight.put(node, tuple(summed[1]), [], foldings[1].outs[0])
-    return foldings[0].outs[0]
+    first, second = folds.sums([(node, each) for each in summed])
+    foresight.put(node, tuple(summed[1]), [], second)
+    return first.to(node.dtype)
 
 
 def topk(call: Call) -> Any:
