@@ -53,6 +53,7 @@ class Peer:
     _: KW_ONLY
     floor: float | None = None  # least speedup, its time over ours: "1.5x its time" is 1 / 1.5
     max_added_seconds: float | None = None  # most that we may take beyond its time
+    max_peak_share: float | None = None  # most of its peak memory that ours may be
     requires: str | None = None  # a module that `run` imports; without it the peer is skipped
     prepare: Callable[..., Sequence[Any]] | None = None  # turns the inputs into its own, untimed
     context: Context = nullcontext  # entered around its calls, untimed

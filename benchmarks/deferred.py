@@ -25,17 +25,17 @@ def cases(options: Options) -> Iterator[Case]:
         lambda: [randn(queries, 100), randn(200_000, 100)],
         lambda x, y: torch.cdist(x, y).topk(3, largest=False),
         [Peer("torch_tiled.knn", partial(torch_tiled.knn, k=3), floor=0.9, context=_budget)],
-        context=_deferring,
+        context=deferring,
     )
 
     count = round(16384 * options.scale**0.5)
     yield Case(
         f"symmetric InfoNCE with backward, {count}x128",
         lambda: [F.normalize(randn(count, 128)) for _ in range(2)],
-        _with_backward(_info_nce),
-        [Peer("torch", _with_backward(_info_nce), floor=1.5)],
+        with_backward(_info_nce),
+        [Peer("torch", with_backward(_info_nce), floor=1.5)],
         check=close(atol=1e-7),
-        context=_deferring,
+        context=deferring,
         headline="a contrastive loss with backward, 16384 x 128, deferred",
     )
 
@@ -43,29 +43,29 @@ def cases(options: Options) -> Iterator[Case]:
     yield Case(
         f"Gaussian kernel sum with backward, {points}x{points}x3",
         lambda: [randn(points, 3), randn(points, 3), randn(points, 1)],
-        _with_backward(_kernel_sum),
+        with_backward(_kernel_sum),
         [
-            Peer("torch", _with_backward(_kernel_sum), floor=4),
+            Peer("torch", with_backward(_kernel_sum), floor=4),
             Peer(
                 "KeOps",
-                _with_backward(_keops_kernel_sum),
+                with_backward(_keops_kernel_sum),
                 floor=4,
                 requires="pykeops",
                 cpu_only=True,
             ),
         ],
         check=close(rtol=1e-3, atol=1e-5),
-        context=_deferring,
+        context=deferring,
         headline="a Gaussian kernel sum with backward, 12000 x 12000, deferred",
     )
 
     yield Case(
         f"the same sum by broadcasting, {points}x{points}x3",
         lambda: [randn(points, 3), randn(points, 3), randn(points, 1)],
-        _with_backward(_broadcast_kernel_sum),
-        [Peer("torch", _with_backward(_broadcast_kernel_sum), floor=6)],
+        with_backward(_broadcast_kernel_sum),
+        [Peer("torch", with_backward(_broadcast_kernel_sum), floor=6)],
         check=close(rtol=1e-3, atol=1e-5),
-        context=_deferring,
+        context=deferring,
     )
 
     length = round(4096 * options.scale**0.5)
@@ -77,7 +77,7 @@ def cases(options: Options) -> Iterator[Case]:
             [Peer("fused attention", wrap(F.scaled_dot_product_attention), floor=floor)],
             check=close(rtol=1e-3, atol=1e-4),
             group=f"attention by hand, 8x{length}x64, with backward or without",
-            context=_deferring,
+            context=deferring,
         )
 
     side = round(256 * options.scale**0.5)
@@ -87,7 +87,7 @@ def cases(options: Options) -> Iterator[Case]:
         _segment,
         [Peer("torch", _segment, floor=0.5)],
         check=_nearly_all_equal,
-        context=partial(_deferring, "8 MiB"),
+        context=partial(deferring, "8 MiB"),
     )
 
     rows = round(6000 * options.scale**0.5)
@@ -96,7 +96,7 @@ def cases(options: Options) -> Iterator[Case]:
         lambda: [randn(rows, 64), randn(rows, 64)],
         _best_of_each_row,
         [Peer("torch", _best_of_each_row, floor=0.2)],
-        context=_deferring,
+        context=deferring,
     )
 
     height = 128 * options.scale
@@ -110,17 +110,24 @@ def cases(options: Options) -> Iterator[Case]:
             name,
             partial(_model_and_input, make, shape, options.device),
             _infer,
-            [Peer("torch", _infer, floor=floor)],
-            context=_deferring,
+            [
+                Peer(
+                    "torch",
+                    _infer,
+                    floor=floor,
+                    max_peak_share=1 / 3 if name.startswith("KL") else 1,
+                )
+            ],
+            context=deferring,
         )
 
     tokens = 4096 * options.scale
-    peers = [Peer("torch", _with_backward(_language_loss), floor=1.2)]
+    peers = [Peer("torch", with_backward(_language_loss), floor=1.2)]
     if hasattr(F, "linear_cross_entropy"):
-        within_budget = _with_backward(partial(_chunked_loss, batch_chunk_size=256))
+        within_budget = with_backward(partial(_chunked_loss, batch_chunk_size=256))
         peers.append(Peer("F.linear_cross_entropy, 256 rows at a time", within_budget, floor=0.9))
         if options.full:  # Its own choice is 16 rows.
-            peers.append(Peer("F.linear_cross_entropy", _with_backward(_chunked_loss), floor=1.2))
+            peers.append(Peer("F.linear_cross_entropy", with_backward(_chunked_loss), floor=1.2))
     yield Case(
         f"linear and cross-entropy with backward, {tokens}x256x49152",
         lambda: [
@@ -128,10 +135,10 @@ def cases(options: Options) -> Iterator[Case]:
             randn(49152, 256) / 16,
             torch.randint(49152, (tokens,), device=options.device),
         ],
-        _with_backward(_language_loss),
+        with_backward(_language_loss),
         peers,
         check=close(atol=1e-7),
-        context=_deferring,
+        context=deferring,
     )
 
 
@@ -140,12 +147,12 @@ def _budget() -> contextlib.AbstractContextManager[Any]:
 
 
 @contextlib.contextmanager
-def _deferring(budget: str = "64 MiB") -> Iterator[None]:
+def deferring(budget: str = "64 MiB") -> Iterator[None]:
     with torch_tiled.config(memory_budget=budget), torch_tiled.deferred():
         yield
 
 
-def _with_backward(loss_of: Callable[..., Tensor]) -> Callable[..., Sequence[Tensor]]:
+def with_backward(loss_of: Callable[..., Tensor]) -> Callable[..., Sequence[Tensor]]:
     def run(*inputs: Tensor) -> Sequence[Tensor]:
         leaves = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
         loss = loss_of(*leaves)
@@ -189,7 +196,7 @@ def _attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 def _summed(function: Callable[..., Tensor]) -> Callable[..., Sequence[Tensor]]:
-    return _with_backward(lambda *inputs: function(*inputs).square().sum())
+    return with_backward(lambda *inputs: function(*inputs).square().sum())
 
 
 def _segment(classes: Tensor, queries: Tensor, features: Tensor) -> Tensor:

@@ -35,6 +35,7 @@ class Effort:
 class Measurement:
     name: str
     samples: list[float] = field(default_factory=list)  # seconds a call
+    first_seconds: float = 0.0  # of the very first call, with all that it loads and compiles
     peak_bytes: int = 0  # above the inputs
     result_bytes: int = 0
     speedup: float | None = None  # of ours over this peer
@@ -91,14 +92,13 @@ class _Contender:
     def first_call(self) -> Any:
         with self._context(), peak_memory(self._device) as peak:
             self._first_seconds, result = self._time(1)
+        self.measurement.first_seconds = self.measurement.first_seconds or self._first_seconds
         self.measurement.peak_bytes = peak.bytes
         self.measurement.result_bytes = sum(getattr(x, "nbytes", 0) for x in tree_leaves(result))
         return result
 
     def prepare(self, effort: Effort) -> int:
         """Returns how many samples to take. The first call was the warm-up, and is never one."""
-        if self._first_seconds > effort.seconds * LEAST_SAMPLES:
-            return LEAST_SAMPLES
         self.first_call()  # again, without what only the first one loads
         with self._context():
             seconds = self._first_seconds
@@ -186,4 +186,9 @@ def _judged(peer: Peer, theirs: Measurement, ours: Measurement) -> Measurement:
         added = theirs.added_seconds = ours.median - theirs.median
         theirs.floor = f"adds {added * 1e6:.1f} of {peer.max_added_seconds * 1e6:g} us"
         theirs.floor_met = added <= peer.max_added_seconds
+    if peer.max_peak_share is not None:
+        share = ours.peak_bytes / max(theirs.peak_bytes, 1)
+        floors = theirs.floor, f"peak {share:.2f} of {peer.max_peak_share:.2g}"
+        theirs.floor = ", ".join(filter(None, floors))
+        theirs.floor_met = theirs.floor_met is not False and share <= peer.max_peak_share
     return theirs

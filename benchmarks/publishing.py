@@ -4,6 +4,7 @@ import json
 import re
 import statistics
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,8 @@ def pages(root: Path, figures: Figures) -> dict[Path, str]:
     """The text of each page, with its tables made from `figures`."""
     page = _with_block((root / PAGE).read_text(), "machine", _machine(figures["machine"]))
     for family, rows in figures["families"].items():
-        page = _with_block(page, family, (_sweep if family == "sweep" else _family)(rows))
+        table_of = {"sweep": _sweep, "deferred": _first_calls, "deferred_programs": _peaks}
+        page = _with_block(page, family, table_of.get(family, _family)(rows))
     headlines = [[row["headline"], _against_peers([row])] for row in _headlines(figures)]
     table = _table(["Work", "Speedup"], headlines)
     return {
@@ -70,8 +72,12 @@ def _row(outcome: Outcome) -> dict[str, Any]:
     added = {peer.name: peer.added_seconds for peer in outcome.peers}
     return {
         "seconds": float(f"{ours.median:.4g}"),
+        "first_seconds": float(f"{ours.first_seconds:.3g}"),
         "spread": round(ours.spread, 2),
         "scratch_bytes": ours.scratch_bytes,
+        "peak_shares": {
+            peer.name: round(ours.peak_bytes / max(peer.peak_bytes, 1), 2) for peer in outcome.peers
+        },
         "speedups": {
             peer.name: float(f"{peer.speedup:.3g}")
             for peer in outcome.peers
@@ -101,12 +107,29 @@ def _sweep(rows: dict[str, dict[str, Any]]) -> str:
     return _table(["Op", "Worst", "Median"], cells)
 
 
-def _family(rows: dict[str, dict[str, Any]]) -> str:
+def _family(rows: dict[str, dict[str, Any]], **more: Callable[[list[Any]], str]) -> str:
+    """`more` are further columns, each by its head."""
+    columns = {"Time": partial(_times, "seconds"), "Speedup": _against_peers} | more
     cells = [
-        [name, _range([row["seconds"] for row in group], report.duration), _against_peers(group)]
+        [name, *(column(group) for column in columns.values())]
         for name, group in _groups(rows).items()
     ]
-    return _table(["Case", "Time", "Speedup"], cells)
+    return _table(["Case", *columns], cells)
+
+
+def _first_calls(rows: dict[str, dict[str, Any]]) -> str:
+    return _family(rows, **{"First call": partial(_times, "first_seconds")})
+
+
+def _peaks(rows: dict[str, dict[str, Any]]) -> str:
+    def shares(group: list[Any]) -> str:
+        return _range([row["peak_shares"]["torch"] for row in group], "{:.0%}".format)
+
+    return _family(rows, **{"Of torch's peak": shares})
+
+
+def _times(field: str, rows: list[dict[str, Any]]) -> str:
+    return _range([row[field] for row in rows], report.duration)
 
 
 def _against_peers(rows: list[dict[str, Any]]) -> str:

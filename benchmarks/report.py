@@ -8,6 +8,7 @@ from typing import Any
 from .harness import Measurement, Outcome
 
 _ROW = "  {:<32}{:>10}{:>8}{:>6}{:>11}{:>11}{:>9}  {}"
+_NOTICEABLE_WAIT = 1.0  # seconds
 
 
 def header(machine: dict[str, Any]) -> str:
@@ -30,6 +31,10 @@ def table(outcome: Outcome) -> str:
         title += f"  [{outcome.rate / 1e9:.1f} G{outcome.unit}/s,"
         title += f" {outcome.share_of_peak:.0%} of the measured peak]"
     lines = [title, *map(_row, [outcome.ours, *outcome.peers])]
+    if outcome.ours.first_seconds > outcome.ours.median + _NOTICEABLE_WAIT:
+        lines.append(
+            f"  {outcome.ours.name}: its first call took {duration(outcome.ours.first_seconds)}"
+        )
     lines += [f"  {peer}: skipped, {why}" for peer, why in outcome.skipped.items()]
     lines += [f"  {peer}: RESULT DIFFERS, {how}" for peer, how in outcome.disagreed.items()]
     return "\n".join(lines)

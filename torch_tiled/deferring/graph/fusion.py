@@ -25,7 +25,7 @@ from torch_tiled.tiling import layout
 
 LEAST_ELEMENTS = 2**27  # Of a node, in one pass. A smaller job never waits for the compiler.
 LEAST_BLOCK = 2**15  # A thin block at an edge is not worth a kernel for its layout.
-_MOST_STEPS, _MOST_OPERANDS = 200, 40
+_MOST_VISITS, _MOST_OPERANDS = 160, 40
 _MOST_METAL_OPERANDS = 20  # Metal binds 31 buffers, with the results and the sizes.
 
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div"}
@@ -116,6 +116,7 @@ class Program:
         self.steps: list[_Step] = []
         self._are_terms, self._device = are_terms, roots[0].device
         self._values: dict[Any, _Value] = {}
+        self._visits = 0
         error = _Error.OF_A_TERM if are_terms else _Error.NONE
         self._roots = tuple(self._value_of(each, error) for each in roots)
 
@@ -126,7 +127,8 @@ class Program:
             return self._value_of(views.strided(formula, affine) if affine else formula, error)
         key = source, affine, error if isinstance(source, Pointwise) else None
         if key not in self._values:
-            has_room = len(self._values) < _MOST_STEPS and len(self.operands) < _MOST_OPERANDS
+            self._visits += 1
+            has_room = self._visits < _MOST_VISITS and len(self.operands) < _MOST_OPERANDS
             # What is broadcast from a large node is computed once, by a kernel of its own.
             is_repeated = math.prod(source.shape) < math.prod(node.shape)
             is_joined = has_room and not is_repeated and _is_joined(source, error)

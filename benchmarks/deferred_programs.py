@@ -1,0 +1,159 @@
+"""Many more programs under `deferred()`, each with matrices just over the budget of 64 MiB.
+
+`--full` adds a size at which they are seven times as large. None may peak above stock torch, or
+take over three times its time, unless it is a network with norms.
+"""
+
+import importlib.util
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import models
+from .case import Case, Options, Peer
+from .deferred import deferring, with_backward
+
+_SIDES = 4500, 12000
+
+
+def _masked(d: Tensor) -> Tensor:
+    rows = torch.arange(len(d), device=d.device)
+    d[rows, rows.flip(0)] = -math.inf
+    d[:, 0] = -math.inf
+    d.diagonal().fill_(0)
+    return d.logsumexp(1)
+
+
+def _biased_attention(x: Tensor, y: Tensor) -> Tensor:
+    places = torch.arange(len(x), device=x.device)
+    bias = y[0][(places[:, None] - places).clamp(-8, 8) + 8]
+    scores = 30 * torch.tanh(x @ y.T / 240) + bias
+    return scores.masked_fill(places[:, None] < places, -math.inf).softmax(-1) @ y
+
+
+def _same_label(x: Tensor) -> Tensor:
+    labels = torch.arange(len(x), device=x.device) % 50
+    return labels[:, None] == labels
+
+
+def _scaled(x: Tensor, y: Tensor) -> Tensor:
+    empty = x.new_empty(1, len(x), len(y))
+    return torch.baddbmm(empty, x[None], y.T[None], beta=0, alpha=1 / 8).softmax(-1) @ y[None]
+
+
+# Each takes two sets of points with 64 coordinates.
+_WITH_GRADIENTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "broadcast distances": lambda x, y: (x[:, None, :8] - y[:, :8]).pow(2).sum(2).logsumexp(1),
+    "expanded distances": lambda x, y: (x[:, :1] ** 2 + y[:, 0] ** 2 - 2 * x @ y.T).amin(1),
+    "baddbmm and softmax": _scaled,
+    "a mask of labels": lambda x, y: ((x @ y.T) * _same_label(x)).sum(1),
+    "a triangle": lambda x, y: ((x @ y.T) * x.new_ones(len(x), len(y)).triu(1)).sum(1),
+    "cat": lambda x, y: torch.cat([x[:, :1], x @ y.T], -1).logsumexp(1),
+    "writes to parts": lambda x, y: _masked(x @ y.T),
+    "einsum of three": lambda x, y: torch.einsum("i,ij,j->j", x[:, 0], x @ y.T, y[:, 0]),
+    "attention with a table, a softcap and a mask": _biased_attention,
+    "entries by index": lambda x, y: (x @ y.T)[x[:, 0].argsort(), y[:, 0].argsort()],
+}
+_ANSWERS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "a count within radii": lambda x, y: (
+        torch.cdist(x, y) < (y[:, 0] + 9).repeat(len(x), 1)
+    ).sum(),
+    "a boolean index": lambda x, y: (d := x @ y.T)[d > 30].sum(),
+    "median": lambda x, y: (x @ y.T).median(),
+    "kthvalue of rows": lambda x, y: (x @ y.T).kthvalue(9, 1).values,
+    "histc": lambda x, y: (x @ y.T).histc(64, -40, 40),
+    "topk of the whole": lambda x, y: (x @ y.T).flatten().topk(5).values,
+    "argsort and a slice": lambda x, y: y[:, 0][(x @ y.T).argsort(1)[:, :10]].mean(),
+    "allclose": lambda x, y: torch.tensor(float(torch.allclose(x @ y.T, (y @ x.T).T, atol=1e-3))),
+}
+
+
+def cases(options: Options) -> Iterator[Case]:
+    for side in _SIDES[: 1 + options.full]:
+        yield from _at(round(side * options.scale**0.5), options.device)
+
+
+def _at(side: int, device: str) -> Iterator[Case]:
+    def case(
+        name: str, group: str, run: Callable[..., Any], make: Callable[[], Sequence[Any]]
+    ) -> Case:
+        floor = None if "norms" in group else 1 / 3
+        return Case(
+            f"{name}, as large as {side}x{side}",
+            lambda: [each.to(device) for each in make()],
+            run,
+            [Peer("torch", run, floor=floor, max_peak_share=1)],
+            check=_is_near if "dropout" not in name else partial(_is_near, share=0.2),
+            context=deferring,
+            group=group,
+        )
+
+    def points(*widths: int) -> Callable[[], list[Tensor]]:
+        return lambda: [torch.randn(side, width) for width in widths]
+
+    for name, program in _WITH_GRADIENTS.items():
+        run = with_backward(lambda x, y, program=program: program(x, y).square().mean())
+        yield case(name, "broadcasts, masks and writes, with backward", run, points(64, 64))
+    for name, program in _ANSWERS.items():
+        yield case(name, "selections and counts", program, points(64, 64))
+    for module, name, run, make in [
+        (
+            "pytorch_metric_learning",
+            "SupCon",
+            partial(models.metric_loss, "SupConLoss"),
+            points(64),
+        ),
+        (
+            "pytorch_metric_learning",
+            "MultiSimilarity",
+            partial(models.metric_loss, "MultiSimilarityLoss"),
+            points(64),
+        ),
+        ("gpytorch", "conjugate gradients", models.kernel_solve, points(3, 1)),
+        ("ot", "Sinkhorn", models.sinkhorn, points(3, 3)),
+    ]:
+        if importlib.util.find_spec(module):
+            yield case(name, "metric learning, gpytorch and POT", run, make)
+    for name in (
+        ["BERT", "T5", "BLOOM", "DeBERTa"] if importlib.util.find_spec("transformers") else []
+    ):
+        dropout, group = 0.1 * (name == "BERT"), "training steps with eager attention"
+        make = partial(_language_model, name, dropout, side // 2)
+        yield case(name + " with dropout" * bool(dropout), group, models.training_step, make)
+
+    def image(model: Callable[[], Any], *shape: int) -> Callable[[], list[Any]]:
+        return lambda: [model(), torch.randn(1, *shape)]
+
+    yield case(
+        "ESRGAN", "an upscaler", models.infer, image(models.Upscaler, 3, side // 16, side // 16)
+    )
+    for module, name, run, make in [
+        ("diffusers", "KL", models.decode, image(partial(models.kl, 4), 4, side // 32, side // 32)),
+        ("diffusers", "Wan", models.decode, image(models.wan, 4, 3, side // 24, side // 24)),
+        (
+            "diffusers",
+            "CogVideoX",
+            models.decode,
+            image(models.cogvideox, 4, 5, side // 16, side // 16),
+        ),
+        ("monai", "UNet", models.segment, image(models.unet, 1, 64, *[side // 128 * 4] * 2)),
+    ]:
+        if importlib.util.find_spec(module):
+            yield case(name, "decoders and a UNet, with norms", run, make)
+
+
+def _language_model(name: str, dropout: float, length: int) -> list[Any]:
+    return [models.language_model(name, dropout, 128).train(), *models.tokens_and_mask(length)]
+
+
+def _is_near(ours: Any, theirs: Any, share: float = 2e-3) -> None:
+    """Within a share of the largest value. Dropout draws other masks than stock's."""
+    pairs = [
+        *zip(*([each] if torch.is_tensor(each) else each for each in (ours, theirs)), strict=True)
+    ]
+    scale = max(float(expected.detach().abs().max()) for _, expected in pairs)
+    assert max(float((a - b).detach().abs().max()) for a, b in pairs) <= share * scale
