@@ -47,7 +47,7 @@ def explain(
 def _plan(function: Callable[..., Any], args: Any, kwargs: Any, device: torch.device) -> Plan:
     """Runs the op up to the point where its main job would start."""
     try:
-        with flagged("rehearsal_device", device), inside_op():
+        with flagged("dry_run_device", device), inside_op():
             function(*args, **kwargs)
     except Planned as planned:
         return planned.plan

@@ -51,7 +51,7 @@ def list_steps(
         stack.enter_context(torch.random.fork_rng(devices=[]))
         args, kwargs = pytree.tree_map_only(Tensor, stand_ins.stand_in_for, (args, kwargs))
         try:
-            with flagged("rehearsal_device", device), stand_ins, dry_run:
+            with flagged("dry_run_device", device), stand_ins, dry_run:
                 function(*args, **kwargs)
         except NeedsValues as stop:
             dry_run.steps.append(_last_step(stop.op, stop.shape, stop.line))

@@ -57,7 +57,7 @@ def run_or_replay(
 
     Autocast must be off, since a tape would not notice it.
     """
-    if tape.active.recorder or state.ledger or state.rehearsal_device:
+    if tape.active.recorder or state.ledger or state.dry_run_device:
         return function(*arguments, **keywords)
     chosen = state.settings or settings.current()
     form = [function, torch.get_num_threads(), torch.get_default_dtype(), native.simd_level()]

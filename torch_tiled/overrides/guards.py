@@ -121,7 +121,7 @@ class Guard:
         if found is not None:
             return found
         start = self._watch.start
-        if not start or state.taken_over or state.rehearsal_device or internals.is_transforming():
+        if not start or state.taken_over or state.dry_run_device or internals.is_transforming():
             return None
         named = signature_of(op).for_formulas(arguments)
         if not first_hazard([Hazard("", start)], named, published_limits[self._device.type]):

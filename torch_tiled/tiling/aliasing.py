@@ -13,7 +13,7 @@ from torch_tiled.tiling.context import state
 
 def check_memory(op: str, out: Tensor, arguments: Sequence[Any]) -> None:
     """Checks what only real tensors show."""
-    if out.numel() == 0 or state.rehearsal_device is not None:
+    if out.numel() == 0 or state.dry_run_device is not None:
         return
     if overlaps_itself(out):
         raise RuntimeError(

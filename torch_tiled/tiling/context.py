@@ -19,7 +19,7 @@ class _State(threading.local):
     settings: Settings | None = None  # The op's own, whatever other threads change meanwhile.
     taken_over: Any = None  # The `statistics.Tally` of the stock call that the patch is computing.
     showing_progress = False
-    rehearsal_device: torch.device | None = None  # Set by `explain`: plan, but run nothing.
+    dry_run_device: torch.device | None = None  # Set by `explain`: plan, but run nothing.
     ledger: Ledger | None = None  # Set by `auto_batch`: results and scratch must fit it.
 
 
@@ -62,6 +62,6 @@ def inside_op() -> Context:
 
 def device_of(tensor: Tensor) -> torch.device:
     """The tensor's device, or the one that it stands for in a dry run of `explain`."""
-    if tensor.is_meta and state.rehearsal_device is not None:
-        return state.rehearsal_device
+    if tensor.is_meta and state.dry_run_device is not None:
+        return state.dry_run_device
     return tensor.device

@@ -45,9 +45,9 @@ def stream(op: str, job: Job) -> Iterator[Any]:
 
 
 def _is_only_planned(op: str, job: Job) -> bool:
-    if state.rehearsal_device is not None and not job.preparatory:
+    if state.dry_run_device is not None and not job.preparatory:
         raise Planned(plan_job(op, job))
-    return state.rehearsal_device is not None
+    return state.dry_run_device is not None
 
 
 def _zeroing(accumulator: Accumulator, job: Job) -> Job:

@@ -31,7 +31,7 @@ def allocate(op: str, shape: Sequence[int], dtype: torch.dtype, device: torch.de
 
 
 def _allocate(op: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    if state.rehearsal_device is not None:
+    if state.dry_run_device is not None:
         return torch.empty(shape, dtype=dtype, device="meta")
     _check_limits(op, shape, dtype, device)
     if state.ledger is not None:
@@ -47,7 +47,7 @@ _allocate_as_a_step = tape.step(_allocate)
 
 
 def require_room(op: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
-    if state.rehearsal_device is None:  # Or this machine need not have the device.
+    if state.dry_run_device is None:  # Or this machine need not have the device.
         _check_limits(op, shape, dtype, device)
         if device.type != "cpu" and math.prod(shape) * dtype.itemsize >= _WORTH_ASKING_BYTES:
             _empty(op, shape, dtype, device)  # Torch's cache keeps the memory for the caller.

@@ -21,14 +21,14 @@ def admit(route: NativeRoute, device: torch.device, arguments: Arguments) -> Job
     if job is None or _reads_its_destination(job) or not fits(job):
         return None
     # Last, so that only a call that would take the route waits for its self-check.
-    is_dry_run = state.rehearsal_device is not None
+    is_dry_run = state.dry_run_device is not None
     may_run = verdicts.is_expected_to_run if is_dry_run else verdicts.is_trusted
     return job if may_run(route, device) else None
 
 
 def run_supervised(op: str, route: NativeRoute, job: Job, arguments: Arguments) -> None:
     """Runs an admitted job. After a fault, the portable route runs the call again."""
-    if state.rehearsal_device is not None:
+    if state.dry_run_device is not None:
         run(op, job)
         return
     try:
