@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torch_tiled import internals
+from torch_tiled.common.tensors import builder_of, tensors_in
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -140,7 +141,7 @@ class Recorder(TorchFunctionMode):
             self._is_recording = False  # Steps within a step are not recorded.
             result = function(*arguments, **keywords)
             self._is_recording = bool(self._bases)  # Empty if the step abandoned the tape.
-            if result is None and not _tensors_in([*arguments, *keywords.values()]):
+            if result is None and not tensors_in([*arguments, *keywords.values()]):
                 self._counters.append(functools.partial(function, *arguments, **keywords))
             else:
                 slot = self._add_call(function, arguments, keywords)
@@ -157,14 +158,14 @@ class Recorder(TorchFunctionMode):
             self.abandon()
         if not self._is_recording or name in _QUESTIONS_OF_FORM:
             return function(*arguments, **keywords)
-        given = _leaves([*arguments, *keywords.values()])
-        inputs = _tensors_in(given)
+        given = [*arguments, *keywords.values()]
+        inputs = tensors_in(given)
         views = [*map(_view, inputs)]
         result = function(*arguments, **keywords)
-        outputs = _tensors_in(result)
+        outputs = tensors_in(result)
         if not (inputs or outputs) or (name in _CONVERSIONS and result is arguments[0]):
             return result
-        if views != [*map(_view, inputs)] or not all(map(_is_plain_data, given)):
+        if views != [*map(_view, inputs)] or not _is_plain_data(given):
             self.abandon()
         elif any(output is each for output in outputs for each in inputs):  # In place, or `out=`.
             self._add_call(function, arguments, keywords)
@@ -177,7 +178,7 @@ class Recorder(TorchFunctionMode):
         return result
 
     def _add_call(self, function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> int:
-        names = [name for name, value in keywords.items() if _tensors_in(value)]
+        names = [name for name, value in keywords.items() if tensors_in(value)]
         if fixed := {name: value for name, value in keywords.items() if name not in names}:
             function = functools.partial(function, **fixed)
         if names:
@@ -185,8 +186,8 @@ class Recorder(TorchFunctionMode):
         return self._add(function, *map(self._slot_of, [*arguments, *map(keywords.get, names)]))
 
     def _note_result(self, result: Any, slot: int, *, may_vary: bool) -> None:
-        if not _tensors_in(result):
-            if not all(map(_is_plain_data, _leaves(result))):
+        if not tensors_in(result):
+            if not _is_plain_data(result):
                 self.abandon()
             else:
                 self._add(_expect, slot, self._constant(result))
@@ -209,7 +210,7 @@ class Recorder(TorchFunctionMode):
             if _view(value) not in self._views:
                 self._views[_view(value)] = self._add_view(value)
             return self._views[_view(value)]
-        if isinstance(value, (tuple, list)) and _tensors_in(value):
+        if isinstance(value, (tuple, list)) and tensors_in(value):
             return self._add(_packer(value), *map(self._slot_of, value))
         return self._constant(value.copy() if isinstance(value, list) else value)
 
@@ -254,24 +255,17 @@ def _view(tensor: Tensor) -> Hashable:
     return _memory(tensor), tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
-def _leaves(value: Any) -> list[Any]:
+def _is_plain_data(value: Any) -> bool:
+    """Whether it holds only tensors and constants that a tape can store."""
     if isinstance(value, slice):
-        return [value.start, value.stop, value.step]
+        return all(type(each) in CONSTANT_TYPES for each in (value.start, value.stop, value.step))
     if isinstance(value, (tuple, list)):
-        return [leaf for each in value for leaf in _leaves(each)]
-    return [value]
-
-
-def _tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in _leaves(value) if isinstance(leaf, Tensor)]
-
-
-def _is_plain_data(leaf: Any) -> bool:
-    return type(leaf) in CONSTANT_TYPES or isinstance(leaf, Tensor) or leaf is Ellipsis
+        return all(map(_is_plain_data, value))
+    return type(value) in CONSTANT_TYPES or isinstance(value, Tensor) or value is Ellipsis
 
 
 def _packer(like: Any) -> Callable[..., Any]:
-    build = getattr(like, "_make", type(like))
+    build = builder_of(like)
     return lambda *items: build(items)
 
 

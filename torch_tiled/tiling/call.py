@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_tiled import internals, table
+from torch_tiled.common.tensors import map_tensors, tensors_in
 from torch_tiled.errors import NoTileFits
 from torch_tiled.internals import OpOverload, suggest_memory_format
 from torch_tiled.table.layouts import layout_of
@@ -20,19 +21,6 @@ WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: tor
 
 class DoubtfulCall(NoTileFits):
     """Torch's meta kernel refuses it. Some are stricter than the real ones, so the CPU decides."""
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, (list, tuple)):
-        return [tensor for each in value for tensor in tensors_in(each)]
-    return [value] if isinstance(value, Tensor) else []
-
-
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    if isinstance(value, (list, tuple)):
-        found = [map_tensors(function, each) for each in value]
-        return found if isinstance(value, list) else tuple(found)
-    return function(value) if isinstance(value, Tensor) else value
 
 
 class Signature:

@@ -3,8 +3,7 @@
 A faulty route may abort or hang, so users' processes run this in a child (verdicts.py).
 """
 
-import dataclasses
-from collections.abc import Callable
+from dataclasses import is_dataclass, replace
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 from torch_tiled import settings
 from torch_tiled.backends.gpu.launching import RouteError
 from torch_tiled.backends.gpu.route import Arguments, NativeRoute, all_routes
+from torch_tiled.common.tensors import map_tensors, tensors_in
 from torch_tiled.errors import is_too_big
 from torch_tiled.tiling import fits, inside_op, run
 
@@ -50,11 +50,11 @@ def check(route: NativeRoute, device: torch.device) -> None:
         with inside_op():
             expected = _copy(case, torch.device("cpu"), float64=route.float64)
             run(route.name, route.reference(*expected))
-        largest = max(tensor.numel() for tensor in _tensors_in(case))
+        largest = max(tensor.numel() for tensor in _tensors_of(case))
         for max_elements in (None, largest // 3 + 1):
             with settings.config(max_elements=max_elements), inside_op():
                 if actual := _run_on_gpu(route, device, case):
-                    _compare(f"case {number}", _tensors_in(actual), _tensors_in(expected))
+                    _compare(f"case {number}", _tensors_of(actual), _tensors_of(expected))
                 elif max_elements is None:
                     raise RouteError("it declined one of its own self-check cases")
 
@@ -87,13 +87,16 @@ def _compare(where: str, actual: list[Tensor], expected: list[Tensor]) -> None:
 
 
 def _copy(case: Arguments, device: torch.device, *, float64: bool) -> Arguments:
-    def move(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return device if isinstance(value, torch.device) else value
-        widens = float64 and value.is_floating_point()
-        return _moved(value, device, torch.float64 if widens else value.dtype)
+    def move(tensor: Tensor) -> Tensor:
+        widens = float64 and tensor.is_floating_point()
+        return _moved(tensor, device, torch.float64 if widens else tensor.dtype)
 
-    return _map(move, case)
+    def copy(argument: Any) -> Any:
+        fields = vars(argument) if is_dataclass(argument) else {}
+        changes = {name: map_tensors(move, value) for name, value in fields.items()}
+        return replace(argument, **changes) if fields else map_tensors(move, argument)
+
+    return tuple(map(copy, case))
 
 
 def _moved(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -103,22 +106,5 @@ def _moved(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     return copy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
-def _tensors_in(arguments: Arguments) -> list[Tensor]:
-    leaves: list[Any] = []
-
-    def collect(leaf: Any) -> Any:
-        leaves.append(leaf)
-        return leaf
-
-    _map(collect, arguments)
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-
-
-def _map(function: Callable[[Any], Any], value: Any) -> Any:
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        names = [field.name for field in dataclasses.fields(value) if field.init]
-        return dataclasses.replace(value, **{n: _map(function, getattr(value, n)) for n in names})
-    if isinstance(value, (tuple, list)):
-        rebuild = getattr(value, "_make", type(value))
-        return rebuild([_map(function, each) for each in value])
-    return function(value)
+def _tensors_of(case: Arguments) -> list[Tensor]:
+    return tensors_in([[*vars(each).values()] if is_dataclass(each) else each for each in case])
