@@ -99,7 +99,7 @@ def cdist_with_fault(toolchain, plant):
     with running_in(build(toolchain)) as driver:
         size = native.run("distances_scratch_bytes_each", Form.DIFFERENCES, 2000, 500, 64, False)
         tensors = x1, x2, torch.empty(2000, 500), torch.empty(3, size, dtype=torch.uint8)
-        described = [(each.data_ptr(), *native._form_of("distances", each)) for each in tensors]
+        described = [(each.data_ptr(), *native._layout_of("distances", each)) for each in tensors]
         *operands, scratch = plant(*described)
         driver.run_kernel("distances", None, [*operands, 1.0, Form.DIFFERENCES, scratch])
 

@@ -1,4 +1,4 @@
-"""What was taken over, and at which line of the user's program."""
+"""A log of the calls that torch_tiled took over, each with its line in the user's program."""
 
 import json
 import math
@@ -7,11 +7,12 @@ import sys
 import sysconfig
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from types import FrameType, TracebackType
+from itertools import chain
+from types import TracebackType
 from typing import NamedTuple
 
 import torch
@@ -30,14 +31,8 @@ class Line(NamedTuple):
         return f"{os.path.basename(self.file)}:{self.number}"
 
 
-def _frames(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
 @cache
-def _libraries() -> tuple[str, ...]:
+def _library_folders() -> tuple[str, ...]:
     folders = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
     return ("<frozen", *(folder + os.sep for folder in folders))
 
@@ -45,17 +40,16 @@ def _libraries() -> tuple[str, ...]:
 def users_line(unwound: TracebackType | None = None) -> Line:
     """The innermost line that is neither ours nor torch's, and if possible no other library's.
 
-    The frames that an exception has `unwound` count as if they were still running.
+    `unwound` is the traceback of an exception, whose frames count as if they were still running.
     """
     # A GPU's backward pass has a thread of its own, while the user's thread waits for it.
-    stacks = [[*_frames(frame)] for frame in sys._current_frames().values()]
-    waiting = [stack for stack in stacks if stack[0].f_code.co_name == "_engine_run_backward"]
-    frames = [*_frames(sys._getframe()), *(frame for stack in waiting for frame in stack)]
-    places = [*traceback.walk_tb(unwound)][::-1] + [(frame, frame.f_lineno) for frame in frames]
-    lines = [Line(frame.f_code.co_filename, number) for frame, number in places]
-    del stacks, waiting, frames, places  # They hold this frame, and so would keep every caller's.
+    stacks = [[*traceback.walk_stack(frame)] for frame in sys._current_frames().values()]
+    waiting = [stack for stack in stacks if stack[0][0].f_code.co_name == "_engine_run_backward"]
+    places = [*reversed([*traceback.walk_tb(unwound)]), *traceback.walk_stack(sys._getframe())]
+    lines = [Line(frame.f_code.co_filename, number) for frame, number in chain(places, *waiting)]
+    del stacks, waiting, places  # They hold this frame, and so would keep every caller's.
     foreign = [line for line in lines if not line.file.startswith(_OURS_AND_TORCHS)]
-    own = [line for line in foreign if not line.file.startswith(_libraries())]
+    own = [line for line in foreign if not line.file.startswith(_library_folders())]
     installed = [line for line in foreign if "-packages" in line.file]
     return (own or installed or foreign or lines)[0]
 
@@ -65,7 +59,7 @@ class Entry:
     op: str
     why: str
     line: str
-    shape: Sequence[int]  # The largest.
+    shape: Sequence[int]  # The largest among its calls.
     calls: int
     route: str
 
@@ -79,19 +73,19 @@ def start(folder: str | None = None) -> None:
     """Starts keeping entries. That is off by default, since finding a line is slow.
 
     With a `folder`, each process keeps a file there whose first line is its entries as JSON. It
-    is always up to date, since workers often end without notice.
+    is written at every call, since worker processes often end without running exit handlers.
     """
     global _entries, _file
     _entries = {}
     _file = folder and os.path.join(folder, f"{time.time_ns()}-{os.getpid()}")
 
 
-def _start_afresh() -> None:
+def _restart_after_fork() -> None:
     if _file:
         start(os.path.dirname(_file))
 
 
-os.register_at_fork(after_in_child=_start_afresh)
+os.register_at_fork(after_in_child=_restart_after_fork)
 
 
 def note(op: str, why: str, shape: Sequence[int], route: str) -> None:

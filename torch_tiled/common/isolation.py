@@ -16,18 +16,18 @@ _MOST_QUOTED_CHARACTERS = 600
 class Outcome:
     output: str = ""
     failure: str | None = None  # Completes a sentence about the program: "hung for 120 s".
-    may_be_chance: bool = False  # It never started, or was stopped from outside.
+    is_inconclusive: bool = False  # The child never started, or was killed from outside.
 
 
 def cache_folder() -> Path:
-    """Where what a child process found or built is kept."""
+    """Where the results of child processes are cached: verdicts of checks, and compiled code."""
     caches = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
     default = Path(os.environ.get("XDG_CACHE_HOME") or caches, "torch_tiled")
     return Path(os.path.expanduser(os.environ.get("TORCH_TILED_CACHE_DIR") or default))
 
 
 def is_possible() -> bool:
-    """In a frozen app, `sys.executable` would start the app again."""
+    """Whether a child can be started. In a frozen app, `sys.executable` is the app itself."""
     return bool(sys.executable) and not getattr(sys, "frozen", False)
 
 
@@ -45,12 +45,12 @@ def run(program: str, *, seconds: float, environment: Mapping[str, str]) -> Outc
             timeout=seconds,
         )
     except OSError as error:
-        return Outcome(failure=f"could not start: {error}", may_be_chance=True)
+        return Outcome(failure=f"could not start: {error}", is_inconclusive=True)
     except subprocess.TimeoutExpired:
         return Outcome(failure=f"hung for {seconds:g} s")
     if child.returncode == 0:
         return Outcome(child.stdout)
     ending = f"died ({signal.strsignal(-child.returncode)})" if child.returncode < 0 else "failed"
-    last_words = " ".join(child.stderr.split())[-_MOST_QUOTED_CHARACTERS:]
-    failure = f"{ending}: {last_words}" if last_words else ending
-    return Outcome(child.stdout, failure, may_be_chance=-child.returncode in _SENT_FROM_OUTSIDE)
+    stderr_tail = " ".join(child.stderr.split())[-_MOST_QUOTED_CHARACTERS:]
+    failure = f"{ending}: {stderr_tail}" if stderr_tail else ending
+    return Outcome(child.stdout, failure, is_inconclusive=-child.returncode in _SENT_FROM_OUTSIDE)

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
-# Torch looks an operator up while it defines it, and that must load nothing.
+# Our operators so far. Torch looks one up while defining it, which must not trigger an import.
 declared_operators: set[str] = set()
 
 
@@ -19,17 +19,15 @@ def exports(
 ) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
     """A package's `__getattr__` and `__dir__`, given the submodule of each of its names.
 
-    No submodule may share such a name, which importing it would rebind.
+    No submodule may have one of these names, since importing it would overwrite the attribute.
     """
     package = namespace["__name__"]
 
     def get(name: str) -> Any:
         if name not in modules:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        value = namespace[name] = getattr(
-            importlib.import_module(f"{package}.{modules[name]}"), name
-        )
-        return value
+        module = importlib.import_module(f"{package}.{modules[name]}")
+        return namespace.setdefault(name, getattr(module, name))
 
     return get, lambda: sorted({*namespace, *modules})
 
@@ -51,7 +49,7 @@ def after_import(wanted: str, action: Callable[[], object]) -> None:
 
 
 def export_operators() -> None:
-    """A loaded program may name one of `torch.ops.torch_tiled` that nothing has used yet."""
+    """Makes `torch.ops.torch_tiled` define operators on demand, as a saved program needs."""
     vars(torch.ops.torch_tiled)["__getattr__"] = _load_operators
 
 

@@ -5,7 +5,7 @@ import threading
 
 
 def fork_safe_lock() -> threading.RLock:
-    """A fork waits for it, or the child could inherit it held by a thread that it lacks.
+    """A lock that a fork waits for, so that the child never inherits it from another thread.
 
     It is reentrant, since a finalizer or a signal handler may run in the thread that holds it.
     """

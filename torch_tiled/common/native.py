@@ -30,7 +30,9 @@ _DTYPES = (
 )
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
 
-_Form = tuple[int, tuple[int, ...], tuple[int, ...]]  # A dtype's code, sizes and strides.
+MOST_DIMS = 8  # Of a kernel's tensor: kMaxDims in csrc/tensor_view.h.
+
+_Layout = tuple[int, tuple[int, ...], tuple[int, ...]]  # A dtype's code, sizes and strides.
 
 _HUGE_PAGE_BYTES = 2 << 20
 
@@ -68,15 +70,15 @@ def run(kernel: str, *arguments: torch.Tensor | float | None) -> Any:
     """
     _share_threads()
     _share_blas()
-    forms = [_form_of(kernel, x) if isinstance(x, torch.Tensor) else None for x in arguments]
+    layouts = [_layout_of(kernel, x) if isinstance(x, torch.Tensor) else None for x in arguments]
     # A kernel with no tensor only answers a question, such as a size, and needs no replay.
-    return (_taped_launch if any(forms) else _launch)(kernel, simd_level(), forms, *arguments)
+    return (_taped_launch if any(layouts) else _launch)(kernel, simd_level(), layouts, *arguments)
 
 
-def _launch(kernel: str, level: str, forms: list[_Form | None], *arguments: Any) -> Any:
-    """All that a replay repeats, since only the addresses change."""
-    pairs = zip(arguments, forms, strict=True)
-    described = [x if form is None else (x.data_ptr(), *form) for x, form in pairs]
+def _launch(kernel: str, level: str, layouts: list[_Layout | None], *arguments: Any) -> Any:
+    """The part of `run` that a replay repeats, since only the addresses change."""
+    pairs = zip(arguments, layouts, strict=True)
+    described = [x if layout is None else (x.data_ptr(), *layout) for x, layout in pairs]
     return _C.run_kernel(kernel, level, described)
 
 
@@ -90,7 +92,7 @@ def advise_huge_pages(tensor: torch.Tensor) -> None:
         _C.advise_huge_pages(storage.data_ptr(), storage.nbytes())
 
 
-def _form_of(kernel: str, tensor: torch.Tensor) -> _Form:
+def _layout_of(kernel: str, tensor: torch.Tensor) -> _Layout:
     if not tensor.is_cpu or tensor.layout is not torch.strided:
         raise ValueError(
             f"{kernel}: a CPU kernel takes dense CPU tensors, "
@@ -98,8 +100,8 @@ def _form_of(kernel: str, tensor: torch.Tensor) -> _Form:
         )
     if (code := _DTYPE_CODES.get(tensor.dtype)) is None:
         raise TypeError(f"{kernel}: no CPU kernel takes {tensor.dtype}")
-    is_hollow = not (tensor.data_ptr() and tensor.untyped_storage().nbytes())
-    if tensor.is_neg() or (is_hollow and tensor.numel()):
+    has_no_memory = not (tensor.data_ptr() and tensor.untyped_storage().nbytes())
+    if tensor.is_neg() or (has_no_memory and tensor.numel()):
         raise ValueError(
             f"{kernel}: got a tensor whose values are not in its memory, such as a lazily negated "
             "view, a wrapper subclass or one whose storage was freed. Pass a plain copy of it."
@@ -122,6 +124,7 @@ def _checked_level(level: str, source: str) -> str:
 
 @functools.cache
 def _share_threads() -> None:
+    """Lends the kernels torch's thread pool, and MKL's square root if torch has it."""
     # A lookup in torch's extension module also searches what it links, libtorch_cpu included.
     library = ctypes.CDLL(internals.TORCH_LIBRARY)
     functions = library.torch_parallel_for, library.torch_get_num_threads

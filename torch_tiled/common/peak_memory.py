@@ -1,4 +1,4 @@
-"""Peak memory of a call, seen from outside, so that every library is measured alike."""
+"""Peak memory of a call, as the system or the allocator reports it, for any library alike."""
 
 import contextlib
 import ctypes

@@ -1,9 +1,9 @@
-"""Records the kernels that a call runs, so that a call of the same form can run just those.
+"""Records the kernels that a call runs, so that later calls like it can replay just those.
 
-A call's form is its cache key: its shapes, strides, dtypes and numbers. Checks, views, routes and
-plans all follow from that. A tape leaves them out, and keeps the torch functions that compute and
-our own `step`s. Whatever else the call learnt, such as a value that it read from a tensor, is asked
-again on replay, and another answer ends the replay.
+Calls are alike if they have one cache key: the same shapes, strides, dtypes and scalar arguments.
+Checks, views, routes and plans all follow from that key, so a tape leaves them out. It keeps the
+torch functions that compute, and our own functions that are marked as a `step`. A value that the
+call read on the way, as with `item()`, is read again on replay, and must come out the same.
 """
 
 import functools
@@ -25,9 +25,9 @@ _MOST_ENTRIES = 400  # A longer tape would save little of its call's time.
 CONSTANT_TYPES = frozenset(
     [bool, int, float, complex, str, type(None), torch.dtype, torch.device, torch.memory_format]
 )
-# What these say of a tensor follows from the form of the call. `__get__` reads an attribute,
-# which but for the `_COMPLEX_VIEWS` is at most a view that `as_strided` can make again.
-_QUESTIONS_OF_FORM = frozenset(
+# These only read a tensor's metadata, which follows from the cache key. `__get__` reads an
+# attribute. If that is a view, `as_strided` can make it again, except for the `_COMPLEX_VIEWS`.
+_METADATA_QUERIES = frozenset(
     [
         *("__get__", "__hash__", "__len__", "dim", "numel", "size", "stride", "storage_offset"),
         *("is_complex", "is_conj", "is_contiguous", "is_floating_point", "is_neg"),
@@ -39,7 +39,7 @@ _CONVERSIONS = frozenset(["contiguous", "cpu", "double", "flatten", "float", "lo
 
 
 class DivergedError(Exception):
-    """This call goes another way than the one that was recorded."""
+    """A replay found a value or a shape that differs from the recorded one."""
 
 
 class _Entry(NamedTuple):
@@ -49,7 +49,7 @@ class _Entry(NamedTuple):
 
 
 class Tape(NamedTuple):
-    """Each value has a slot. The call's tensors have the first ones, and constants fill theirs."""
+    """A program over numbered slots, which hold the call's tensors, constants and results."""
 
     slots: list[Any]
     entries: list[_Entry]
@@ -70,12 +70,12 @@ active = _Active()
 
 
 def step(function: Function, *, takes_addresses: bool = False) -> Function:
-    """Makes a tape call the function whole, and expect the same answer, or like tensors.
+    """Marks a function that a replay must call again, since a tape cannot see what it does.
 
-    It is for whatever a tape cannot see: code that reaches memory by its address, changes other
-    state, or reads a switch. Tensors must be its arguments, or in tuples or lists of them. One
-    that takes no tensor and returns None, as a counter does, waits for the end of a replay.
-    If it only `takes_addresses` from its tensors, a replay may pass others that start there.
+    That is code that uses a tensor's address, changes other state, or reads a global setting. Its
+    tensors must be arguments, or in tuples or lists. A result that is no tensor must be the same
+    on replay. A step with no tensor and no result, such as a counter, runs after all the others.
+    If it only `takes_addresses`, a replay may pass any tensor that starts at the same address.
     """
 
     @functools.wraps(function)
@@ -84,7 +84,7 @@ def step(function: Function, *, takes_addresses: bool = False) -> Function:
         if recorder is None:
             return function(*arguments, **keywords)
         if takes_addresses:
-            arguments = tuple(map(recorder.starting_with, arguments))
+            arguments = tuple(map(recorder.base_at_address_of, arguments))
         return recorder.run_step(function, arguments, keywords)
 
     return cast(Function, call)
@@ -97,17 +97,17 @@ def abandon() -> None:
 
 
 class Recorder(TorchFunctionMode):
-    """Sees the torch functions of one call. A replay holds all its scratch at once."""
+    """Records one call. It gives up past `most_scratch_bytes`, as a replay frees nothing early."""
 
     def __init__(self, tensors: Sequence[Tensor], most_scratch_bytes: int) -> None:
         super().__init__()
-        self._room = most_scratch_bytes
+        self._scratch_left = most_scratch_bytes
         self._is_recording = True
         self._slots: list[Any] = [None] * len(tensors)
         self._entries: list[_Entry] = []
         self._counters: list[Callable[[], None]] = []  # Run last: a failed replay must not count.
-        self._views: dict[Hashable, int] = {}
-        self._bases: dict[Hashable, tuple[Tensor, int]] = {}  # The first tensor on each memory.
+        self._views: dict[Hashable, int] = {}  # The slot of each view.
+        self._bases: dict[Hashable, tuple[Tensor, int]] = {}  # The first tensor of each storage.
         for slot, tensor in enumerate(tensors):
             self._note(tensor, slot)
 
@@ -126,11 +126,11 @@ class Recorder(TorchFunctionMode):
             self._add(counter)
         return Tape(self._slots, self._entries, slot) if self._is_recording else None
 
-    def starting_with(self, value: Any) -> Any:
-        """For a view, a tensor at its address that a replay has without making it, if any."""
+    def base_at_address_of(self, value: Any) -> Any:
+        """The base of a view that starts where its base does, so that a replay need not make it."""
         with internals.without_function_modes():
-            if isinstance(value, Tensor) and value.numel() and _memory(value) in self._bases:
-                base, _ = self._bases[_memory(value)]
+            if isinstance(value, Tensor) and value.numel() and _storage_key(value) in self._bases:
+                base, _ = self._bases[_storage_key(value)]
                 return base if base.numel() and base.data_ptr() == value.data_ptr() else value
         return value
 
@@ -152,28 +152,28 @@ class Recorder(TorchFunctionMode):
         self, function: Any, types: Any, arguments: Sequence[Any] = (), keywords: Any = None
     ) -> Any:
         keywords, name = keywords or {}, getattr(function, "__name__", "")
-        if name.startswith("rand"):  # After a failed replay, the long way would draw again.
+        if name.startswith("rand"):  # A failed replay and its rerun would both draw numbers.
             self.abandon()
         if name == "__get__" and getattr(function.__self__, "__name__", "") in _COMPLEX_VIEWS:
             self.abandon()
-        if not self._is_recording or name in _QUESTIONS_OF_FORM:
+        if not self._is_recording or name in _METADATA_QUERIES:
             return function(*arguments, **keywords)
         given = [*arguments, *keywords.values()]
         inputs = tensors_in(given)
-        views = [*map(_view, inputs)]
+        views = [*map(_view_key, inputs)]
         result = function(*arguments, **keywords)
         outputs = tensors_in(result)
         if not (inputs or outputs) or (name in _CONVERSIONS and result is arguments[0]):
             return result
-        if views != [*map(_view, inputs)] or not _is_plain_data(given):
+        if views != [*map(_view_key, inputs)] or not _is_plain_data(given):
             self.abandon()
         elif any(output is each for output in outputs for each in inputs):  # In place, or `out=`.
             self._add_call(function, arguments, keywords)
-        elif not outputs or not all(_memory(each) in self._bases for each in outputs):
-            self._room -= sum(each.nbytes for each in outputs)
+        elif not outputs or not all(_storage_key(each) in self._bases for each in outputs):
+            self._scratch_left -= sum(each.nbytes for each in outputs)
             slot = self._add_call(function, arguments, keywords)
             self._note_result(result, slot, may_vary=bool(inputs) and not name.startswith("new_"))
-        elif len(inputs) > 1:  # A view that another tensor's values may have placed.
+        elif len(inputs) > 1:  # A view whose position may depend on another tensor's values.
             self.abandon()
         return result
 
@@ -193,23 +193,23 @@ class Recorder(TorchFunctionMode):
                 self._add(_expect, slot, self._constant(result))
         elif isinstance(result, Tensor):
             if may_vary:
-                self._add(_expect_form, slot, *map(self._constant, (result.shape, result.stride())))
+                self._add(_expect_layout, slot, self._constant((result.shape, result.stride())))
             self._note(result, slot)
         else:
             for position, each in enumerate(result):
                 self._note_result(each, self._add(itemgetter(position), slot), may_vary=may_vary)
-        if self._room < 0 or len(self._entries) > _MOST_ENTRIES:
+        if self._scratch_left < 0 or len(self._entries) > _MOST_ENTRIES:
             self.abandon()
 
     def _note(self, tensor: Tensor, slot: int) -> None:
-        self._bases.setdefault(_memory(tensor), (tensor.detach(), slot))
-        self._views.setdefault(_view(tensor), slot)
+        self._bases.setdefault(_storage_key(tensor), (tensor.detach(), slot))
+        self._views.setdefault(_view_key(tensor), slot)
 
     def _slot_of(self, value: Any) -> int:
-        if isinstance(value, Tensor) and _memory(value) in self._bases:
-            if _view(value) not in self._views:
-                self._views[_view(value)] = self._add_view(value)
-            return self._views[_view(value)]
+        if isinstance(value, Tensor) and _storage_key(value) in self._bases:
+            if _view_key(value) not in self._views:
+                self._views[_view_key(value)] = self._add_view(value)
+            return self._views[_view_key(value)]
         if isinstance(value, (tuple, list)) and tensors_in(value):
             return self._add(_packer(value), *map(self._slot_of, value))
         return self._constant(value.copy() if isinstance(value, list) else value)
@@ -219,40 +219,41 @@ class Recorder(TorchFunctionMode):
             return self._add(_packer(result), *map(self._slot_of_result, result))
         if result is None:
             return self._constant(None)
-        if not isinstance(result, Tensor) or _memory(result) not in self._bases:
+        if not isinstance(result, Tensor) or _storage_key(result) not in self._bases:
             self.abandon()
             return -1
         # Autograd forbids in-place changes to a view that was made without gradients.
         slot = self._slot_of(result)
-        is_base = slot == self._bases[_memory(result)][1]
+        is_base = slot == self._bases[_storage_key(result)][1]
         return slot if is_base else self._add(Tensor.detach, slot)
 
     def _add_view(self, view: Tensor) -> int:
-        base, slot = self._bases[_memory(view)]
+        base, slot = self._bases[_storage_key(view)]
         shift = view.storage_offset() - base.storage_offset()
-        form = [self._constant(each) for each in (tuple(view.shape), view.stride())]
+        geometry = [self._constant(each) for each in (tuple(view.shape), view.stride())]
         if shift:
-            return self._add(_shifted_view, slot, *form, self._constant(shift))
-        return self._add(Tensor.as_strided, slot, *form)
+            return self._add(_shifted_view, slot, *geometry, self._constant(shift))
+        return self._add(Tensor.as_strided, slot, *geometry)
 
     def _constant(self, value: Any) -> int:
         self._slots.append(value)
         return len(self._slots) - 1
 
     def _add(self, function: Callable[..., Any], *arguments: int) -> int:
+        # Of one index, `itemgetter` would return the bare value, and it needs at least one.
         first = arguments[0] if arguments else 0
         picked = arguments if len(arguments) > 1 else [slice(first, first + len(arguments))]
         self._entries.append(_Entry(function, itemgetter(*picked), self._constant(None)))
         return self._entries[-1].slot
 
 
-def _memory(tensor: Tensor) -> Hashable:
+def _storage_key(tensor: Tensor) -> Hashable:
     """Equal for tensors that `as_strided` can turn into one another."""
     return id(tensor.untyped_storage()), tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
-def _view(tensor: Tensor) -> Hashable:
-    return _memory(tensor), tensor.shape, tensor.stride(), tensor.storage_offset()
+def _view_key(tensor: Tensor) -> Hashable:
+    return _storage_key(tensor), tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 def _is_plain_data(value: Any) -> bool:
@@ -286,7 +287,7 @@ def _expect(found: Any, recorded: Any) -> None:
         raise DivergedError
 
 
-def _expect_form(found: Tensor, shape: torch.Size, strides: tuple[int, ...]) -> None:
+def _expect_layout(found: Tensor, recorded: tuple[torch.Size, tuple[int, ...]]) -> None:
     """The shape of `nonzero` follows the data, and the strides of attention follow its kernel."""
-    if found.shape != shape or found.stride() != strides:
+    if (found.shape, found.stride()) != recorded:
         raise DivergedError

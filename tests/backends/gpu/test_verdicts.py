@@ -143,13 +143,13 @@ def test_threads_and_later_processes_share_one_check(child):
     assert is_trusted_in_a_new_process() and child.call_count == 1
 
 
-@pytest.mark.parametrize("may_be_chance", [False, True])
-def test_a_failure_is_remembered_unless_it_may_be_chance(child, may_be_chance):
-    child.return_value = isolation.Outcome(failure="died", may_be_chance=may_be_chance)
+@pytest.mark.parametrize("is_inconclusive", [False, True])
+def test_a_failure_is_remembered_unless_it_is_inconclusive(child, is_inconclusive):
+    child.return_value = isolation.Outcome(failure="died", is_inconclusive=is_inconclusive)
     for _ in range(2):
         with pytest.warns(RouteWarning):
             assert not is_trusted_in_a_new_process()
-    assert child.call_count == 1 + may_be_chance
+    assert child.call_count == 1 + is_inconclusive
     child.return_value = isolation.Outcome(self_check.PASSED)
     assert verdicts.examine(multiply, MPS).status == "passed" and is_trusted_in_a_new_process()
 

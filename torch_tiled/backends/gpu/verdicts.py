@@ -122,7 +122,7 @@ def _ask_child(route: NativeRoute, device: torch.device) -> Verdict:
         verdict = _PASSED
     else:
         verdict = Verdict("failed", f"its self-check {outcome.failure or 'ended early'}")
-    if not outcome.may_be_chance:
+    if not outcome.is_inconclusive:
         _write_cache(route, device, verdict)
     return verdict
 

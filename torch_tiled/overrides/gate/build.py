@@ -152,5 +152,5 @@ def _check(binary: Path) -> None:
     )
     if outcome.failure:
         raise Unavailable(
-            f"its self-check {outcome.failure}", would_recur=not outcome.may_be_chance
+            f"its self-check {outcome.failure}", would_recur=not outcome.is_inconclusive
         )
