@@ -32,7 +32,9 @@ PACKED_SCHEMA = (
     " SymInt first"
 )
 
-_SUM_SCALES = Routes(portable=portable.sum_scales, cpu=cpu.sum_scales, gpu=gpu.sum_scales)
+_SUM_SCALES = Routes(
+    portable=portable.CODEC.sum_scales, cpu=cpu.CODEC.sum_scales, gpu=gpu.sum_scales
+)
 _ENCODE = Routes(portable=portable.CODEC.encode, cpu=cpu.CODEC.encode, gpu=gpu.encode)
 _DECODE = Routes(portable=portable.CODEC.decode, cpu=cpu.CODEC.decode, gpu=gpu.decode)
 

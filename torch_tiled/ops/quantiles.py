@@ -17,7 +17,7 @@ from torch_tiled.backends.gpu import quantiles as gpu
 from torch_tiled.backends.portable import quantiles as portable
 from torch_tiled.backends.routes import Routes
 from torch_tiled.backends.shared.quantile_ordinals import INTERPOLATIONS, Quantiles
-from torch_tiled.backends.shared.quantiles import Rows
+from torch_tiled.backends.shared.quantile_selection import Rows
 from torch_tiled.ops import checks, destination
 from torch_tiled.ops.primitive import Primitive, Result, define, loop_over_samples
 from torch_tiled.ops.repeats import replayed

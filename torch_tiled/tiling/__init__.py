@@ -20,8 +20,8 @@ from torch_tiled.tiling.job import (
     axes_of,
 )
 from torch_tiled.tiling.limits import Limits, limits_for
+from torch_tiled.tiling.nest import Nest
 from torch_tiled.tiling.planner import Plan, fits, plan_job
-from torch_tiled.tiling.reduction import Reduction
 from torch_tiled.tiling.results import allocate
 from torch_tiled.tiling.tile import Tile
 
@@ -33,10 +33,10 @@ __all__ = [
     "Input",
     "Job",
     "Limits",
+    "Nest",
     "Output",
     "Packing",
     "Plan",
-    "Reduction",
     "Temporary",
     "Tile",
     "allocate",

@@ -82,6 +82,11 @@ class Operand:
         return self.dtype or self.tensor.dtype
 
     @property
+    def tile_shape(self) -> list[Axis | int]:
+        """As a `Temporary` takes it."""
+        return [axis or n for axis, n in zip(self.cuts, self.tensor.shape, strict=True)]
+
+    @property
     def entries_per_point(self) -> int:
         """The most elements that a tile has for each point of its axes."""
         return self.packing.most_entries if self.packing else 1

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,11 +12,13 @@ from torch_tiled.errors import NoTileFits
 from torch_tiled.tiling import aliasing, layout
 from torch_tiled.tiling.context import device_of, state
 from torch_tiled.tiling.executor import run
-from torch_tiled.tiling.job import Axis, Input, Job, Operand, Output, Temporary
+from torch_tiled.tiling.job import Axis, Bound, Input, Job, Operand, Output, Temporary
 from torch_tiled.tiling.results import allocate
 from torch_tiled.tiling.tile import Tile
 
 Axes = Sequence[Axis | None]
+DType = torch.dtype | None  # None leaves it to a default.
+Kind = TypeVar("Kind", bound=Operand)
 
 _PASS_OVER_MEMORY = 100  # In the unit of Job.cost.
 _CACHED_BYTES = 2**21 - 1  # On the CPU a larger temporary leaves the cache, and faults its pages.
@@ -31,11 +33,14 @@ class Reach(NamedTuple):
     spread: float = 0
 
 
+Reaches = Mapping[Axis, Reach]
+
+
 @dataclass(eq=False, slots=True)
 class Window(Input):
     """An input whose tiles overlap, or lie elsewhere than the loops say."""
 
-    reaches: Mapping[Axis, Reach] = field(default_factory=dict)
+    reaches: Reaches = field(default_factory=dict)
 
     @property
     def entries_per_point(self) -> int:
@@ -53,7 +58,7 @@ def _label() -> str:
     return state.taken_over.op if state.taken_over else "tiles"
 
 
-def new(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+def new(shape: Sequence[int], like: Tensor, dtype: DType = None) -> Tensor:
     """An uninitialized tensor on the device of `like`."""
     return allocate(_label(), shape, dtype or like.dtype, device_of(like))
 
@@ -74,46 +79,64 @@ def with_halo(attempt: Callable[[int], None]) -> None:
 
 
 class Nest:
-    """Collects a job. By default a tensor runs along the last axes, as it would broadcast."""
+    """Collects a job. By default a tensor runs along the last axes, as it would broadcast.
 
-    def __init__(self, device: torch.device, axes: Axes) -> None:
-        self.axes = axes
-        self._device = device
-        self._operands: list[Operand] = []
-        self._temporaries: list[Temporary] = []
+    `dtype` and `contiguous` are the defaults of its operands, and `dtype` also of its temporaries.
+    A backend ends with `job`, and a rule of the patch with `run`.
+    """
 
-    def _along(self, tensor: Tensor, axes: Axes | None) -> Axes:
+    def __init__(
+        self,
+        device: torch.device,
+        axes: Axes,
+        route: str = "portable",
+        dtype: DType = None,
+        contiguous: bool = False,
+    ) -> None:
+        self.device, self.axes, self.route = device, axes, route
+        self.is_native = route != "portable"
+        self._dtype, self._contiguous = dtype, contiguous
+        self.operands: list[Operand] = []
+        self.temporaries: list[Temporary] = []
+        self._bounds: list[Bound] = []
+
+    def add(
+        self, kind: type[Kind], tensor: Tensor, dtype: DType, axes: Axes | None, **options: Any
+    ) -> Kind:
+        """An operand of any kind, with that kind's own `options`."""
         axes = self.axes if axes is None else axes
-        return axes[len(axes) - tensor.dim() :]
-
-    def read(
-        self, tensor: Tensor, dtype: torch.dtype | None = None, axes: Axes | None = None
-    ) -> Input:
-        self._operands.append(operand := Input(tensor, self._along(tensor, axes), dtype))
+        options.setdefault("contiguous", self._contiguous)
+        operand = kind(tensor, axes[len(axes) - tensor.dim() :], dtype or self._dtype, **options)
+        self.operands.append(operand)
         return operand
 
+    def read(
+        self, tensor: Tensor, dtype: DType = None, axes: Axes | None = None, **options: Any
+    ) -> Input:
+        return self.add(Input, tensor, dtype, axes, **options)
+
+    def fill(
+        self, tensor: Tensor, dtype: DType = None, axes: Axes | None = None, **options: Any
+    ) -> Output:
+        """As `write`, for a result that its op has allocated, or has checked for overlaps."""
+        return self.add(Output, tensor, dtype, axes, **options)
+
     def read_windows(
-        self,
-        tensor: Tensor,
-        reaches: Mapping[Axis, Reach],
-        dtype: torch.dtype | None = None,
-        axes: Axes | None = None,
+        self, tensor: Tensor, reaches: Reaches, dtype: DType = None, axes: Axes | None = None
     ) -> Window:
-        window = Window(tensor, self._along(tensor, axes), dtype, reaches)
-        self._operands.append(window)
-        return window
+        return self.add(Window, tensor, dtype, axes, reaches=reaches)
 
     def write(
         self,
         tensor: Tensor,
-        dtype: torch.dtype | None = None,
+        dtype: DType = None,
         axes: Axes | None = None,
         *,
         may_overlap_itself: bool = False,
     ) -> Output:
         """Declare the inputs first, since one may share memory with `tensor`."""
-        operand = Output(tensor, self._along(tensor, axes), dtype)
-        for source in self._operands:
+        operand = self.fill(tensor, dtype, axes)
+        for source in self.operands:
             if not isinstance(source, Input) or not aliasing.overlap(source.tensor, tensor):
                 continue
             if layout.is_same_view(source.tensor, tensor) and source.cuts == operand.cuts:
@@ -126,12 +149,9 @@ class Nest:
                 raise aliasing.overlap_error(_label())
         if not may_overlap_itself:
             aliasing.check_memory(_label(), tensor, [])
-        self._operands.append(operand)
         return operand
 
-    def update(
-        self, tensor: Tensor, dtype: torch.dtype | None = None, axes: Axes | None = None
-    ) -> Output:
+    def update(self, tensor: Tensor, dtype: DType = None, axes: Axes | None = None) -> Output:
         operand = self.write(tensor, dtype, axes)
         operand.is_also_input = True
         return operand
@@ -140,16 +160,40 @@ class Nest:
         self,
         like: Operand,
         copies: int = 1,
-        dtype: torch.dtype | None = None,
+        dtype: DType = None,
         *,
         times: int = 1,
-        reaches: Mapping[Axis, Reach] | None = None,
+        reaches: Reaches | None = None,
     ) -> None:
         """Declares temporaries with `times` the elements of an operand's tile or window."""
-        shape = [axis or n for axis, n in zip(like.cuts, like.tensor.shape, strict=True)]
         if reaches:
             times *= math.ceil(math.prod(max(_ratio(a, r), 1) for a, r in reaches.items()))
-        self._temporaries.append(Temporary([*shape, times], dtype or like.working_dtype, copies))
+        self.temporary([*like.tile_shape, times], dtype or like.working_dtype, copies)
+
+    def temporary(
+        self, shape: Sequence[Axis | int], dtype: DType = None, copies: int = 1
+    ) -> Temporary:
+        dtype = dtype or self._dtype
+        assert dtype is not None
+        self.temporaries.append(temporary := Temporary(shape, dtype, copies))
+        return temporary
+
+    def bound(self, name: str, axes: Sequence[Axis], most: int) -> None:
+        self._bounds.append(Bound(name, axes, most))
+
+    def job(self, kernel: Callable[[Tile], Any], **details: Any) -> Job:
+        """`details` are further fields of the job. It is `native` by default, unless portable."""
+        details.setdefault("native", self.is_native)
+        return Job(
+            route=self.route,
+            device=self.device,
+            axes=[axis for axis in self.axes if axis],
+            operands=self.operands,
+            temporaries=self.temporaries,
+            bounds=self._bounds,
+            kernel=kernel,
+            **details,
+        )
 
     def run(
         self,
@@ -164,25 +208,13 @@ class Nest:
 
         `is_copied` says that the work is little more than a copy through the last temporaries.
         """
-        uncut = [
-            math.prod(n for axis, n in zip(o.cuts, o.tensor.shape, strict=True) if axis is None)
-            for o in self._operands
-        ]
-        options.setdefault("native", self._device.type != "mps")
-        if self._device.type == "cpu" and is_copied:
-            options["preferred_scratch_bytes"] = _CACHED_BYTES * self._temporaries[-1].copies
-        job = Job(
-            route="portable",
-            device=self._device,
-            axes=[axis for axis in self.axes if axis],
-            reduced=[axis for axis in walked if axis],
-            operands=self._operands,
-            temporaries=self._temporaries,
-            kernel=kernel,
-            cost=_PASS_OVER_MEMORY * passes * max([1, *uncut]),
-            **options,
-        )
-        run(_label(), job)
+        shapes = (operand.tile_shape for operand in self.operands)
+        uncut = [math.prod(n for n in shape if not isinstance(n, Axis)) for shape in shapes]
+        cost = _PASS_OVER_MEMORY * passes * max([1, *uncut])
+        options.setdefault("native", self.device.type != "mps")
+        if self.device.type == "cpu" and is_copied:
+            options["preferred_scratch_bytes"] = _CACHED_BYTES * self.temporaries[-1].copies
+        run(_label(), self.job(kernel, reduced=[*filter(None, walked)], cost=cost, **options))
 
 
 def _ratio(axis: Axis, reach: Reach, length: float = math.inf) -> float:

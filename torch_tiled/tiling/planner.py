@@ -78,8 +78,7 @@ def _tensors(job: Job, limits: Limits, *, whole: bool) -> list[tuple[_Shape, int
     found: list[tuple[_Shape, int, int]] = []
     for operand in job.operands:
         tensor = operand.tensor
-        shape = [axis or n for axis, n in zip(operand.cuts, tensor.shape, strict=True)]
-        shape.append(min(operand.entries_per_point, tensor.numel() or 1))
+        shape = [*operand.tile_shape, min(operand.entries_per_point, tensor.numel() or 1)]
         itemsize = max(tensor.itemsize, operand.working_dtype.itemsize)
         bytes_each = staging.bytes_each(operand, job, limits, whole=whole)
         found.append((shape, most(itemsize, bytes_each), bytes_each))

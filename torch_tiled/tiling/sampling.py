@@ -64,9 +64,7 @@ def sample_reading(op: str, job: Job) -> Iterator[Sample]:
 
 def fetch(view: Tensor) -> Tensor:
     """A CPU copy of a small view of a tensor of any size."""
-    copy = torch.empty(view.shape, dtype=view.dtype, device=_CPU)
-    staging.copy(copy, view, limits_for(view.device))
-    return copy
+    return staging.copy_to(_CPU, view, limits_for(view.device))
 
 
 def _outputs_by_axes(job: Job) -> dict[tuple[Axis, ...], list[Output]]:

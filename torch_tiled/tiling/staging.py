@@ -85,6 +85,12 @@ def copy(destination: Tensor, source: Tensor, limits: Limits) -> None:
         copy(destination.narrow(dim, start, length), source.narrow(dim, start, length), limits)
 
 
+def copy_to(device: torch.device, view: Tensor, limits: Limits) -> Tensor:
+    """A contiguous copy of a small view of a tensor of any size."""
+    copy(result := torch.empty(view.shape, dtype=view.dtype, device=device), view, limits)
+    return result
+
+
 class Buffers:
     """Flat buffers that tiles reuse. What it lends is dense and starts its storage."""
 
@@ -121,7 +127,7 @@ class Stage:
             self._uncast = torch.empty_like(self._working, device=view.device)
         elif view.dtype != operand.working_dtype and not is_reachable(view, operand, job, limits):
             self._uncast = buffers.lend((operand, "uncast"), self._view.shape, view.dtype)
-        self.tensor = self._working.permute([order.index(dim) for dim in range(view.dim())])
+        self.tensor = self._working.permute(layout.inverse(order))
 
     def load(self) -> None:
         if self._uncast is None:

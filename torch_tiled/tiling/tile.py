@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -48,7 +49,8 @@ class Workspace:
 class Tile:
     """A tensor that it returns is valid until the next tile or step asks for the same operand."""
 
-    def __init__(self, workspace: Workspace, box: Box) -> None:
+    def __init__(self, workspace: Workspace, box: Box, is_first: bool = True) -> None:
+        self.is_first = is_first  # Among the steps of its tile.
         self._workspace = workspace
         self._box = box
         self._unstored: list[tuple[Output, Stage]] = []
@@ -66,8 +68,8 @@ class Tile:
     def steps(self) -> Iterator["Tile"]:
         """The parts of this tile along the job's reduced axes. It may be walked repeatedly."""
         workspace = self._workspace
-        for box in split(self._box, workspace.job.reduced, workspace.lengths):
-            step = Tile(workspace, box)
+        for number, box in enumerate(split(self._box, workspace.job.reduced, workspace.lengths)):
+            step = Tile(workspace, box, is_first=number == 0)
             yield step
             step.finish()
             workspace.after_step(box)
@@ -92,6 +94,10 @@ class Tile:
     def update(self, operand: Output) -> Tensor:
         """Like `write`, but it holds what earlier tiles left there."""
         return self._open(operand, load=True)
+
+    def tensors(self, *operands: Input | Output | None) -> list[Any]:
+        """`read` for each input and `write` for each output. An absent operand gives None."""
+        return [self.read(o) if isinstance(o, Input) else o and self.write(o) for o in operands]
 
     def temporary(self, temporary: Temporary) -> Tensor:
         """An uninitialized contiguous tensor, reused from tile to tile."""

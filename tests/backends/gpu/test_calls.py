@@ -120,7 +120,7 @@ def test_tiles_keep_to_the_budget_and_read_nothing_between_them(x, op, budget, c
 
 
 def test_points_are_prepared_once_for_all_tiles_of_queries(x, monkeypatch):
-    monkeypatch.setattr("torch_tiled.backends.gpu.neighbours._MOST_ENTRIES", 6)
+    monkeypatch.setattr("torch_tiled.backends.gpu.searching._MOST_ENTRIES", 6)
     with launches() as launched, expect_tiling("knn"):
         torch_tiled.knn(x[:6], x, 3)
     names = [launch.name for launch in launched]

@@ -6,16 +6,14 @@ from torch import Tensor
 from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.dtypes import FLOAT_TYPES
 from torch_tiled.common import native
-from torch_tiled.tiling import Input, Job, Output, Tile, axes_of, device_of
-
-_MOST_DIMS = 8  # kMaxDims in csrc/tensor_view.h.
+from torch_tiled.tiling import Job, Nest, Tile, axes_of, device_of
 
 
 def extremes(x: Tensor, axis: int | None, lowest: Tensor, highest: Tensor) -> Job | None:
-    if axis is not None or x.dtype not in FLOAT_TYPES or x.dim() > _MOST_DIMS:
+    if axis is not None or x.dtype not in FLOAT_TYPES or x.dim() > native.MOST_DIMS:
         return None
-    axes = axes_of("values", x.shape)
-    source, outputs = Input(x, axes), [Output(each, [None]) for each in (lowest, highest)]
+    nest = Nest(device_of(x), axes := axes_of("values", x.shape), "cpu")
+    source, outputs = nest.read(x), [nest.fill(each, axes=[None]) for each in (lowest, highest)]
 
     def kernel(tile: Tile) -> None:
         ends = torch.tensor([torch.inf, -torch.inf], dtype=torch.float64, device="cpu")
@@ -24,15 +22,5 @@ def extremes(x: Tensor, axis: int | None, lowest: Tensor, highest: Tensor) -> Jo
         for output, end in zip(outputs, ends, strict=True):
             tile.write(output).copy_(end)
 
-    return Job(
-        route="cpu",
-        device=device_of(x),
-        axes=axes,
-        reduced=axes,
-        operands=[source, *outputs],
-        kernel=kernel,
-        cost=PASS // 3,  # It only reads.
-        native=True,
-        fixed_scratch_bytes=32,
-        preparatory=True,
-    )
+    cost = PASS // 3  # It only reads.
+    return nest.job(kernel, reduced=axes, cost=cost, fixed_scratch_bytes=32, preparatory=True)

@@ -6,11 +6,10 @@ from torch import Tensor
 from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.dtypes import INTEGER_TYPES, accumulation_dtype
 from torch_tiled.backends.shared.binning import Bins, FloatBins
-from torch_tiled.backends.shared.histograms import counting_job
+from torch_tiled.backends.shared.histograms import Counting
 from torch_tiled.common import native
 from torch_tiled.tiling import Job
 
-_MOST_DIMS = 8
 _MOST_BINS = 2**29  # The kernel numbers bins in 32 bits.
 _VALUES_PER_WORKER = 2**15
 # Neighbours count in different copies of a bin, so that they need not wait for each other.
@@ -18,7 +17,7 @@ _COPIES, _MOST_BINS_TO_COPY = 4, 4096
 
 
 def count(values: Tensor, bins: Bins, repeats: int, out: Tensor) -> Job | None:
-    if values.dim() > _MOST_DIMS or bins.count > _MOST_BINS:
+    if values.dim() > native.MOST_DIMS or bins.count > _MOST_BINS:
         return None
     if isinstance(bins, FloatBins):
         needs_cast = accumulation_dtype(values.dtype) != bins.dtype
@@ -39,17 +38,10 @@ def count(values: Tensor, bins: Bins, repeats: int, out: Tensor) -> Job | None:
         else:
             native.run("count_integers", *common, *bins.edges(span))
 
-    return counting_job(
-        "cpu",
-        values,
-        bins,
-        repeats,
-        out,
-        tally,
-        # Vectors bin floats as fast as they are read. Integers and many bins go one by one.
-        cost=PASS // 2 if isinstance(bins, FloatBins) and copies > 1 else 3 * PASS,
-        most_values=2**32 - 1,
-        bytes_per_bin=4 * workers * copies,
-        fixed_scratch_bytes=scratch_bytes(0) + 64 * workers,
-        dtype=bins.dtype if needs_cast else None,
+    nest = Counting("cpu", values, bins, out, dtype=bins.dtype if needs_cast else None)
+    # Vectors bin floats as fast as they are read. Integers and many bins go one by one.
+    cost = PASS // 2 if isinstance(bins, FloatBins) and copies > 1 else 3 * PASS
+    per_bin, fixed = 4 * workers * copies, scratch_bytes(0) + 64 * workers
+    return nest.counting_job(
+        tally, repeats, 2**32 - 1, bytes_per_bin=per_bin, cost=cost, fixed_scratch_bytes=fixed
     )

@@ -1,8 +1,7 @@
 """Neighbour searches on the fused kernels of csrc/cpu: filters, and trees in few dimensions."""
 
 import enum
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -28,7 +27,7 @@ from torch_tiled.backends.shared.neighbours import (
     require_room_for_pairs,
 )
 from torch_tiled.common import native
-from torch_tiled.tiling import UNLIMITED, Job, Output, Temporary, Tile, limits_for
+from torch_tiled.tiling import UNLIMITED, Job, Tile, limits_for
 
 _MOST_ROWS = 2**30  # In one call, and the largest k: the kernel numbers pairs with 32 bits.
 _CHUNK_BYTES = 8 * 2**20  # Of points packed together. Floats fill half, and stay in the last cache.
@@ -78,7 +77,7 @@ class _Tiles(SearchTiles):
     def __init__(self, search: Search, k: int, efficient_queries: int) -> None:
         # Many queries spread the cost of preparing a point, but each step sorts their k best anew.
         queries = min(max(2**18 // max(k, 1), 128), efficient_queries)
-        super().__init__(search, search.working_dtype, efficient_queries=queries)
+        super().__init__(search, "cpu", search.working_dtype, queries)
         self.rows.most, self.columns.most = _queries_sorted_at_once(k or 16), _MOST_ROWS
         self._k, self._log_bytes = k, 0 if k else 8 * _log_length(search)
 
@@ -115,19 +114,16 @@ class _Filters(_Tiles):
             *results,
         )
 
-    def needs(self, temporaries: Sequence[Temporary], kept_share: float) -> dict[str, Any]:
-        """Fields of a job. `kept_share` is that of the pairs that are recomputed and sorted."""
+    def cpu_job(self, kernel: Callable[[Tile], None], kept_share: float) -> Job:
+        """`kept_share` is that of the pairs that are recomputed and sorted."""
         bytes_each = 17 * self._slices * (self._k + 2) + self._row_bytes
-        per_query = self._at_once * bytes_each
+        self.temporary([self.rows], torch.uint8, self._at_once * bytes_each)
         # Ctrl-C must work on any data, so a pair costs what the finest filter takes: doubles, at
         # half the speed of floats, and a comparison. Unpacked rows are about five times slower.
         each_term = 10 if self._filter == _Filter.NONE else 2
-        return {
-            "temporaries": [*temporaries, Temporary([self.rows], torch.uint8, per_query)],
-            "cost": each_term * self.search.dims + PASS // 2 + int(min(kept_share, 1) * SORT),
-            "fixed_scratch_bytes": self._at_once * (self._scratch_bytes(1) + 1024)
-            + self._log_bytes,
-        }
+        cost = each_term * self.search.dims + PASS // 2 + int(min(kept_share, 1) * SORT)
+        fixed = self._at_once * (self._scratch_bytes(1) + 1024) + self._log_bytes
+        return self.job(kernel, cost=cost, fixed_scratch_bytes=fixed)
 
     def _settings(self) -> tuple[int, ...]:
         return int(self._filter), self._chunk_points, self._workers, self._slices
@@ -141,7 +137,8 @@ class _Trees(_Tiles):
     def __init__(self, search: Search, k: int) -> None:
         super().__init__(search, k, 2**14)
         if search.prepared is not None:
-            self.inputs, self.columns.least = [self.queries], UNLIMITED
+            self.operands.remove(self.points)
+            self.columns.least = UNLIMITED
         itemsize = search.working_dtype.itemsize
         self._own = torch.get_num_threads(), native.run("descent_scratch_bytes", k, itemsize == 8)
         # Of a query or a point: its values, its number, and room to sort it.
@@ -158,17 +155,18 @@ class _Trees(_Tiles):
             yield done
         yield done
 
-    def needs(self, temporaries: Sequence[Temporary], kept_share: float) -> dict[str, Any]:
+    def cpu_job(self, kernel: Callable[[Tile], None], kept_share: float) -> Job:
         each = 0 if self.search.prepared is not None else self._row_bytes * 9 // 8 + 1
-        # The last is for filling up leaves and branches.
-        sizes = ([self.rows], self._row_bytes), (self.of_points, each), ([self.batch], 128 * each)
-        return {
-            "temporaries": [*temporaries, *(Temporary(axes, torch.uint8, n) for axes, n in sizes)],
-            "untimed": [self.columns],
-            "cost": SORT * (4 + self._k // 4),
-            "fixed_scratch_bytes": self._own[0] * (self._own[1] + 256) + 512 + self._log_bytes,
-            "preferred_scratch_bytes": 2**27 + 2 * each * self.columns.extent,
-        }
+        self.temporary([self.rows], torch.uint8, self._row_bytes)
+        self.temporary(self.of_points, torch.uint8, each)
+        self.temporary([self.batch], torch.uint8, 128 * each)  # To fill up leaves and branches.
+        return self.job(
+            kernel,
+            untimed=[self.columns],
+            cost=SORT * (4 + self._k // 4),
+            fixed_scratch_bytes=self._own[0] * (self._own[1] + 256) + 512 + self._log_bytes,
+            preferred_scratch_bytes=2**27 + 2 * each * self.columns.extent,
+        )
 
     def _trees(self, step: Tile) -> Tensor:
         search, place = self.search, (step.span(self.batch), step.span(self.columns))
@@ -199,29 +197,26 @@ def _tiles_for(search: Search, k: int) -> _Filters | _Trees | None:
     return None if is_slow else _Filters(search, k)
 
 
-class _Nearest(Nearest):
-    tiles: _Filters | _Trees
-
-    def __call__(self, tile: Tile) -> None:
-        distances, indices = (tile.write(each) for each in self.outputs)
-        is_plain = distances.is_contiguous() and indices.is_contiguous()
-        if self.may_overflow or distances.dtype != self.tiles.search.working_dtype or not is_plain:
-            return super().__call__(tile)
-        for step in tile.steps():  # A distance that is not negative is its own key.
-            self.add(Best(distances.view(self.tiles.search.key_dtype), indices), step)
-
-    def add(self, state: Best, step: Tile) -> Best:
-        list(self.tiles.launches("add_nearest", step, *state))
-        return state
+def _add_nearest(tiles: _Filters | _Trees, best: Best, step: Tile) -> Best:
+    list(tiles.launches("add_nearest", step, *best))
+    return best
 
 
 def nearest(search: Search, distances: Tensor, indices: Tensor) -> Job | None:
     k = indices.shape[-1]
     if not (tiles := _tiles_for(search, k)):
         return None
-    kernel = _Nearest(tiles, distances, indices)
-    needs = tiles.needs(kernel.temporaries, kept_share=8 * k / tiles.columns.extent)
-    return tiles.job("cpu", kernel, kernel.outputs, native=True, **needs)
+    general = Nearest(tiles, distances, indices, _add_nearest)
+
+    def kernel(tile: Tile) -> None:
+        distances, indices = tile.tensors(*general.outputs)
+        is_plain = distances.is_contiguous() and indices.is_contiguous()
+        if general.may_overflow or distances.dtype != search.working_dtype or not is_plain:
+            return general(tile)
+        for step in tile.steps():  # A distance that is not negative is its own key.
+            _add_nearest(tiles, Best(distances.view(search.key_dtype), indices), step)
+
+    return tiles.cpu_job(kernel, kept_share=8 * k / tiles.columns.extent)
 
 
 def _log_length(search: Search) -> int:
@@ -234,7 +229,7 @@ def _log_length(search: Search) -> int:
 def count_within(search: Search, r: float, counts: Tensor) -> Job | None:
     if not (tiles := _tiles_for(search, 0)):
         return None
-    result, radius = Output(counts, tiles.of_queries), key_of_radius(search, r)
+    result, radius = tiles.fill(counts, axes=tiles.of_queries), key_of_radius(search, r)
 
     def kernel(tile: Tile) -> None:
         total, start = tile.write(result).zero_(), tile.start(tiles.rows)
@@ -245,7 +240,7 @@ def count_within(search: Search, r: float, counts: Tensor) -> Job | None:
             for _ in tiles.launches("add_within", step, radius, start, total, log, None, None):
                 require_room_for_pairs(int(log[0]), search.queries.dtype, search.device)
 
-    return tiles.job("cpu", kernel, [result], native=True, **tiles.needs([], kept_share=1 / 8))
+    return tiles.cpu_job(kernel, kept_share=1 / 8)
 
 
 def list_within(search: Search, r: float, result: Ragged) -> Job | None:
@@ -264,18 +259,19 @@ def list_within(search: Search, r: float, result: Ragged) -> Job | None:
             list(tiles.launches("add_within", step, radius, *lists))
         native.run("finish_lists", offsets, indices, distances, METRICS.index(search.metric))
 
-    needs = tiles.needs([Temporary([tiles.rows], torch.int64)], mean_count / tiles.columns.extent)
-    return tiles.job("cpu", kernel, [], native=True, **needs)
+    tiles.temporary([tiles.rows], torch.int64)
+    return tiles.cpu_job(kernel, kept_share=mean_count / tiles.columns.extent)
 
 
 class _Gradient(Gradient):
-    route, copies_of_rows, passes = "cpu", 0, 1
+    copies_of_rows, passes = 0, 1
 
-    def add(self, step: Tile, total: Tensor, *pairs: Tensor) -> None:
+    def add_pairs(self, step: Tile, total: Tensor, *pairs: Tensor) -> None:
         rows, metric = map(step.read, (self.queries, self.points)), METRICS.index(self.found.metric)
         pairs = torch.broadcast_tensors(*pairs)
         native.run("add_neighbour_gradient", *rows, *pairs, metric, self.of_queries, total)
 
 
 def gradient(found: Found, of_queries: bool, out: Tensor) -> Job | None:
-    return _Gradient(found, of_queries, out).job() if out.dim() <= 8 else None
+    is_fit = out.dim() <= native.MOST_DIMS
+    return _Gradient(found, of_queries, out, "cpu").gradient_job() if is_fit else None

@@ -2,20 +2,19 @@
 
 import functools
 import sys
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.shared.nf4 import Codec, Product, fused_job, scale_sum_job
+from torch_tiled.backends.shared.nf4 import Codec, Product, fused_job
 from torch_tiled.backends.shared.nf4_layout import Packed, levels_on
 from torch_tiled.common import native
-from torch_tiled.tiling import Axis, Bound, Input, Job, Output, Tile, fits, limits_for
+from torch_tiled.tiling import Axis, Job, Nest, Tile, fits, limits_for
 
 _CPU = torch.device("cpu")
 # Beyond these, dequantizing once for a GEMM is faster. Beside AVX2 there is no matrix unit.
 _MOST_FUSED_ROWS, _MOST_FUSED_ROWS_ON_AVX2 = 16, 48
-_FUSED, _FUSED_COST = "cpu, fused", 4
+_FUSED_COST = 4
 # nf4_product reads all of x for each few columns. Once x leaves the cache, a BLAS is as fast.
 _MOST_INPUT_ELEMENTS = 2**21
 _WIDEST_PANEL = 64
@@ -43,47 +42,39 @@ def _decode_panel(packed: Packed, inner: int, column: int, out: Tensor) -> None:
 
 CODEC = Codec(
     route="cpu",
-    native=True,
+    sum_scales_tile=_sum_scales_tile,
     encode_tile=_encode_tile,
     encode_scales_tile=_encode_scales_tile,
     decode_tile=_decode_tile,
     decode_panel=_decode_panel,
 )
-sum_scales = functools.partial(scale_sum_job, CODEC, _sum_scales_tile)
-
-
-def _is_fusable(rows: int, inner: int, block_size: int) -> bool:
-    most = _MOST_FUSED_ROWS_ON_AVX2 if native.simd_level() == "avx2" else _MOST_FUSED_ROWS
-    return 0 < rows <= most and inner % block_size == 0
-
-
-@functools.lru_cache(256)
-def _scratch_bytes(rows: int, inner: int, block_size: int, workers: int, level: str) -> int:
-    return native.run("nf4_linear_scratch_bytes", rows, inner, block_size, workers)
-
-
-def _fused_kernel(rows: int, inner: int, block_size: int) -> tuple[Callable[..., None], int]:
-    """The kernel for a tile of up to these rows, and the bytes of scratch that it takes."""
-    workers = torch.get_num_threads()
-    scratch_bytes = _scratch_bytes(rows, inner, block_size, workers, native.simd_level())
-
-    def multiply_tile(weight: Packed, x: Tensor, bias: Tensor | None, out: Tensor) -> None:
-        scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=_CPU)
-        native.run("nf4_linear", *weight, levels_on(_CPU), x, bias, out, scratch, workers)
-
-    return multiply_tile, scratch_bytes
 
 
 def multiply(product: Product) -> Job:
-    sizes = len(product.x), product.x.shape[-1], product.weight.block_size
-    if not product.is_reversed and product.x.dim() == 2 and _is_fusable(*sizes):
-        kernel, scratch_bytes = _fused_kernel(*sizes)
-        job = fused_job(
-            _FUSED, product, kernel, cost=_FUSED_COST, fixed_scratch_bytes=scratch_bytes
-        )
-        if fits(job):
-            return job
-    return _in_registers(product) or CODEC.multiply(product)
+    return _fused(product) or _in_registers(product) or CODEC.multiply(product)
+
+
+@functools.lru_cache(512)
+def _bytes_for(kernel: str, level: str, *sizes: int) -> int:
+    """What a kernel says of its scratch, which depends on the SIMD level."""
+    return native.run(kernel, *sizes)
+
+
+def _fused(product: Product) -> Job | None:
+    x, block_size, level = product.x, product.weight.block_size, native.simd_level()
+    rows, inner, workers = len(x), x.shape[-1], torch.get_num_threads()
+    most = _MOST_FUSED_ROWS_ON_AVX2 if level == "avx2" else _MOST_FUSED_ROWS
+    if product.is_reversed or x.dim() != 2 or not 0 < rows <= most or inner % block_size:
+        return None
+    size = _bytes_for("nf4_linear_scratch_bytes", level, rows, inner, block_size, workers)
+
+    def multiply_tile(weight: Packed, x: Tensor, bias: Tensor | None, out: Tensor) -> None:
+        scratch = torch.empty(size, dtype=torch.uint8, device=_CPU)
+        native.run("nf4_linear", *weight, levels_on(_CPU), x, bias, out, scratch, workers)
+
+    cost = _FUSED_COST * inner
+    job = fused_job("cpu", product, multiply_tile, cost=cost, fixed_scratch_bytes=size)
+    return job if fits(job) else None
 
 
 def _in_registers(product: Product) -> Job | None:
@@ -93,39 +84,21 @@ def _in_registers(product: Product) -> Job | None:
     # Only a BLAS reaches matrix units: Apple's, and those that newer x86 has for bfloat16.
     if sys.platform == "darwin" or level == "baseline" or x.dtype == torch.bfloat16:
         return None
-    workers, bytes_each = torch.get_num_threads(), _panel_bytes(depth, level)
-    limits = limits_for(_CPU)
+    workers, limits = torch.get_num_threads(), limits_for(_CPU)
+    bytes_each = _bytes_for("nf4_product_scratch_bytes_each", level, depth)
     if x.dim() != 2 or x.numel() > _MOST_INPUT_ELEMENTS or 2 * workers * bytes_each > limits.budget:
         return None
     rows, columns = Axis("rows", len(x)), Axis("columns", width, granule=_WIDEST_PANEL)
-    source = Input(x, [rows, None], torch.float32, contiguous=True)
-    result = Output(out, [rows, columns], torch.float32)
-    added = None if bias is None else Input(bias, [columns], torch.float32)
+    nest = Nest(_CPU, [columns, rows], "cpu", torch.float32)
+    source = nest.read(x, axes=[rows, None], contiguous=True)
+    result = nest.fill(out, axes=[rows, columns])
+    added = None if bias is None else nest.read(bias, axes=[columns])
+    nest.bound("a part of the weight", [columns], max(limits.max_elements // depth, 1))
 
     def kernel(tile: Tile) -> None:
         scratch = torch.empty(workers, bytes_each, dtype=torch.uint8, device=_CPU)
-        tensors = (
-            tile.read(source),
-            tile.read(added) if added else None,
-            tile.write(result),
-            scratch,
-        )
+        tensors = *tile.tensors(source, added, result), scratch
         place = is_reversed, width, tile.start(columns)
         native.run("nf4_product", *weight, levels_on(_CPU), *place, *tensors)
 
-    return Job(
-        route=CODEC.route,
-        device=_CPU,
-        axes=[columns, rows],
-        operands=[source, result, *([added] if added else [])],
-        bounds=[Bound("a part of the weight", [columns], max(limits.max_elements // depth, 1))],
-        kernel=kernel,
-        native=True,
-        cost=depth,
-        fixed_scratch_bytes=workers * bytes_each,
-    )
-
-
-@functools.lru_cache(256)
-def _panel_bytes(depth: int, level: str) -> int:
-    return native.run("nf4_product_scratch_bytes_each", depth)
+    return nest.job(kernel, cost=depth, fixed_scratch_bytes=workers * bytes_each)

@@ -5,9 +5,9 @@ import sys
 import torch
 
 from torch_tiled.backends.dtypes import HALF_TYPES, has_fast_gemm
-from torch_tiled.backends.shared.products import Contraction, ProductAxes
+from torch_tiled.backends.shared.products import Contraction, ProductNest
 from torch_tiled.common import native
-from torch_tiled.tiling import UNLIMITED, Input, Job, Output, Tile, limits_for
+from torch_tiled.tiling import UNLIMITED, Job, Tile, limits_for
 
 # Below these, packing the operands costs more than the kernel gains.
 _LEAST_SIDE, _LEAST_WORK = 48, 2**21
@@ -18,29 +18,19 @@ _SIDE_THAT_HIDES_CASTS = 1024
 def multiply(product: Contraction) -> Job | None:
     if not _is_faster_than_blas(product):
         return None
-    axes = ProductAxes(product, whole_inner=True)
-    a, b = Input(product.a, axes.of_a), Input(product.b, axes.of_b)
-    addend = None if product.addend is None else Input(product.addend, axes.of_out)
-    out = Output(product.out, axes.of_out, is_also_input=product.is_in_place)
+    nest = ProductNest(product, "cpu")
+    a, b = nest.read(product.a, axes=nest.of_a), nest.read(product.b, axes=nest.of_b)
+    addend = None if product.addend is None else nest.read(product.addend, axes=nest.of_out)
+    out = nest.fill(product.out, axes=nest.of_out, is_also_input=product.is_in_place)
     workers = torch.get_num_threads()
     bytes_each = native.run("multiply_scratch_bytes_each", product.a.shape[-1])
 
     def kernel(tile: Tile) -> None:
         scratch = torch.empty(workers, bytes_each, dtype=torch.uint8, device="cpu")
-        added = None if addend is None else tile.read(addend)
-        tensors = tile.read(a), tile.read(b), added, tile.write(out)
+        tensors = tile.tensors(a, b, addend, out)
         native.run("multiply", *tensors, product.alpha.real, product.beta.real, scratch)
 
-    return Job(
-        route="cpu",
-        device=product.device,
-        axes=axes.all,
-        operands=[a, b, out] if addend is None else [a, b, addend, out],
-        bounds=axes.bounds,
-        kernel=kernel,
-        native=True,
-        fixed_scratch_bytes=workers * bytes_each,
-    )
+    return nest.job(kernel, fixed_scratch_bytes=workers * bytes_each)
 
 
 def is_for_blas_alone(dtype: torch.dtype) -> bool:

@@ -9,10 +9,9 @@ from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.shared import quantiles as shared
 from torch_tiled.backends.shared.keys import key_dtype
 from torch_tiled.backends.shared.quantile_ordinals import INTERPOLATIONS, Quantiles
-from torch_tiled.backends.shared.quantile_selection import Kernels, Needs, Selector
-from torch_tiled.backends.shared.quantiles import Rows
+from torch_tiled.backends.shared.quantile_selection import Kernels, Rows, Selector
 from torch_tiled.common import native
-from torch_tiled.tiling import UNLIMITED, Job, Temporary, Tile
+from torch_tiled.tiling import UNLIMITED, Job, Tile
 
 _VALUES_PER_WORKER = 2**15
 _COPIES = 4  # Of each first digit's count, as kCopies in the kernel.
@@ -30,16 +29,16 @@ class _CpuKernels(Kernels):
         self._length = rows.length
         self._workers = max(min(torch.get_num_threads(), shares), 1)
 
-    def needs(self, selector: Selector) -> Needs:
+    def needs(self, selector: Selector) -> tuple[int, int]:
         workers, bits = self._workers, selector.digit_bits
         if bits is None:
             key_bytes = key_dtype(selector.source.tensor.dtype).itemsize
             scratch_bytes = workers * (2 * self._length + 2 * _PADDING) * key_bytes
-            return Needs(3 * PASS, [], scratch_bytes)  # Make the keys, count them, keep some.
-        tables = Temporary([selector.quantile_axis], torch.int32, workers * 2 << bits)
+            return 3 * PASS, scratch_bytes  # Make the keys, count them, keep some.
+        selector.temporary([selector.quantile_axis], torch.int32, workers * 2 << bits)
         # A few targets are compared as fast as values are read. More are looked up one by one.
         cost = PASS // 2 if selector.quantile_axis.extent <= 4 else 3 * PASS
-        return Needs(cost, [tables], workers * 4 * (_COPIES * (2**bits + 1) + _PADDING))
+        return cost, workers * 4 * (_COPIES * (2**bits + 1) + _PADDING)
 
     def count_nans(self, values: Tensor) -> Tensor:
         counts = values.new_empty(len(values), 1, dtype=torch.int64)

@@ -4,6 +4,7 @@ Only the CPU's kernel returns the log-sum-exp and has a backward that tiles can 
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ from torch_tiled.backends.dtypes import HALF_TYPES, accumulation_dtype, has_fast
 from torch_tiled.backends.fused import conditions
 from torch_tiled.backends.shared.attention import (
     Attention,
-    AttentionAxes,
+    AttentionNest,
     GradientSums,
     MaskBias,
     causal_bias,
@@ -23,8 +24,8 @@ from torch_tiled.tiling import (
     Axis,
     Input,
     Job,
+    Nest,
     Output,
-    Temporary,
     Tile,
     fits,
     layout,
@@ -37,53 +38,51 @@ _PREFERRED_CPU_SCRATCH, _PREFERRED_GPU_SCRATCH = 32 * 2**20, 256 * 2**20
 _MASK_BYTES = 8  # For each element, as CUDA converts a mask and then pads it.
 _LONGEST_GPU_HEAD = 2**40  # Multiply-adds, of which a causal kernel skips half.
 
+_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 
-class _Tiles:
+
+class _Tiles(AttentionNest):
     """A call's tiles as the kernels want them: (batch, heads, rows, width), with all the keys."""
 
     def __init__(self, call: Attention, dtype: torch.dtype, width: int) -> None:
-        self.call, self.dtype, self.width = call, dtype, width
-        self.axes = axes = AttentionAxes(call)
-        self.on_cpu = call.device.type == "cpu"
-        for axis in axes.outer:
+        super().__init__(call, "fused", dtype)
+        self.width, self.on_cpu = width, call.device.type == "cpu"
+        for axis in self.outer:
             axis.most = 1
-        axes.keys.least = UNLIMITED
-        axes.queries.least, axes.queries.efficient = _FEWEST_QUERIES, _EFFICIENT_QUERIES
-        self.order = axes.all
-        self.operands: list[Input | Output] = []
-        self.temporaries: list[Temporary] = []
-        self.query = self.input(call.query, axes.of_queries)
-        self.key = self.input(call.key, axes.of_keys)
-        self.value = self.input(call.value, axes.of_keys)
+        self.keys.least = UNLIMITED
+        self.queries.least, self.queries.efficient = _FEWEST_QUERIES, _EFFICIENT_QUERIES
+        self.query = self.input(call.query, self.of_queries)
+        self.key = self.input(call.key, self.of_keys)
+        self.value = self.input(call.value, self.of_keys)
         self._mask = None if call.mask is None else self._mask_bias(call.mask)
 
     def input(self, tensor: Tensor, axes: Sequence[Axis | None]) -> Input:
-        operand = Input(tensor, axes, self.dtype, contiguous=tensor.stride(-1) != 1)
-        self.operands.append(operand)
+        operand = self.read(tensor, axes=axes, contiguous=tensor.stride(-1) != 1)
         if tensor.shape[-1] != self.width or not _merges_group(tensor):
-            self.temporaries.append(self.like(operand))
+            self.allocates_padded(operand)
         return operand
 
-    def like(self, operand: Input, copies: int = 1) -> Temporary:
-        """The size of the operand's padded tile."""
-        return Temporary([*filter(None, operand.axes), self.width], self.dtype, copies)
+    def results(self) -> list[Output]:
+        call, axes = self.call, self.of_queries
+        out = self.fill(call.out, axes=axes)
+        return [out, *(self.fill(each, each.dtype, axes) for each in (call.peaks, call.totals))]
+
+    def allocates_padded(self, like: Input, copies: int = 1) -> None:
+        self.temporary([*filter(None, like.axes), self.width], copies=copies)
 
     def _mask_bias(self, mask: Tensor) -> MaskBias:
-        axes = self.axes
         is_wide = self.dtype in HALF_TYPES and mask.dtype == torch.float32
-        bias = MaskBias(mask, axes, mask.dtype if is_wide else self.dtype)
+        bias = MaskBias(self, mask, mask.dtype if is_wide else self.dtype)
         bias.input.contiguous = mask.stride(-1) != 1 or not _merges_group(mask)
-        self.operands.append(bias.input)
-        self.temporaries += bias.temporaries
-        if self.call.device.type == "cuda":  # It pads the rows of a mask.
-            self.temporaries.append(Temporary([a or 1 for a in bias.input.cuts], self.dtype))
-        if bias.temporaries and axes.queries in bias.input.cuts:
+        if self.device.type == "cuda":  # It pads the rows of a mask.
+            self.temporary(bias.input.tile_shape)
+        if bias.room and self.queries in bias.input.cuts:
             # A tile of the mask is then converted once for all the heads that share it.
-            shared = [axis for axis in axes.matrices if axis not in bias.input.cuts]
-            self.order = [axis for axis in axes.all if axis not in shared] + shared
+            shared = [axis for axis in self.matrices if axis not in bias.input.cuts]
+            self.axes = [axis for axis in self.of_scores if axis not in shared] + shared
         return bias
 
-    def read(self, tile: Tile, operand: Input) -> Tensor:
+    def padded(self, tile: Tile, operand: Input) -> Tensor:
         values = heads(tile.read(operand))
         missing = self.width - values.shape[-1]
         return F.pad(values, (0, missing)) if missing else values
@@ -93,40 +92,29 @@ class _Tiles:
 
     def key_ranges(self, tile: Tile) -> Iterator[tuple[slice, bool]]:
         """The keys that the tile's queries see, and whether causality applies within each range."""
-        queries = tile.span(self.axes.queries)
+        queries = tile.span(self.queries)
         if not self.call.is_causal:
             yield slice(0, None), False
             return
         if queries.start > 0:
             yield slice(0, queries.start), False
-        if queries.start < self.axes.keys.extent:
+        if queries.start < self.keys.extent:
             yield queries, True
 
-    def job(
-        self, kernel: Callable[[Tile], None], products: int, reduced: Sequence[Axis] = ()
-    ) -> Job:
-        axes, itemsize = self.axes, accumulation_dtype(self.dtype).itemsize
+    def job_of(self, kernel: Callable[[Tile], None], products: int, **details: Any) -> Job:
+        """A score takes part in so many matrix `products`."""
+        itemsize = accumulation_dtype(self.dtype).itemsize
         threads = torch.get_num_threads() if self.on_cpu else 1
-        rows, columns = map(min, _CPU_BLOCK, (axes.queries.extent, axes.keys.extent))
+        rows, columns = map(min, _CPU_BLOCK, (self.queries.extent, self.keys.extent))
         fixed = threads * rows * (3 * columns + self.width) * itemsize if self.on_cpu else 0
         # However few its queries, a tile holds copies of all the keys of a head for each thread.
-        for_keys = 8 * axes.keys.extent * self.width * itemsize * threads
+        for_keys = 8 * self.keys.extent * self.width * itemsize * threads
         usual = _PREFERRED_CPU_SCRATCH if self.on_cpu else _PREFERRED_GPU_SCRATCH
         # For a few queries, backward mostly copies the keys' gradients, which should stay cached.
-        is_copying = products > 2 and axes.queries.extent <= _FEWEST_QUERIES
-        preferred = max(for_keys, usual // 4 if is_copying else usual)
-        return Job(
-            route="fused",
-            device=self.call.device,
-            axes=self.order,
-            reduced=reduced,
-            operands=self.operands,
-            temporaries=self.temporaries,
-            kernel=kernel,
-            cost=products * self.width,  # A score takes part in so many matrix products.
-            fixed_scratch_bytes=fixed,
-            preferred_scratch_bytes=preferred,
-        )
+        is_copying = products > 2 and self.queries.extent <= _FEWEST_QUERIES
+        details["preferred_scratch_bytes"] = max(for_keys, usual // 4 if is_copying else usual)
+        cost = products * self.width
+        return self.job(kernel, native=False, cost=cost, fixed_scratch_bytes=fixed, **details)
 
 
 def _merges_group(tensor: Tensor) -> bool:
@@ -169,37 +157,19 @@ def attend(call: Attention) -> Job | None:
     return _attend_on_cpu(tiles) if tiles.on_cpu else _attend_on_gpu(tiles)
 
 
-def _outputs(tiles: _Tiles) -> list[Output]:
-    call = tiles.call
-    outputs = [
-        Output(call.out, tiles.axes.of_queries, tiles.dtype),
-        *(Output(tensor, tiles.axes.of_queries) for tensor in (call.peaks, call.totals)),
-    ]
-    tiles.operands += outputs
-    return outputs
-
-
 def _attend_on_cpu(tiles: _Tiles) -> Job:
-    call, (out, peaks, totals) = tiles.call, _outputs(tiles)
+    call, (out, peaks, totals) = tiles.call, tiles.results()
     wide = accumulation_dtype(tiles.dtype)
-    tiles.temporaries += [
-        Temporary(tiles.axes.per_query(tiles.width), wide, 4 if call.is_causal else 1),
-        Temporary(tiles.axes.per_query(1), wide, 4),
-    ]
+    tiles.temporary(tiles.per_query(tiles.width), wide, 4 if call.is_causal else 1)
+    tiles.temporary(tiles.per_query(1), wide, 4)
     if tiles.dtype != wide:
-        tiles.temporaries.append(tiles.like(tiles.key, 2))  # It may repack keys and values.
+        tiles.allocates_padded(tiles.key, 2)  # It may repack keys and values.
 
     def kernel(tile: Tile) -> None:
-        query, key, value = (tiles.read(tile, x) for x in (tiles.query, tiles.key, tiles.value))
+        query, key, value = (tiles.padded(tile, x) for x in (tiles.query, tiles.key, tiles.value))
+        options = {"attn_mask": tiles.mask(tile), "scale": call.scale}
         (result, log_total), *others = [
-            torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                query,
-                key[:, :, seen],
-                value[:, :, seen],
-                is_causal=is_causal,
-                attn_mask=tiles.mask(tile),
-                scale=call.scale,
-            )
+            _flash(query, key[:, :, seen], value[:, :, seen], 0.0, is_causal, **options)
             for seen, is_causal in tiles.key_ranges(tile)
         ]
         for other, other_log_total in others:
@@ -210,50 +180,42 @@ def _attend_on_cpu(tiles: _Tiles) -> Job:
         _store(tile.write(peaks), log_total.unsqueeze(-1))
         tile.write(totals).fill_(1)
 
-    return tiles.job(kernel, products=2)
+    return tiles.job_of(kernel, products=2)
 
 
 def _attend_on_gpu(tiles: _Tiles) -> Job:
     """Leaves `peaks` and `totals` at zero: backward must work them out."""
-    call, axes, (out, *unknown) = tiles.call, tiles.axes, _outputs(tiles)
-    tiles.temporaries.append(tiles.like(tiles.query))
+    call, (out, *unknown) = tiles.call, tiles.results()
+    tiles.allocates_padded(tiles.query)
     if call.device.type == "mps":
         # A few queries, as in a last tile, may get a kernel that builds scores.
-        few = min(conditions.MOST_DECODED_QUERIES, axes.queries.extent)
-        tiles.temporaries.append(Temporary([*axes.matrices, few, axes.keys], torch.float32, 3))
-    triangle = Temporary([axes.queries, axes.keys], tiles.dtype)
+        few = min(conditions.MOST_DECODED_QUERIES, tiles.queries.extent)
+        tiles.temporary([*tiles.matrices, few, tiles.keys], torch.float32, 3)
 
     def kernel(tile: Tile) -> None:
-        query, key, value = (tiles.read(tile, x) for x in (tiles.query, tiles.key, tiles.value))
-        mask, is_causal, rows = tiles.mask(tile), call.is_causal, tile.span(axes.queries)
+        query, key, value = (tiles.padded(tile, x) for x in (tiles.query, tiles.key, tiles.value))
+        mask, is_causal, rows = tiles.mask(tile), call.is_causal, tile.span(tiles.queries)
         if is_causal and rows.start > 0:  # The kernels count queries from 0.
             key, value = key[:, :, : rows.stop], value[:, :, : rows.stop]
             mask = causal_bias(tile.temporary(triangle), rows.start, 0)[:, : rows.stop]
             is_causal = False
-        result = _stock(query, key, value, mask, 0.0, is_causal, call.scale)
+        result = _stock((query, key, value, mask), 0.0, is_causal, call.scale)
         _store(tile.write(out), result)
         for operand in unknown:
             tile.write(operand).zero_()
 
-    job = tiles.job(kernel, products=2)
-    if not call.is_causal:
-        return job
-    axes.queries.least = UNLIMITED  # Whole heads need no mask.
-    if axes.queries.extent * axes.keys.extent * job.cost > _LONGEST_GPU_HEAD or not fits(job):
-        axes.queries.least = _FEWEST_QUERIES
-        job.temporaries = [*job.temporaries, triangle]
-    return job
+    if call.is_causal:
+        tiles.queries.least = UNLIMITED  # Whole heads need no mask.
+        job = tiles.job_of(kernel, products=2)
+        if tiles.queries.extent * tiles.keys.extent * job.cost <= _LONGEST_GPU_HEAD and fits(job):
+            return job
+        tiles.queries.least = _FEWEST_QUERIES
+        triangle = tiles.temporary([tiles.queries, tiles.keys])
+    return tiles.job_of(kernel, products=2)
 
 
-def _stock(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-) -> Tensor:
+def _stock(tensors: Any, dropout_p: float, is_causal: bool, scale: float | None) -> Tensor:
+    query, key, value, mask = tensors
     is_grouped = query.shape[1] != key.shape[1]
     return F.scaled_dot_product_attention(
         query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=is_grouped
@@ -271,29 +233,24 @@ def differentiate(call: Attention) -> Job | None:
     tiles = _tiles(call, accumulation_dtype(call.query.dtype))
     if tiles is None:
         return None
-    axes = tiles.axes
-    sums = GradientSums(axes, grads, ["key", "value", "query"], axes.all[:-1])
+    sums = GradientSums(tiles, ["key", "value", "query"], tiles.of_scores[:-1])
     if sums.rounds_partial_sums:
         return None
-    grad, out = (tiles.input(tensor, axes.of_queries) for tensor in (grads.out, call.out))
-    peaks, totals = (Input(tensor, axes.of_queries) for tensor in (call.peaks, call.totals))
-    tiles.operands += [peaks, totals, *sums.operands.values()]
-    tiles.temporaries += [
-        *sums.temporaries,
-        tiles.like(tiles.query, 2),
-        tiles.like(tiles.key, 2),
-        Temporary(axes.per_query(1), tiles.dtype, 2),
-    ]
+    grad, out = (tiles.input(tensor, tiles.of_queries) for tensor in (grads.out, call.out))
+    peaks, totals = (tiles.read(x, x.dtype, tiles.of_queries) for x in (call.peaks, call.totals))
+    tiles.allocates_padded(tiles.query, 2)
+    tiles.allocates_padded(tiles.key, 2)
+    tiles.temporary(tiles.per_query(1), copies=2)
 
     def add_parts(
         gradients: dict[str, Tensor], step: Tile, seen: slice, is_causal: bool, unset: set[str]
     ) -> None:
         parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            tiles.read(step, grad),
-            tiles.read(step, tiles.query),
-            tiles.read(step, tiles.key)[:, :, seen],
-            tiles.read(step, tiles.value)[:, :, seen],
-            tiles.read(step, out),
+            tiles.padded(step, grad),
+            tiles.padded(step, tiles.query),
+            tiles.padded(step, tiles.key)[:, :, seen],
+            tiles.padded(step, tiles.value)[:, :, seen],
+            tiles.padded(step, out),
             heads(step.read(totals).log().add_(step.read(peaks))).squeeze(-1),
             0.0,
             is_causal,
@@ -317,7 +274,7 @@ def differentiate(call: Attention) -> Job | None:
             for seen, is_causal in tiles.key_ranges(step):
                 add_parts(gradients, step, seen, is_causal, unset)
 
-    return tiles.job(kernel, products=4, reduced=sums.reduced)
+    return tiles.job_of(kernel, products=4, reduced=sums.reduced)
 
 
 def hand_over(
@@ -343,10 +300,5 @@ def hand_over(
     is_grouped = query.shape[-3] > 1
     if not conditions.stock_fuses(*tensors, dropout_p, is_causal, enable_gqa=is_grouped):
         return None
-    return Job(
-        route="fused",
-        device=query.device,
-        axes=[Axis("calls", 1)],
-        operands=[],
-        kernel=lambda _: _stock(*tensors, dropout_p, is_causal, scale),
-    )
+    nest = Nest(query.device, [Axis("calls", 1)], "fused")
+    return nest.job(lambda _: _stock(tensors, dropout_p, is_causal, scale), native=False)

@@ -92,7 +92,8 @@ def _with_one_row(tensor: Tensor, device: torch.device) -> Tensor:
 
 def padded_width(call: Attention, dtype: torch.dtype) -> int | None:
     """The head width at which a fused kernel takes the call's tiles in `dtype`, if any does."""
-    queries, keys, widths = call.out.shape[-2], call.key.shape[-2], _widths(call)
+    queries, keys = call.out.shape[-2], call.key.shape[-2]
+    widths = call.key.shape[-1], call.value.shape[-1]
     if call.dropout_p or 0 in (call.out.numel(), keys, *widths):
         return None
     if call.is_causal and (call.mask is not None or call.scale <= 0):
@@ -106,10 +107,6 @@ def padded_width(call: Attention, dtype: torch.dtype) -> int | None:
         return width if _cuda_fuses(call, width, dtype) else None
     is_worth_it = 2 * width <= _MOST_CPU_PADDING * sum(widths) and keys >= _FEWEST_CPU_KEYS
     return width if call.device.type == "cpu" and is_worth_it else None
-
-
-def _widths(call: Attention) -> tuple[int, int]:
-    return call.key.shape[-1], call.value.shape[-1]
 
 
 def _cuda_fuses(call: Attention, width: int, dtype: torch.dtype) -> bool:

@@ -2,19 +2,19 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_tiled.backends.gpu import differences, euclidean
-from torch_tiled.backends.gpu.differences import BLOCK, SIDE
-from torch_tiled.backends.gpu.kernels import FLOAT_DTYPES, route_name
+from torch_tiled.backends.gpu.differences import BLOCK, NORMS, SIDE
+from torch_tiled.backends.gpu.kernels import FLOAT_DTYPES, route_for
 from torch_tiled.backends.gpu.route import Arguments, native_route
 from torch_tiled.backends.portable import distances as portable
-from torch_tiled.backends.shared.distances import UNCHECKED_PRODUCTS, PairAxes, Pairs
-from torch_tiled.tiling import UNLIMITED, Bound, Input, Job, Output, Temporary, Tile, fits
+from torch_tiled.backends.shared.distances import UNCHECKED_PRODUCTS, PairNest, Pairs
+from torch_tiled.tiling import Job, Tile, fits
 
 # Costs are in multiply-adds of a product, for one dimension of one pair. A difference has no matrix
 # unit, and takes a few instructions.
@@ -72,132 +72,91 @@ def _checked_distances(pairs: Pairs, out: Tensor) -> Job:
 
 @native_route("cdist", reference=_checked_distances, cases=_distance_cases)
 def distances(pairs: Pairs, out: Tensor) -> Job | None:
-    if not _is_expressible(pairs):
-        return None
-    if euclidean.suits(pairs) and fits(job := _distances(pairs, out, by_products=True)):
-        return job
-    return _distances(pairs, out, by_products=False)
+    return _fastest(_distances, pairs, out)
 
 
 @native_route("cdist_backward", reference=portable.gradient, cases=_gradient_cases)
 def gradient(pairs: Pairs, grad: Tensor, known: Tensor | None, out: Tensor) -> Job | None:
-    if not _is_expressible(pairs):
+    return _fastest(_gradient, pairs, grad, known, out)
+
+
+def _fastest(describe: Callable[..., Job], pairs: Pairs, *tensors: Tensor | None) -> Job | None:
+    rows, columns, dims = pairs.sizes
+    has_kernel = pairs.x1.dtype in FLOAT_DTYPES and (pairs.p in NORMS or 1e-30 < pairs.p < 1e30)
+    if not has_kernel or dims > _LONGEST_LOOP or rows * columns < _FEWEST_PAIRS:
         return None
-    if euclidean.suits(pairs) and fits(job := _gradient(pairs, grad, known, out, by_products=True)):
+    if euclidean.suits(pairs) and fits(job := describe(_Tiles(pairs, by_products=True), *tensors)):
         return job
-    return _gradient(pairs, grad, known, out, by_products=False)
+    return describe(_Tiles(pairs, by_products=False), *tensors)
 
 
-class _Tiles:
+class _Tiles(PairNest):
     def __init__(self, pairs: Pairs, by_products: bool) -> None:
-        self.pairs, self.by_products = pairs, by_products
-        self.axes = axes = PairAxes(
-            pairs, side=(32 if by_products else 16) * BLOCK, least_dims=UNLIMITED
-        )
-        for axis in axes.batch[:-1]:
+        route = route_for(pairs.x1) + ", products" * by_products
+        super().__init__(pairs, route, (32 if by_products else 16) * BLOCK)
+        self.by_products = by_products
+        for axis in self.batch[:-1]:
             axis.most = 1  # The kernels have one batch dimension.
-        axes.rows.granule = axes.columns.granule = BLOCK
-        self.x1 = Input(pairs.x1, axes.of_x1, torch.float32)
-        self.x2 = Input(pairs.x2, axes.of_x2, torch.float32)
+        self.rows.granule = self.columns.granule = BLOCK
         # A group takes as long for one pair as for a full block.
-        used = min(axes.rows.extent, BLOCK) * min(axes.columns.extent, BLOCK)
+        used = min(self.rows.extent, BLOCK) * min(self.columns.extent, BLOCK)
         self.cost = _COSTS.get(pairs.p, _POWER_COST) * BLOCK**2 // used
-        self.cost *= -(-SIDE // axes.dims.extent)
+        self.cost *= -(-SIDE // self.dims.extent)
 
-    def points(self, tile: Tile) -> tuple[Tensor, Tensor]:
-        return _matrices(tile.read(self.x1)), _matrices(tile.read(self.x2))
+    def measurer(self) -> Callable[[Tensor, Tensor, Tensor], None]:
+        """The function that fills its third tensor with the distances between the others."""
+        if not self.by_products:
+            return lambda x1, x2, out: differences.fill_distances(x1, x2, out, self.pairs.p)
+        euclidean.declare_distance_temporaries(self)
+        return euclidean.fill_distances
 
-    def fill(self, x1: Tensor, x2: Tensor, out: Tensor) -> None:
+    def job(self, kernel: Callable[[Tile], None], **details: Any) -> Job:
         if self.by_products:
-            euclidean.fill_distances(x1, x2, out)
-        else:
-            differences.fill_distances(x1, x2, out, self.pairs.p)
-
-    def fill_temporaries(self) -> list[Temporary]:
-        device = self.pairs.device
-        return euclidean.distance_temporaries(self.axes, device) if self.by_products else []
-
-    def job(self, operands: list[Input | Output], bounds: list[Bound], **details: Any) -> Job:
-        device, axes = self.pairs.device, self.axes
-        if self.by_products:
-            sides = [axes.rows, axes.columns, axes.dims]
-            bounds += [Bound("a grid", [*axes.batch, side], _MOST_POINTS) for side in sides]
-        return Job(
-            route=route_name(device) + ", products" * self.by_products,
-            device=device,
-            axes=axes.all,
-            operands=[self.x1, self.x2, *operands],
-            bounds=bounds,
-            native=True,
-            preferred_scratch_bytes=_PRODUCT_SCRATCH if self.by_products else None,
-            **details,
-        )
+            details["preferred_scratch_bytes"] = _PRODUCT_SCRATCH
+            for side in (self.rows, self.columns, self.dims):
+                self.bound("a grid", [*self.batch, side], _MOST_POINTS)
+        return super().job(kernel, **details)
 
 
-def _distances(pairs: Pairs, out: Tensor, *, by_products: bool) -> Job:
-    tiles = _Tiles(pairs, by_products)
-    result = Output(out, tiles.axes.of_pairs)
-
-    def kernel(tile: Tile) -> None:
-        tiles.fill(*tiles.points(tile), _matrices(tile.write(result)))
-
-    temporaries = tiles.fill_temporaries()
-    return tiles.job([result], [], kernel=kernel, temporaries=temporaries, cost=tiles.cost)
+def _distances(tiles: _Tiles, out: Tensor) -> Job:
+    operands = tiles.x1, tiles.x2, tiles.fill(out, out.dtype, tiles.of_pairs)
+    measure, cost = tiles.measurer(), tiles.cost
+    return tiles.job(lambda tile: measure(*map(_matrices, tile.tensors(*operands))), cost=cost)
 
 
-def _gradient(
-    pairs: Pairs, grad: Tensor, known: Tensor | None, out: Tensor, *, by_products: bool
-) -> Job:
-    tiles = _Tiles(pairs, by_products)
-    axes = tiles.axes
-    weights, total = Input(grad, axes.of_pairs), Output(out, axes.of_x1, torch.float32)
-    given = None if known is None else Input(known, axes.of_pairs, torch.float32)
-    recomputes = known is None and pairs.gradient_needs_distances
-    room = Temporary(axes.of_pairs, torch.float32)
+def _gradient(tiles: _Tiles, grad: Tensor, known: Tensor | None, out: Tensor) -> Job:
+    weights, total = tiles.read(grad, grad.dtype, tiles.of_pairs), tiles.fill(out, axes=tiles.of_x1)
+    given = None if known is None else tiles.read(known, axes=tiles.of_pairs)
+    if recomputes := known is None and tiles.pairs.gradient_needs_distances:
+        room, measure = tiles.temporary(tiles.of_pairs), tiles.measurer()
+    if tiles.by_products:
+        euclidean.declare_gradient_temporaries(tiles)
 
     def lengths_in(step: Tile, x1: Tensor, x2: Tensor, like: Tensor) -> Tensor:
         if not recomputes:
             return _matrices(step.read(given or tiles.x1))  # For p=1 the kernel reads none.
         lengths = _matrices(step.temporary(room))
         if like.stride(1) >= like.stride(2):
-            tiles.fill(x1, x2, lengths)
+            measure(x1, x2, lengths)
             return lengths
         lengths = lengths.view(like.mT.shape)  # So that both run along memory the same way.
-        tiles.fill(x2, x1, lengths)
+        measure(x2, x1, lengths)
         return lengths.mT
 
     def kernel(tile: Tile) -> None:
         result = _matrices(tile.write(total))  # Perhaps a view of a huge tensor, unfit for zero_.
-        for number, step in enumerate(tile.steps()):
-            points, grads = tiles.points(step), _matrices(step.read(weights))
-            tensors = *points, grads, lengths_in(step, *points, grads), result
-            if by_products:
-                euclidean.add_gradient(*tensors, is_first=number == 0)
+        for step in tile.steps():
+            x1, x2, grads = map(_matrices, step.tensors(tiles.x1, tiles.x2, weights))
+            tensors = x1, x2, grads, lengths_in(step, x1, x2, grads), result
+            if tiles.by_products:
+                euclidean.add_gradient(*tensors, step.is_first)
             else:
-                differences.add_gradient(*tensors, pairs.p, is_first=number == 0)
+                differences.add_gradient(*tensors, tiles.pairs.p, step.is_first)
 
-    summed = axes.summed_into(out)
-    temporaries = [room, *tiles.fill_temporaries()] if recomputes else []
-    if by_products:
-        temporaries += euclidean.gradient_temporaries(axes, pairs.device)
-    return tiles.job(
-        [weights, total, *filter(None, [given])],
-        [Bound("a sum in one thread", summed, _LONGEST_LOOP)],
-        reduced=summed,
-        temporaries=temporaries,
-        kernel=kernel,
-        cost=tiles.cost * (2 + recomputes),  # A slope is about twice the work of a distance.
-    )
-
-
-def _is_expressible(pairs: Pairs) -> bool:
-    (rows, dims), columns = pairs.x1.shape[-2:], pairs.x2.shape[-2]
-    return (
-        pairs.x1.dtype in FLOAT_DTYPES
-        and dims <= _LONGEST_LOOP
-        and rows * columns >= _FEWEST_PAIRS
-        and (pairs.p in differences.NORMS or 1e-30 < pairs.p < 1e30)
-    )
+    summed = tiles.summed_into(out)
+    tiles.bound("a sum in one thread", summed, _LONGEST_LOOP)
+    # A slope is about twice the work of a distance.
+    return tiles.job(kernel, reduced=summed, cost=tiles.cost * (2 + recomputes))
 
 
 def _matrices(tile: Tensor) -> Tensor:

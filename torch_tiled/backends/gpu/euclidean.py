@@ -17,8 +17,8 @@ from torch_tiled.backends.gpu import differences
 from torch_tiled.backends.gpu.kernels import FLOAT_DTYPES, Family, groups_for, groups_for_simd
 from torch_tiled.backends.gpu.launching import SIMD_WIDTH
 from torch_tiled.backends.portable.distance_products import has_full_precision_products
-from torch_tiled.backends.shared.distances import NO_PRODUCTS, UNCHECKED_PRODUCTS, PairAxes, Pairs
-from torch_tiled.tiling import Temporary, limits_for
+from torch_tiled.backends.shared.distances import UNCHECKED_PRODUCTS, PairNest, Pairs
+from torch_tiled.tiling import limits_for
 
 _KERNELS = Family("euclidean", SCALAR=FLOAT_DTYPES)
 
@@ -40,36 +40,28 @@ def suits(pairs: Pairs) -> bool:
         return False
     if pairs.compute_mode == UNCHECKED_PRODUCTS:
         return True
-    (rows, dims), columns = pairs.x1.shape[-2:], pairs.x2.shape[-2]
     return (
-        pairs.compute_mode != NO_PRODUCTS
-        and dims >= _LEAST_DIMS
-        and min(rows, columns) >= _LEAST_POINTS
-        and pairs.x1.numel() * columns >= _LEAST_WORK
+        pairs.allows_products(_LEAST_DIMS, _LEAST_POINTS)
+        and pairs.x1.numel() * pairs.x2.shape[-2] >= _LEAST_WORK
         and has_full_precision_products(pairs.device)
     )
 
 
-def distance_temporaries(axes: PairAxes, device: torch.device) -> list[Temporary]:
-    slices, width = _slicing(axes.dims.extent, device)
-    return [
-        *_point_temporaries(axes, slices * width),
-        Temporary([*axes.of_pairs, slices], torch.float32),
-        Temporary(
-            [*axes.batch, axes.rows], torch.uint8, groups_for(axes.columns.extent, 64**2) + 1
-        ),
-    ]
+def declare_distance_temporaries(nest: PairNest) -> None:
+    slices, width = _slicing(nest.dims.extent, nest.device)
+    _declare_centred_points(nest, slices * width)
+    nest.temporary([*nest.of_pairs, slices])
+    blocks = groups_for(nest.columns.extent, 64**2) + 1
+    nest.temporary([*nest.batch, nest.rows], torch.uint8, blocks)
 
 
-def gradient_temporaries(axes: PairAxes, device: torch.device) -> list[Temporary]:
-    sums_of_a_pair = groups_for(axes.dims.extent, _longest(_MOST_SUMMED_COLUMNS, device))
-    return [
-        *_point_temporaries(axes, axes.dims.extent),
-        Temporary(axes.of_pairs, torch.float32),
-        Temporary(axes.of_pairs, torch.uint8),  # The strips.
-        Temporary([*axes.of_pairs, sums_of_a_pair], torch.float32),
-        Temporary([*axes.batch, axes.rows, axes.dims.extent + 2], torch.float32),
-    ]
+def declare_gradient_temporaries(nest: PairNest) -> None:
+    sums_of_a_pair = groups_for(nest.dims.extent, _longest(_MOST_SUMMED_COLUMNS, nest.device))
+    _declare_centred_points(nest, nest.dims.extent)
+    nest.temporary(nest.of_pairs)
+    nest.temporary(nest.of_pairs, torch.uint8)  # The strips.
+    nest.temporary([*nest.of_pairs, sums_of_a_pair])
+    nest.temporary([*nest.batch, nest.rows, nest.dims.extent + 2])
 
 
 def fill_distances(x1: Tensor, x2: Tensor, out: Tensor) -> None:
@@ -147,9 +139,9 @@ def _centre(x1: Tensor, x2: Tensor, slices: int, width: int, dtype: torch.dtype)
     return [moved(x1), moved(x2)]
 
 
-def _point_temporaries(axes: PairAxes, width: int) -> list[Temporary]:
-    sides = (axes.rows, axes.columns, 1)  # The last is the centre.
-    return [Temporary([*axes.batch, side, width + 1], torch.float32) for side in sides]
+def _declare_centred_points(nest: PairNest, width: int) -> None:
+    for side in (nest.rows, nest.columns, 1):  # The last is the centre.
+        nest.temporary([*nest.batch, side, width + 1])
 
 
 def _trusted_share(width: int) -> float:

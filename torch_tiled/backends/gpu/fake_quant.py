@@ -12,13 +12,13 @@ from torch_tiled.backends.gpu.kernels import (
     groups_for,
     groups_for_simd,
     is_aligned,
-    route_name,
+    route_for,
 )
 from torch_tiled.backends.gpu.launching import SIMD_WIDTH, Argument
 from torch_tiled.backends.gpu.route import Arguments, native_route
 from torch_tiled.backends.portable import fake_quant as portable
 from torch_tiled.backends.shared.fake_quant import Gradients, Grid, GridPass, Pass, Quantized
-from torch_tiled.tiling import Bound, Input, Job, Temporary, Tile
+from torch_tiled.tiling import Input, Job, Tile
 
 _KERNELS = Family("fake_quant", SCALAR=FLOAT_DTYPES)
 _EACH = 8  # Values of one thread, as in the kernels.
@@ -70,8 +70,9 @@ def _gradients_cases() -> Iterator[Arguments]:
 
 def _job(walk: Pass, kernel: Callable[[Tile], None], **details: Any) -> Job:
     # A channel may have a SIMD group, and Metal numbers threads in 32 bits.
-    bounds = [Bound("a launch", walk.axes, _MOST_ELEMENTS), Bound("a grid", [walk.channel], 2**26)]
-    return walk.job(route_name(walk.device), kernel, bounds=bounds, **details)
+    walk.bound("a launch", walk.axes, _MOST_ELEMENTS)
+    walk.bound("a grid", [walk.channel], 2**26)
+    return walk.job(kernel, **details)
 
 
 def _grid_arguments(walk: GridPass, tile: Tile, *tensors: Tensor | None) -> list[Argument]:
@@ -111,18 +112,15 @@ def quantize(
 ) -> Job | None:
     if x.dtype not in FLOAT_DTYPES or fractional:
         return None
-    walk = GridPass(grid, x, *out, native=True)
+    walk = GridPass(route_for(x), grid, x, *out)
     source, switch = walk.input(x), None if enabled is None else walk.channel_input(enabled)
     outputs = [None if each is None else walk.output(each) for each in out]
     options = tuple(int(each is not None) for each in (out.mask, out.codes, enabled))
 
     def kernel(tile: Tile) -> None:
-        x = tile.read(source)
-        tensors = x, *(None if each is None else tile.write(each) for each in outputs)
-        is_on = None if switch is None else tile.read(switch)
-        _launch_pass(
-            "quantize", x, *tensors, is_on, options, *_grid_arguments(walk, tile, *tensors)
-        )
+        *tensors, is_on = tile.tensors(source, *outputs, switch)
+        arguments = *tensors, is_on, options, *_grid_arguments(walk, tile, *tensors)
+        _launch_pass("quantize", tensors[0], *arguments)
 
     return _job(walk, kernel)
 
@@ -131,11 +129,11 @@ def quantize(
 def decode(codes: Tensor, mask: Tensor, grid: Grid, out: Tensor) -> Job | None:
     if out.dtype not in FLOAT_DTYPES:
         return None
-    walk = GridPass(grid, out, codes, mask, native=True)
-    source, inside, values = walk.input(codes), walk.input(mask), walk.output(out)
+    walk = GridPass(route_for(out), grid, out, codes, mask)
+    operands = walk.input(codes), walk.input(mask), walk.output(out)
 
     def kernel(tile: Tile) -> None:
-        tensors = tile.read(source), tile.read(inside), tile.write(values)
+        tensors = tile.tensors(*operands)
         _launch_pass("decode", tensors[-1], *tensors, *_grid_arguments(walk, tile, *tensors))
 
     return _job(walk, kernel)
@@ -145,11 +143,11 @@ def decode(codes: Tensor, mask: Tensor, grid: Grid, out: Tensor) -> Job | None:
 def apply_mask(grad: Tensor, mask: Tensor, out: Tensor) -> Job | None:
     if grad.dtype not in FLOAT_DTYPES:
         return None
-    walk = Pass(None, mask, grad, out, native=True)
-    source, inside, result = walk.input(grad), walk.input(mask), walk.output(out)
+    walk = Pass(route_for(mask), None, mask, grad, out)
+    operands = walk.input(grad), walk.input(mask), walk.output(out)
 
     def kernel(tile: Tile) -> None:
-        tensors = tile.read(source), tile.read(inside), tile.write(result)
+        tensors = tile.tensors(*operands)
         _launch_pass("apply_mask", tensors[0], *tensors, tensors[0].numel(), _are_aligned(*tensors))
 
     return _job(walk, kernel)
@@ -161,12 +159,12 @@ def apply_mask(grad: Tensor, mask: Tensor, out: Tensor) -> Job | None:
 def gradients(grad: Tensor, x: Tensor, grid: Grid, factor: float, out: Gradients) -> Job | None:
     if x.dtype not in FLOAT_DTYPES or x.numel() == 0:
         return None
-    walk = GridPass(grid, x, grad, out.x, native=True)
-    source, incoming, outgoing = walk.input(x), walk.input(grad, x.dtype), walk.output(out.x)
+    walk = GridPass(route_for(x), grid, x, grad, out.x)
+    operands = walk.input(x), walk.input(grad, x.dtype), walk.output(out.x)
     totals = walk.channel_output(out.scale), walk.channel_output(out.zero_point)
 
-    def add(step: Tile, sums: list[Tensor], is_first: bool) -> None:
-        tensors = step.read(source), step.read(incoming), step.write(outgoing)
+    def add(step: Tile, sums: list[Tensor]) -> None:
+        tensors = step.tensors(*operands)
         outer, channels, inner = walk.fold(tensors[0]).shape
         team = SIMD_WIDTH if inner >= SIMD_WIDTH else 1
         useful = min(outer * inner // _LEAST_SUMMED, _MOST_SUMMING_THREADS // channels)
@@ -175,14 +173,15 @@ def gradients(grad: Tensor, x: Tensor, grid: Grid, factor: float, out: Gradients
         arguments = *tensors, shares, (teams * team, team), *_grid_arguments(walk, step, *tensors)
         variant = (x.dtype,)
         _KERNELS.launch("gradients", variant, *arguments, groups=groups_for(shares.numel() * team))
-        sizes, groups = (channels, teams, is_first), groups_for_simd(channels)
+        sizes, groups = (channels, teams, step.is_first), groups_for_simd(channels)
         _KERNELS.launch("add_shares", variant, shares, *sums, sizes, float(factor), groups=groups)
 
     def kernel(tile: Tile) -> None:
-        sums = [tile.write(total) for total in totals]
-        for number, step in enumerate(tile.steps()):
-            add(step, sums, is_first=number == 0)
+        sums = tile.tensors(*totals)
+        for step in tile.steps():
+            add(step, sums)
 
     # The shares take under a byte an element, unless each channel has just one.
-    temporaries = [Temporary(walk.axes, torch.uint8), Temporary([walk.channel], torch.int64)]
-    return _job(walk, kernel, reduced=walk.other_axes, temporaries=temporaries)
+    walk.temporary(walk.axes, torch.uint8)
+    walk.temporary([walk.channel], torch.int64)
+    return _job(walk, kernel, reduced=walk.other_axes)

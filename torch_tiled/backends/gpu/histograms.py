@@ -7,12 +7,12 @@ from torch import Tensor
 
 from torch_tiled.backends.dtypes import INTEGER_TYPES
 from torch_tiled.backends.gpu import counting
-from torch_tiled.backends.gpu.kernels import FLOAT_DTYPES, Family, route_name
+from torch_tiled.backends.gpu.kernels import FLOAT_DTYPES, Family, route_for
 from torch_tiled.backends.gpu.route import Arguments, native_route
 from torch_tiled.backends.portable import histograms as portable
 from torch_tiled.backends.shared.binning import Bins, FloatBins, IntegerBins
-from torch_tiled.backends.shared.histograms import counting_job
-from torch_tiled.tiling import Job, device_of
+from torch_tiled.backends.shared.histograms import Counting
+from torch_tiled.tiling import Job
 
 _KERNELS = Family("histograms", SCALAR=(*FLOAT_DTYPES, *INTEGER_TYPES))
 _MOST_BINS = 2**30  # Counted from the bin of 0. The kernels number them in 32 bits.
@@ -52,15 +52,6 @@ def count(values: Tensor, bins: Bins, repeats: int, out: Tensor) -> Job | None:
             starts, most = bins.edges(span)
             counting.count(_KERNELS, "count_integers", *tensors, starts.to(tile.device), most)
 
-    return counting_job(
-        route_name(device_of(values)),
-        values,
-        bins,
-        repeats,
-        out,
-        tally,
-        cost=counting.COST,
-        most_values=counting.MOST_VALUES,
-        bytes_per_bin=1,
-        contiguous=values.dim() > 1,
-    )
+    nest = Counting(route_for(values), values, bins, out, contiguous=values.dim() > 1)
+    most, cost = counting.MOST_VALUES, counting.COST
+    return nest.counting_job(tally, repeats, most, bytes_per_bin=1, cost=cost)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch_tiled.backends.gpu import cuda, metal
 from torch_tiled.backends.gpu.launching import GROUP_SIZE, SIMD_WIDTH, Argument, RouteError
 from torch_tiled.common import tape
+from torch_tiled.tiling import device_of
 
 _PACKAGE = Path(__file__).parents[2]
 _SHIPPED = _PACKAGE / "gpu_sources"
@@ -68,9 +69,9 @@ class Family:
         return "\n".join([*expand(prelude), *macros, *expand(f"{self.name}.metal"), ""])
 
 
-def route_name(device: torch.device) -> str:
-    """What `stats()` and `explain` call the kernels on this device."""
-    return PLATFORMS[device.type].ROUTE
+def route_for(tensor: Tensor) -> str:
+    """What `stats()` and `explain` call the kernels on this tensor's device."""
+    return PLATFORMS[device_of(tensor).type].ROUTE
 
 
 def groups_for(count: int, per_group: int = GROUP_SIZE) -> int:

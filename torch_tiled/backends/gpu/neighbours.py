@@ -1,30 +1,17 @@
 """The jobs of `knn` and `radius`. Each query's list is kept in the result's own indices."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.gpu.kernels import FLOAT_DTYPES, route_name
+from torch_tiled.backends.gpu.kernels import FLOAT_DTYPES
 from torch_tiled.backends.gpu.route import Arguments, native_route
 from torch_tiled.backends.gpu.searching import Goal, Searcher
 from torch_tiled.backends.portable import neighbours as portable
-from torch_tiled.backends.shared.neighbours import (
-    METRICS,
-    Ragged,
-    Search,
-    SearchTiles,
-    longest_list,
-)
-from torch_tiled.tiling import Bound, Job, Output, Temporary, Tile, inside_op, limits_for, run
-
-_BUSY_QUERIES = 1024  # Enough groups for any GPU, so the rest of a tile goes to the points.
-_FEWEST_QUERIES = 32  # Fewer take as long, since each has one group.
-_MOST_ROWS = 2**23  # In a tile, so that each can have a group.
-_MOST_POINTS = _MOST_ENTRIES = 2**31 - 1
-_MOST_WIDTH = 2**14  # Below the inner dimension that M1 and M2 get wrong.
-_PREFERRED_SCRATCH = 2**30
+from torch_tiled.backends.shared.neighbours import METRICS, Ragged, Search, longest_list
+from torch_tiled.tiling import Job, Tile, inside_op, run
 
 
 def _searches() -> Iterator[Search]:
@@ -77,80 +64,40 @@ def _list_cases() -> Iterator[Arguments]:
         yield search, r, Ragged(offsets, indices, indices.to(search.queries.dtype))
 
 
-class _Tiles(SearchTiles):
-    def __init__(self, search: Search) -> None:
-        is_mixed = search.queries.dtype != search.points.dtype
-        dtype = torch.float32 if is_mixed else search.queries.dtype
-        super().__init__(search, dtype, efficient_queries=_BUSY_QUERIES)
-        self.rows.granule = self.columns.granule = 64
-        self.searcher = Searcher(self)
-
-    def is_expressible(self) -> bool:
-        search, searcher = self.search, self.searcher
-        longest = limits_for(search.device).max_inner if searcher.uses_products else _MOST_WIDTH
-        return (
-            search.queries.dtype in FLOAT_DTYPES
-            and search.points.dtype in FLOAT_DTYPES
-            and searcher.width <= min(longest, _MOST_WIDTH)
-            and self.columns.extent <= _MOST_POINTS
-        )
-
-    def gpu_job(self, kernel: Callable[[Tile], None], outputs: Sequence[Output], k: int) -> Job:
-        queries = self.batch.extent * self.rows.extent
-        return self.job(
-            route_name(self.search.device) + ", products" * self.searcher.uses_products,
-            kernel,
-            outputs,
-            # The last is for the offsets of ragged lists.
-            temporaries=[*self.searcher.temporaries(), Temporary([self.rows], torch.int64, 2)],
-            bounds=[
-                Bound("a grid", self.of_queries, max(min(_MOST_ROWS, _MOST_ENTRIES // k), 1)),
-                Bound("a grid", self.of_points, _MOST_ROWS),
-            ],
-            cost=self.searcher.cost(k) * -(-_FEWEST_QUERIES // queries),
-            native=True,
-            preferred_scratch_bytes=_PREFERRED_SCRATCH,
-        )
-
-
 @native_route("knn", reference=portable.nearest, cases=_nearest_cases, breaks_ties=True)
 def nearest(search: Search, distances: Tensor, indices: Tensor) -> Job | None:
-    tiles = _Tiles(search)
-    if not tiles.is_expressible():
+    if not (tiles := Searcher(search)).is_expressible():
         return None
-    outputs = [
-        Output(each, [*tiles.of_queries, None], contiguous=True) for each in (indices, distances)
-    ]
+    axes = [*tiles.of_queries, None]
+    outputs = [tiles.fill(each, axes=axes, contiguous=True) for each in (indices, distances)]
 
     def kernel(tile: Tile) -> None:
         entries, found = map(tile.write, outputs)
-        for number, step in enumerate(tile.steps()):
-            tiles.searcher.search(step, Goal.LIST, entries, is_first=number == 0)
-        tiles.searcher.finish(entries, found)
+        for step in tile.steps():
+            tiles.add_pairs(step, Goal.LIST, entries)
+        tiles.finish(entries, found)
 
-    return tiles.gpu_job(kernel, outputs, indices.shape[-1])
+    return tiles.gpu_job(kernel, indices.shape[-1])
 
 
 @native_route("radius_count", reference=portable.count_within, cases=_count_cases)
 def count_within(search: Search, r: float, counts: Tensor) -> Job | None:
-    tiles = _Tiles(search)
-    if not tiles.is_expressible():
+    if not (tiles := Searcher(search)).is_expressible():
         return None
-    result = Output(counts, tiles.of_queries, contiguous=True)
+    result = tiles.fill(counts, axes=tiles.of_queries, contiguous=True)
 
     def kernel(tile: Tile) -> None:
         total = tile.write(result)
-        for number, step in enumerate(tile.steps()):
-            tiles.searcher.search(step, Goal.COUNT, total, is_first=number == 0, radius=r)
+        for step in tile.steps():
+            tiles.add_pairs(step, Goal.COUNT, total, r=r)
 
-    return tiles.gpu_job(kernel, [result], 1)
+    return tiles.gpu_job(kernel, 1)
 
 
 @native_route("radius_list", reference=portable.list_within, cases=_list_cases)
 def list_within(search: Search, r: float, result: Ragged) -> Job | None:
     """Each list is the query's nearest so many points, whichever route counted them."""
-    tiles = _Tiles(search)
-    if not tiles.is_expressible():
+    if not (tiles := Searcher(search)).is_expressible():
         return None
     all_offsets = result.offsets.cpu()
 
@@ -160,10 +107,8 @@ def list_within(search: Search, r: float, result: Ragged) -> Job | None:
         if span.start == span.stop:
             return
         entries, offsets = result.indices[span], offsets.to(search.device)
-        for number, step in enumerate(tile.steps()):
-            tiles.searcher.search(
-                step, Goal.RAGGED_LIST, entries, is_first=number == 0, offsets=offsets
-            )
-        tiles.searcher.finish(entries, result.distances[span])
+        for step in tile.steps():
+            tiles.add_pairs(step, Goal.RAGGED_LIST, entries, offsets)
+        tiles.finish(entries, result.distances[span])
 
-    return tiles.gpu_job(kernel, [], max(longest_list(all_offsets), 1))
+    return tiles.gpu_job(kernel, max(longest_list(all_offsets), 1))

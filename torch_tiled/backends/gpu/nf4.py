@@ -15,14 +15,14 @@ from torch_tiled.backends.gpu.kernels import (
     groups_for,
     groups_for_simd,
     is_aligned,
-    route_name,
+    route_for,
 )
 from torch_tiled.backends.gpu.launching import SIMD_WIDTH, Argument
 from torch_tiled.backends.gpu.route import Arguments, native_route
 from torch_tiled.backends.portable import nf4 as portable
 from torch_tiled.backends.shared.nf4 import EXPONENTS, Codec, Product, fused_job
 from torch_tiled.backends.shared.nf4_layout import DTYPES, Packed, lay_out, levels_on
-from torch_tiled.tiling import Axis, Input, Job, Packing, Tile, device_of, run
+from torch_tiled.tiling import Job, run
 
 _KERNELS = Family("nf4", SCALAR=FLOAT_DTYPES)
 _EACH, _SUMMED_SPANS = 8, 4  # As in the kernels.
@@ -36,6 +36,12 @@ def _blocks(values: Tensor, block_size: int, *others: Tensor) -> tuple[tuple[int
     """`Blocks` of the kernels, and how many spans they make."""
     sizes = len(values), block_size.bit_length() - 1, is_aligned(values, *others)
     return sizes, groups_for(len(values), max(block_size, _EACH * SIMD_WIDTH))
+
+
+def _sum_scales_tile(values: Tensor, block_size: int, sums: Tensor) -> None:
+    sizes, spans = _blocks(values, block_size)
+    groups = groups_for_simd(groups_for(spans, _SUMMED_SPANS))
+    _KERNELS.launch("sum_scales", (values.dtype,), values, sums, sizes, groups=groups)
 
 
 def _encode_tile(values: Tensor, block_size: int, codes: Tensor, scales: Tensor) -> None:
@@ -81,18 +87,15 @@ def _multiply_tile(weight: Packed, x: Tensor, bias: Tensor | None, out: Tensor) 
     _KERNELS.launch(name, (x.dtype,), *arguments, groups=groups_for_simd(simd_groups))
 
 
-def _codec(packed: Packed) -> Codec:
-    return _codec_named(route_name(device_of(packed.codes)))
-
-
 @functools.cache
-def _codec_named(route: str) -> Codec:
+def _codec(route: str) -> Codec:
     return Codec(
         route=route,
-        native=True,
+        sum_scales_tile=_sum_scales_tile,
         encode_tile=_encode_tile,
         encode_scales_tile=_encode_scales_tile,
         decode_tile=_decode_tile,
+        to_host=watchdog.to_host,
         cost=_CODING_COST,
     )
 
@@ -140,51 +143,29 @@ def _multiply_cases() -> Iterator[Arguments]:
 
 
 @native_route(
-    "nf4_sum_scales", reference=portable.sum_scales, cases=_scale_sum_cases, float64=False
+    "nf4_sum_scales", reference=portable.CODEC.sum_scales, cases=_scale_sum_cases, float64=False
 )
 def sum_scales(values: Tensor, dtype: torch.dtype, block_size: int, sums: Tensor) -> Job | None:
-    """Adds to `sums` once, at its end, so that it can be run again after a fault."""
-    if dtype not in FLOAT_DTYPES:
-        return None
-    device, axis = device_of(values), Axis("blocks", groups_for(len(values), block_size))
-    source = Input(values, [axis], dtype, packing=Packing(block_size))
-
-    def kernel(tile: Tile) -> None:
-        found = torch.zeros_like(sums, device=device)
-        for step in tile.steps():
-            part = step.read(source)
-            sizes, spans = _blocks(part, block_size)
-            groups = groups_for_simd(groups_for(spans, _SUMMED_SPANS))
-            _KERNELS.launch("sum_scales", (dtype,), part, found, sizes, groups=groups)
-        sums.add_(watchdog.to_host(found).to(sums.device))
-
-    return Job(
-        route=route_name(device),
-        device=device,
-        axes=[axis],
-        reduced=[axis],
-        operands=[source],
-        kernel=kernel,
-        cost=_CODING_COST * block_size,
-        native=True,
-        fixed_scratch_bytes=2 * sums.nbytes,
-        preparatory=True,
-    )
+    codec = _codec(route_for(values))
+    return codec.sum_scales(values, dtype, block_size, sums) if dtype in FLOAT_DTYPES else None
 
 
 @native_route("nf4_encode", reference=portable.CODEC.encode, cases=_encode_cases, float64=False)
 def encode(values: Tensor, dtype: torch.dtype, packed: Packed) -> Job | None:
-    return _codec(packed).encode(values, dtype, packed) if dtype in FLOAT_DTYPES else None
+    codec = _codec(route_for(packed.codes))
+    return codec.encode(values, dtype, packed) if dtype in FLOAT_DTYPES else None
 
 
 @native_route("nf4_decode", reference=portable.CODEC.decode, cases=_decode_cases, float64=False)
 def decode(packed: Packed, out: Tensor) -> Job | None:
-    return _codec(packed).decode(packed, out) if out.dtype in FLOAT_DTYPES else None
+    return (
+        _codec(route_for(packed.codes)).decode(packed, out) if out.dtype in FLOAT_DTYPES else None
+    )
 
 
 @native_route("nf4_linear", reference=portable.CODEC.multiply, cases=_multiply_cases, float64=False)
 def multiply(product: Product) -> Job | None:
-    x, codec = product.x, _codec(product.weight)
+    x, codec = product.x, _codec(route_for(product.weight.codes))
     if x.dtype not in FLOAT_DTYPES:
         return None
     is_fusable = (
@@ -196,5 +177,5 @@ def multiply(product: Product) -> Job | None:
         and _starts_on_a_run(product.weight, _EACH)
     )
     if is_fusable:
-        return fused_job(f"{codec.route}, fused", product, _multiply_tile, cost=_FUSED_COST)
+        return fused_job(codec.route, product, _multiply_tile, cost=_FUSED_COST * x.shape[1])
     return codec.multiply(product)

@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.gpu import counting, watchdog
-from torch_tiled.backends.gpu.kernels import FLOAT_DTYPES, Family, route_name
+from torch_tiled.backends.gpu.kernels import FLOAT_DTYPES, Family, route_for
 from torch_tiled.backends.gpu.route import Arguments, native_route
 from torch_tiled.backends.portable import quantiles as portable
 from torch_tiled.backends.shared import quantiles as shared
 from torch_tiled.backends.shared.quantile_ordinals import Quantiles
-from torch_tiled.backends.shared.quantile_selection import Needs, Selector
-from torch_tiled.backends.shared.quantiles import Rows
-from torch_tiled.tiling import Job, device_of
+from torch_tiled.backends.shared.quantile_selection import Rows, Selector
+from torch_tiled.tiling import Job
 
 _FAMILY = Family("quantiles", SCALAR=FLOAT_DTYPES)
 
@@ -22,11 +21,11 @@ class _Kernels(portable.PortableKernels):
     largest_table = counting.NEAR_SLOTS
     most_values = counting.MOST_VALUES
 
-    def __init__(self, device: torch.device) -> None:
-        self.route = route_name(device)
+    def __init__(self, route: str) -> None:
+        self.route = route
 
-    def needs(self, selector: Selector) -> Needs:
-        return Needs(counting.COST)
+    def needs(self, selector: Selector) -> tuple[int, int]:
+        return counting.COST, 0
 
     def count_first_digits(self, values: Tensor, bits: int, counts: Tensor) -> None:
         _count(values, None, 32 - bits, bits, counts)
@@ -60,4 +59,4 @@ def pick(rows: Rows, quantiles: Quantiles, other: Tensor | None, out: Tensor) ->
     is_long = rows.length > _Kernels.longest_short_row
     if other is not None or not is_long or rows.tensor.dtype not in FLOAT_DTYPES:
         return None
-    return shared.pick(_Kernels(device_of(rows.tensor)), rows, quantiles, None, out)
+    return shared.pick(_Kernels(route_for(rows.tensor)), rows, quantiles, None, out)

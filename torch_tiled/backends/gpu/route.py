@@ -11,8 +11,9 @@ For example, with a kernel in csrc/gpu/doubling.metal:
 
     @native_route("double", reference=portable.double, cases=_cases)
     def double(x, out):
+        nest = Nest(device_of(x), axes_of("dim", x.shape), route_for(x))
         ...  # Its kernel calls _KERNELS.launch.
-        return Job(route=route_name(device_of(x)), native=True, ...)
+        return nest.job(kernel)
 
 Pass the result to `Routes(gpu=...)`, which adds the self-check, the spot check and the watchdog.
 """
@@ -37,17 +38,26 @@ class RouteWarning(RuntimeWarning):
     """A native route was switched off. Results are still right, but may come more slowly."""
 
 
+def _obstacle_to_kernels(device: torch.device) -> str | None:
+    return PLATFORMS[device.type].obstacle()
+
+
 @dataclass(frozen=True, eq=False)
 class NativeRoute:
-    name: str
-    describe: Callable[..., Job | None]
-    reference: Callable[..., Job]
+    name: str  # What warnings and `doctor` call it.
+    describe: Callable[..., Job | None]  # It returns None for a call that it cannot express.
+    reference: Callable[..., Job]  # The portable function with the same arguments.
+    # Arguments for the self-check, which runs the route on a GPU copy of them and `reference` on a
+    # CPU copy, and then compares every tensor of the two. Tensors may sit in tuples, in lists and
+    # in the fields of a dataclass argument, and keep their strides and offsets.
     cases: Callable[[], Iterable[Arguments]]
-    float64: bool
-    obstacle: Callable[[torch.device], str | None]
-    only_for_tiling: bool
-    breaks_ties: bool
-    devices: tuple[str, ...]
+    float64: bool = True  # For the CPU copy. False where float32 rounding is the definition.
+    # Why a device cannot have the route, if so. It raises RouteError if that is a fault, which the
+    # user should hear of.
+    obstacle: Callable[[torch.device], str | None] = _obstacle_to_kernels
+    only_for_tiling: bool = False  # It leaves a call to the portable route if that takes one tile.
+    breaks_ties: bool = False  # Its integers choose among near-ties, so the spot check skips them.
+    devices: tuple[str, ...] = GPUS  # The types that it serves.
 
     def __call__(self, *arguments: Any) -> Job | None:
         return self.describe(*arguments)
@@ -56,50 +66,11 @@ class NativeRoute:
 _declared: dict[str, NativeRoute] = {}
 
 
-def _obstacle_to_kernels(device: torch.device) -> str | None:
-    return PLATFORMS[device.type].obstacle()
-
-
-def native_route(
-    name: str,
-    *,
-    reference: Callable[..., Job],
-    cases: Callable[[], Iterable[Arguments]],
-    float64: bool = True,
-    obstacle: Callable[[torch.device], str | None] = _obstacle_to_kernels,
-    only_for_tiling: bool = False,
-    breaks_ties: bool = False,
-    devices: tuple[str, ...] = GPUS,
-) -> Callable[[Callable[..., Job | None]], NativeRoute]:
-    """Declares a function that describes a native `Job`, or returns None where it cannot.
-
-    Args:
-        name: What warnings and `doctor` call the route.
-        reference: The portable function with the same arguments.
-        cases: Yields arguments for the self-check, which runs the route on a GPU copy of them and
-            `reference` on a CPU copy, and then compares every tensor of the two. Tensors may sit
-            in tuples, lists and dataclasses, and keep their strides and offsets.
-        float64: Whether the CPU copy is in float64. False where float32 rounding is the definition.
-        obstacle: Returns why this device cannot have the route, if so. It raises RouteError
-            if that is a fault, which the user should hear of.
-        only_for_tiling: Leaves a call to the portable route where that needs just one tile.
-        breaks_ties: Its integers are choices among near-ties, so the spot check skips them.
-        devices: The types of device that it serves.
-    """
+def native_route(name: str, **fields: Any) -> Callable[[Callable[..., Job | None]], NativeRoute]:
+    """Declares a function that describes a native `Job`, with the other fields of its route."""
 
     def declare(describe: Callable[..., Job | None]) -> NativeRoute:
-        route = NativeRoute(
-            name,
-            describe,
-            reference,
-            cases,
-            float64,
-            obstacle,
-            only_for_tiling,
-            breaks_ties,
-            devices,
-        )
-        _declared[name] = route
+        route = _declared[name] = NativeRoute(name, describe, **fields)
         return route
 
     return declare

@@ -1,4 +1,4 @@
-"""One step of a neighbour search: a tile of queries against a tile of points.
+"""The steps of a neighbour search, each a tile of queries against a tile of points.
 
 A kernel gives each query a group, which filters the points by a lower bound and measures the
 survivors exactly (neighbours.metal). In many dimensions the bound comes from a matrix of estimates:
@@ -7,6 +7,7 @@ distances from differences, rounded. In few dimensions the group takes the diffe
 """
 
 import math
+from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -21,11 +22,12 @@ from torch_tiled.backends.gpu.kernels import (
     groups_for,
     groups_for_simd,
     is_aligned,
+    route_for,
 )
 from torch_tiled.backends.gpu.launching import SIMD_WIDTH
-from torch_tiled.backends.shared.neighbours import METRICS, SearchTiles, signed
+from torch_tiled.backends.shared.neighbours import METRICS, Search, SearchTiles, signed
 from torch_tiled.common import tape
-from torch_tiled.tiling import Temporary, Tile
+from torch_tiled.tiling import Job, Tile, limits_for
 
 _ENDS = Family("search_ends", SCALAR=FLOAT_DTYPES)
 _KERNELS = Family("neighbours", METRIC=range(len(METRICS)))
@@ -35,6 +37,12 @@ _CENTRES, _AT_ONCE = SIMD_WIDTH, 8  # As in the kernels.
 _MOST_DIRECT_WIDTH, _MOST_DIRECT_POINTS = 8, 64
 _MOST_WIDTH_OF_ONE_LANE, _TEAM = 16, 8  # Longer rows are measured by a team of lanes.
 _MOST_HALF_SUM = 256  # Past this, the margin for a sum in half precision would be too wide.
+_BUSY_QUERIES = 1024  # Enough groups for any GPU, so the rest of a tile goes to the points.
+_FEWEST_QUERIES = 32  # Fewer take as long, since each has one group.
+_MOST_ROWS = 2**23  # In a tile, so that each can have a group.
+_MOST_POINTS = _MOST_ENTRIES = 2**31 - 1
+_MOST_WIDTH = 2**14  # Below the inner dimension that M1 and M2 get wrong.
+_PREFERRED_SCRATCH = 2**30
 
 
 class Goal(IntEnum):
@@ -59,79 +67,76 @@ class _Points(NamedTuple):
     split: _Split | None = None
 
 
-class Searcher:
-    def __init__(self, tiles: SearchTiles) -> None:
-        self._tiles, search = tiles, tiles.search
+class Searcher(SearchTiles):
+    def __init__(self, search: Search) -> None:
+        is_mixed = search.queries.dtype != search.points.dtype
+        dtype = torch.float32 if is_mixed else search.queries.dtype
+        super().__init__(search, route_for(search.queries), dtype, _BUSY_QUERIES)
+        self.rows.granule = self.columns.granule = 64
         self._variant = (METRICS.index(search.metric),)
         self._is_cosine = search.metric == "cosine"
         needed = search.dims + self._is_cosine
         self.width = 4 if needed <= 4 else _AT_ONCE * groups_for(needed, _AT_ONCE)
         self._team = 1 if self.width <= _MOST_WIDTH_OF_ONE_LANE else _TEAM
-        self._has_estimates = (
-            self.width > _MOST_DIRECT_WIDTH and tiles.columns.extent > _MOST_DIRECT_POINTS
-        )
+        has_many_points = self.columns.extent > _MOST_DIRECT_POINTS
+        self._has_estimates = self.width > _MOST_DIRECT_WIDTH and has_many_points
         self.uses_products = self._has_estimates and search.metric not in _NORMS
+        self.route += ", products" * self.uses_products
         # Points stay prepared for as long as the executor keeps their tile.
         self._prepared = WeakIdKeyDictionary()
 
-    def temporaries(self) -> list[Temporary]:
-        tiles = self._tiles
-        sides = (tiles.of_queries, tiles.of_points)
-        rooms = [Temporary([*axes, self.width], torch.float32) for axes in sides]
-        rooms += [Temporary([axis], torch.int32) for axis in (tiles.rows, tiles.columns)]
+    def is_expressible(self) -> bool:
+        longest = limits_for(self.device).max_inner if self.uses_products else _MOST_WIDTH
+        return (
+            self.search.queries.dtype in FLOAT_DTYPES
+            and self.search.points.dtype in FLOAT_DTYPES
+            and self.width <= min(longest, _MOST_WIDTH)
+            and self.columns.extent <= _MOST_POINTS
+        )
+
+    def gpu_job(self, kernel: Callable[[Tile], None], k: int) -> Job:
+        """For lists of up to `k` neighbours."""
+        may_be_wide = self.width > _MOST_HALF_SUM or self.batch.extent > 1
+        copies = 3 if self.uses_products and may_be_wide else 1  # Also in float32.
+        for axes in (self.of_queries, self.of_points):
+            self.temporary([*axes, self.width], torch.float32)
+            self.temporary(axes[1:], torch.int32)
+            if self.uses_products:
+                self.temporary([*axes, self.width], torch.float16, copies)
+                self.temporary([*axes, _CENTRES + 1], torch.float32)
         if self._has_estimates:
-            may_be_wide = self.width > _MOST_HALF_SUM or tiles.batch.extent > 1
-            copies = 3 if self.uses_products and may_be_wide else 1  # Also in float32.
-            rooms.append(Temporary(tiles.of_pairs, torch.float16, copies))
+            self.temporary(self.of_pairs, torch.float16, copies)
         if self.uses_products:
-            rooms += [Temporary([*axes, self.width], torch.float16, copies) for axes in sides]
-            rooms += [Temporary([*axes, _CENTRES + 1], torch.float32) for axes in sides]
-            rooms.append(Temporary([tiles.batch, _CENTRES, self.width], torch.float32))
-        return rooms
+            self.temporary([self.batch, _CENTRES, self.width], torch.float32)
+        self.temporary([self.rows], torch.int64, 2)  # For the offsets of ragged lists.
+        self.bound("a grid", self.of_queries, max(min(_MOST_ROWS, _MOST_ENTRIES // k), 1))
+        self.bound("a grid", self.of_points, _MOST_ROWS)
+        # In multiply-adds of a product: to measure, sort and merge one pair, should it survive.
+        cost = 16 * self.width + 100 * self._team + 400 + k // 16
+        cost *= -(-_FEWEST_QUERIES // (self.batch.extent * self.rows.extent))
+        return self.job(kernel, cost=cost, preferred_scratch_bytes=_PREFERRED_SCRATCH)
 
-    def cost(self, k: int) -> int:
-        """In multiply-adds of a product: to measure, sort and merge one pair, should it survive."""
-        return 16 * self.width + 100 * self._team + 400 + k // 16
-
-    def search(
-        self,
-        step: Tile,
-        goal: Goal,
-        results: Tensor,
-        *,
-        is_first: bool,
-        offsets: Tensor | None = None,
-        radius: float = 0.0,
+    def add_pairs(
+        self, step: Tile, goal: Goal, results: Tensor, offsets: Tensor | None = None, r: float = 0.0
     ) -> None:
         """Adds the step's pairs to contiguous int64 `results`: entries, or else counts."""
-        tiles = self._tiles
-        points = self._points(step.read(tiles.points))
-        queries, _ = self._gather(step.read(tiles.queries), scatter=1)
+        points = self._points(step.read(self.points))
+        queries, _ = self._gather(step.read(self.queries), scatter=1)
         estimates, tables = self._estimate(queries, points)
         batch, count, _ = queries.shape
         sizes = (
-            *(count, len(points.order), points.estimated, tiles.search.dims, self.width // 4),
-            *(self._team, step.start(tiles.columns), tiles.self_shift(step), int(goal)),
-            *(results.shape[-1] if goal == Goal.LIST else 1, is_first),
+            *(count, len(points.order), points.estimated, self.search.dims, self.width // 4),
+            *(self._team, step.start(self.columns), self.self_shift(step), int(goal)),
+            *(results.shape[-1] if goal == Goal.LIST else 1, step.is_first),
         )
-        margins = float(signed(radius, tiles.search.metric)), _product_error(self.width)
-        arguments = (
-            queries,
-            points.rows,
-            points.order,
-            points.centres,
-            estimates,
-            *tables,
-            offsets,
-            results,
-        )
-        _KERNELS.launch(
-            "search_points", self._variant, *arguments, sizes, margins, groups=batch * count
-        )
+        margins = float(signed(r, self.search.metric)), _product_error(self.width)
+        tensors = queries, points.rows, points.order, points.centres, estimates, *tables
+        arguments = *tensors, offsets, results, sizes, margins
+        _KERNELS.launch("search_points", self._variant, *arguments, groups=batch * count)
 
     def finish(self, entries: Tensor, distances: Tensor) -> None:
         """Turns contiguous entries into indices, in place, and distances."""
-        search, count = self._tiles.search, entries.numel()
+        search, count = self.search, entries.numel()
         arguments = entries, distances, count, search.first_index, signed(1.0, search.metric)
         _ENDS.launch("write_results", (distances.dtype,), *arguments, groups=groups_for(count))
 
@@ -189,7 +194,7 @@ class Searcher:
         if not points.estimated:
             return None, [None] * 4
         estimates = queries.new_empty(*queries.shape[:2], points.estimated, dtype=torch.bfloat16)
-        p = _NORMS[self._tiles.search.metric]
+        p = _NORMS[self.search.metric]
         differences.fill_distances(queries, points.rows[:, : points.estimated], estimates, p)
         return estimates, [None] * 4
 

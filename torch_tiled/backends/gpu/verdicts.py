@@ -47,13 +47,7 @@ def is_trusted(route: NativeRoute, device: torch.device) -> bool:
     if (device.type, route.name) not in _known:
         with _lock:
             if (device.type, route.name) not in _known:
-                _settle(
-                    route,
-                    device,
-                    _obstacle(route, device)
-                    or _read_cache(route, device)
-                    or _ask_child(route, device),
-                )
+                _settle(route, device, _look_up(route, device) or _ask_child(route, device))
     return _known[device.type, route.name].status == "passed"
 
 
@@ -61,12 +55,7 @@ def is_expected_to_run(route: NativeRoute, device: torch.device) -> bool:
     """A guess that starts no process, for plans. Without a GPU it is that of a healthy one."""
     if not is_present(device.type):
         return True
-    verdict = (
-        _known.get((device.type, route.name))
-        or _obstacle(route, device)
-        or _read_cache(route, device)
-        or _PASSED
-    )
+    verdict = _known.get((device.type, route.name)) or _look_up(route, device) or _PASSED
     return verdict.status == "passed"
 
 
@@ -94,6 +83,11 @@ def _settle(route: NativeRoute, device: torch.device, verdict: Verdict) -> None:
             RouteWarning,
             stacklevel=2,
         )
+
+
+def _look_up(route: NativeRoute, device: torch.device) -> Verdict | None:
+    """The verdict, if it can be had without a self-check."""
+    return _obstacle(route, device) or _read_cache(route, device)
 
 
 def _obstacle(route: NativeRoute, device: torch.device) -> Verdict | None:

@@ -12,15 +12,14 @@ from torch_tiled.backends.gpu.kernels import FLOAT_DTYPES
 from torch_tiled.backends.gpu.launching import RouteError
 from torch_tiled.backends.gpu.route import Arguments, native_route
 from torch_tiled.backends.portable import products as portable
-from torch_tiled.backends.shared.products import Contraction, ProductAxes, contract
+from torch_tiled.backends.shared.products import Contraction, ProductNest, contract
 from torch_tiled.common import tape
 from torch_tiled.tiling import (
     UNLIMITED,
     Axis,
-    Bound,
     Input,
     Job,
-    Output,
+    Nest,
     Tile,
     device_of,
     limits_for,
@@ -80,13 +79,12 @@ def _cases() -> Iterator[Arguments]:
 def multiply(product: Contraction) -> Job | None:
     if not _is_expressible(product):
         return None
-    axes = ProductAxes(product, whole_inner=True)
-    axes.rows.least, axes.columns.least = 1, UNLIMITED  # Only whole rows lie packed in the result.
-    a, a_is_transposed = _as_stored(product.a, axes.of_a)
-    b, b_is_transposed = _as_stored(product.b, axes.of_b)
+    nest = ProductNest(product, "objective-c++")
+    nest.rows.least, nest.columns.least = 1, UNLIMITED  # Only whole rows lie packed in the result.
+    a, a_is_transposed = _as_stored(nest, product.a, nest.of_a)
+    b, b_is_transposed = _as_stored(nest, product.b, nest.of_b)
     a.contiguous |= a_is_transposed  # It stops being packed when its rows are cut.
-    out = Output(product.out, axes.of_out, contiguous=_needs_staging(product.out))
-    operands = [a, b, out]
+    out = nest.fill(product.out, axes=nest.of_out, contiguous=_needs_staging(product.out))
 
     def kernel(tile: Tile) -> None:
         left, right = tile.read(a), tile.read(b)
@@ -94,18 +92,11 @@ def multiply(product: Contraction) -> Job | None:
         _multiply_in_place(left, right, tile.write(out))
 
     most = min(_MOST_ARRAY_BYTES, limits_for(product.device).max_bytes) // product.a.itemsize
-    bounds = [Bound("an array", each, most) for each in (axes.of_a, axes.of_b, axes.of_out)]
-    if not all(each.contiguous or each.tensor.is_contiguous() for each in operands):
-        bounds.append(Bound("a batch with gaps", axes.batch, _MOST_SEPARATE_MATRICES))
-    return Job(
-        route="objective-c++",
-        device=product.device,
-        axes=axes.all,
-        operands=operands,
-        bounds=[*axes.bounds, *bounds],
-        kernel=kernel,
-        native=True,
-    )
+    for axes in (nest.of_a, nest.of_b, nest.of_out):
+        nest.bound("an array", axes, most)
+    if not all(each.contiguous or each.tensor.is_contiguous() for each in nest.operands):
+        nest.bound("a batch with gaps", nest.batch, _MOST_SEPARATE_MATRICES)
+    return nest.job(kernel)
 
 
 def _is_expressible(product: Contraction) -> bool:
@@ -120,12 +111,12 @@ def _is_expressible(product: Contraction) -> bool:
     )
 
 
-def _as_stored(matrices: Tensor, axes: Sequence[Axis]) -> tuple[Input, bool]:
+def _as_stored(nest: Nest, matrices: Tensor, axes: Sequence[Axis]) -> tuple[Input, bool]:
     """The operand with its fastest axis last, so that staging it never transposes."""
     is_transposed = matrices.stride(1) == 1 and not matrices[0].is_contiguous()
     if is_transposed:
         matrices, axes = matrices.mT, [axes[0], axes[2], axes[1]]
-    return Input(matrices, axes, contiguous=_needs_staging(matrices)), is_transposed
+    return nest.read(matrices, axes=axes, contiguous=_needs_staging(matrices)), is_transposed
 
 
 def _needs_staging(matrices: Tensor) -> bool:

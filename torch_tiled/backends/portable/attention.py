@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,13 +12,13 @@ from torch_tiled.backends.dtypes import accumulation_dtype
 from torch_tiled.backends.portable.dropout import Dropout
 from torch_tiled.backends.shared.attention import (
     Attention,
-    AttentionAxes,
+    AttentionNest,
     GradientSums,
     MaskBias,
     causal_bias,
 )
 from torch_tiled.backends.shared.reducers import exp_, join_weighted, peaks_of
-from torch_tiled.tiling import Axis, Input, Job, Output, Reduction, Temporary, Tile, limits_for
+from torch_tiled.tiling import Axis, Job, Tile, limits_for
 
 _EFFICIENT_SIDE = 1024
 _SHORTEST_CPU_STRIP = 256
@@ -28,80 +28,44 @@ _CAUSAL_STRIPS = 8  # With n tiles a side, 1/2 + 1/2n of them are needed.
 _CPU_SCRATCH_PER_THREAD, _MOST_CPU_SCRATCH = 6 * 2**20, 32 * 2**20
 
 
-class Scores:
+class Scores(AttentionNest):
     """What forward and backward share: the operands, and the masked scores of one step."""
 
     def __init__(self, call: Attention) -> None:
-        self.call = call
-        self.dtype = dtype = accumulation_dtype(call.query.dtype)
-        self.axes = axes = AttentionAxes(call)
-        limits = limits_for(call.device)
-        self._longest_inner = min(limits.max_inner, _LONGEST_SIDE)
-        for axis in (axes.queries, axes.keys):
-            axis.efficient = _EFFICIENT_SIDE
+        super().__init__(call, "portable", accumulation_dtype(call.query.dtype))
+        self._longest_inner = min(limits_for(call.device).max_inner, _LONGEST_SIDE)
+        self.queries.efficient = self.keys.efficient = _EFFICIENT_SIDE
         if call.is_causal:
             shortest = _SHORTEST_CPU_STRIP if call.device.type == "cpu" else _EFFICIENT_SIDE
-            strip = max(-(-axes.queries.extent // _CAUSAL_STRIPS), shortest)
-            axes.queries.most = axes.keys.most = strip
+            strip = max(-(-self.queries.extent // _CAUSAL_STRIPS), shortest)
+            self.queries.most = self.keys.most = strip
+            self._triangle = self.temporary([self.queries, self.keys])
 
-        self.query = Input(call.query, axes.of_queries, dtype)
-        self.key = Input(call.key, axes.of_keys, dtype, contiguous=True)
-        self.value = Input(call.value, axes.of_keys, dtype, contiguous=True)
-        self._scaled = Temporary(axes.per_query(call.query.shape[-1]), dtype)
-        self._scores = Temporary(axes.all, dtype)
-        self._triangle = Temporary([axes.queries, axes.keys], dtype)
-        self._mask = None if call.mask is None else MaskBias(call.mask, axes, dtype)
-        self.dropout = None
-        if call.seeds is not None:
-            self.dropout = Dropout(call.seeds, call.dropout_p, axes, dtype)
-        self.gain = self.dropout.gain if self.dropout else 1.0
+        self.query = self.read(call.query, axes=self.of_queries)
+        self.key = self.read(call.key, axes=self.of_keys, contiguous=True)
+        self.value = self.read(call.value, axes=self.of_keys, contiguous=True)
+        self._scaled = self.temporary(self.per_query(call.query.shape[-1]))
+        self._scores = self.temporary(self.of_scores)
+        self._mask = None if call.mask is None else MaskBias(self, call.mask, self.dtype)
+        self.dropout = None if call.seeds is None else Dropout(self, call.seeds, call.dropout_p)
 
-    def job(
-        self,
-        kernel: Callable[[Tile], None],
-        reduced: Sequence[Axis],
-        operands: Sequence[Input | Output],
-        temporaries: Sequence[Temporary],
-        passes: int,
-    ) -> Job:
+    def job_of(self, kernel: Callable[[Tile], None], reduced: Sequence[Axis], passes: int) -> Job:
         """`passes` is the work, in multiples of forward's."""
-        call = self.call
-        operands = [self.query, self.key, self.value, *operands]
-        temporaries = [self._scaled, self._scores, *temporaries]
-        if call.is_causal:
-            temporaries.append(self._triangle)
-        if self._mask:
-            operands.append(self._mask.input)
-            temporaries += self._mask.temporaries
-        if self.dropout:
-            operands.append(self.dropout.seeds)
-            temporaries += self.dropout.temporaries
-        widths = call.query.shape[-1] + call.value.shape[-1]
-        preferred = None
-        if call.device.type == "cpu":
-            wanted = passes * _CPU_SCRATCH_PER_THREAD * torch.get_num_threads()
-            preferred = min(wanted, _MOST_CPU_SCRATCH)
-        return Job(
-            route="portable",
-            device=call.device,
-            axes=self.axes.all,
-            reduced=reduced,
-            operands=operands,
-            temporaries=temporaries,
-            kernel=kernel,
-            cost=passes * (widths + PASS),  # A score's two products, and its softmax in the cache.
-            preferred_scratch_bytes=preferred,
-        )
+        widths = self.call.query.shape[-1] + self.call.value.shape[-1]
+        cost = passes * (widths + PASS)  # A score's two products, and its softmax in the cache.
+        wanted = passes * _CPU_SCRATCH_PER_THREAD * torch.get_num_threads()
+        preferred = min(wanted, _MOST_CPU_SCRATCH) if self.device.type == "cpu" else None
+        return self.job(kernel, reduced=reduced, cost=cost, preferred_scratch_bytes=preferred)
 
-    def is_in_the_future(self, step: Tile) -> bool:
-        """Whether causality hides all of the step's keys from all of its queries."""
-        return (
-            self.call.is_causal and step.start(self.axes.keys) >= step.span(self.axes.queries).stop
-        )
+    def visible_steps(self, tile: Tile) -> Iterator[Tile]:
+        """Without those in which causality hides all the keys from all the queries."""
+        for step in tile.steps():
+            if not self.call.is_causal or step.start(self.keys) < step.span(self.queries).stop:
+                yield step
 
     def compute(self, step: Tile) -> tuple[Tensor, Tensor]:
         """The scores, and the scaled queries that they come from."""
-        queries, keys = step.span(self.axes.queries), step.span(self.axes.keys)
+        queries, keys = step.span(self.queries), step.span(self.keys)
         scaled = torch.mul(step.read(self.query), self.call.scale, out=step.temporary(self._scaled))
         scores = step.temporary(self._scores)
         self.multiply(matrices(scaled), matrices(step.read(self.key)).mT, scores)
@@ -131,134 +95,103 @@ def matrices(tile: Tensor) -> Tensor:
     return tile.view(math.prod(batch), group * rows, columns)
 
 
-class _Partial(NamedTuple):
-    """Attention to some of the keys, with weights of exp(score - peak)."""
+def attend(call: Attention) -> Job:
+    scores = Scores(call)
+    outputs = [scores.fill(x, axes=scores.of_queries) for x in (call.peaks, call.totals, call.out)]
+    room = scores.temporary(scores.per_query(call.value.shape[-1]))
+    scores.temporary(scores.per_query(1), copies=4)
 
-    peaks: Tensor
-    totals: Tensor  # Of the weights.
-    sums: Tensor  # Of the weighted values.
-
-
-class _RunningSoftmax(Reduction[_Partial]):
-    def __init__(self, scores: Scores) -> None:
-        call, axes, dtype = scores.call, scores.axes, scores.dtype
-        self._scores = scores
-        self.outputs = [
-            Output(tensor, axes.of_queries, dtype) for tensor in (call.peaks, call.totals, call.out)
-        ]
-        self._part = Temporary(axes.per_query(call.value.shape[-1]), dtype)
-        self.temporaries = [self._part, Temporary(axes.per_query(1), dtype, copies=4)]
-
-    def start(self, tile: Tile) -> _Partial:
-        peaks, totals, sums = map(tile.write, self.outputs)
-        # A finite floor: in a wholly masked row, -inf - -inf would be NaN.
-        return _Partial(peaks.fill_(torch.finfo(peaks.dtype).min), totals.zero_(), sums.zero_())
-
-    def add(self, state: _Partial, step: Tile) -> _Partial:
-        scores = self._scores
-        if scores.is_in_the_future(step):
-            return state
+    def part(step: Tile) -> tuple[Tensor, Tensor, Tensor]:
+        """The step's peaks, and its sums of weights and of weighted values."""
         weights, _ = scores.compute(step)
         peaks = peaks_of(weights, [-1])
         totals = exp_(weights.sub_(peaks)).sum(-1, keepdim=True)
         if scores.dropout:
             weights.mul_(scores.dropout.kept(step))
         values = matrices(step.read(scores.value))
-        sums = scores.multiply(matrices(weights), values, step.temporary(self._part))
-        state.peaks.copy_(join_weighted(state, (peaks, totals, sums))[0])
-        return state
+        return peaks, totals, scores.multiply(matrices(weights), values, step.temporary(room))
 
-    def finish(self, state: _Partial, tile: Tile) -> None:
+    def kernel(tile: Tile) -> None:
+        peaks, totals, sums = map(tile.write, outputs)
+        # A finite floor: in a wholly masked row, -inf - -inf would be NaN.
+        state = peaks.fill_(torch.finfo(peaks.dtype).min), totals.zero_(), sums.zero_()
+        for step in scores.visible_steps(tile):
+            peaks.copy_(join_weighted(state, part(step))[0])
         # The peak's own weight is 1, so only a wholly masked row has less.
-        state.sums.div_(state.totals.clamp_min_(1))
-        if self._scores.dropout:
-            state.sums.mul_(self._scores.gain)
+        sums.div_(totals.clamp_min_(1))
+        if scores.dropout:
+            sums.mul_(scores.dropout.gain)
+
+    return scores.job_of(kernel, [scores.keys], passes=1)
 
 
-def attend(call: Attention) -> Job:
-    scores = Scores(call)
-    kernel = _RunningSoftmax(scores)
-    return scores.job(kernel, [scores.axes.keys], kernel.outputs, kernel.temporaries, passes=1)
-
-
-class Backward:
+class Backward(Scores):
     passes = 3
 
     def __init__(self, call: Attention, names: Sequence[str]) -> None:
-        assert call.grads is not None
-        self.scores = scores = Scores(call)
-        axes, dtype = scores.axes, scores.dtype
-        self.sums = GradientSums(axes, call.grads, names, axes.all)
-        self.operands = [
-            Input(tensor, axes.of_queries, dtype)
-            for tensor in (call.grads.out, call.out, call.peaks, call.totals)
-        ]
+        super().__init__(call)
+        self.sums = GradientSums(self, names, self.of_scores)
         key_width, value_width = call.key.shape[-1], call.value.shape[-1]
         shapes: dict[str, Any] = {
-            "grad": axes.per_query(value_width),
-            "products": axes.per_query(value_width),
-            "scores": axes.all,
-            "query": axes.per_query(key_width),
-            "key": axes.per_key(key_width),
-            "value": axes.per_key(value_width),
+            "grad": self.per_query(value_width),
+            "products": self.per_query(value_width),
+            "scores": self.of_scores,
+            "query": self.per_query(key_width),
+            "key": self.per_key(key_width),
+            "value": self.per_key(value_width),
         }
         needed = ["grad", "products", "scores", *names]
-        self.room = {name: Temporary(shapes[name], dtype) for name in needed if name in shapes}
-        self.temporaries = [*self.room.values(), Temporary(axes.per_query(1), dtype)]
+        self.room = {name: self.temporary(shapes[name]) for name in needed if name in shapes}
+        self.temporary(self.per_query(1))
+        self.declare_inputs(call)
 
-    def job(self) -> Job:
-        scores, sums = self.scores, self.sums
-        temporaries = [*self.temporaries, *sums.temporaries]
-        operands: list[Input | Output] = [*self.operands, *sums.operands.values()]
-        return scores.job(self._run, sums.reduced, operands, temporaries, self.passes)
+    def declare_inputs(self, call: Any) -> None:
+        """Those that only `parts` reads."""
+        tensors = call.grads.out, call.out, call.peaks, call.totals
+        self._given = [self.read(tensor, axes=self.of_queries) for tensor in tensors]
 
-    def _run(self, tile: Tile) -> None:
+    def kernel(self, tile: Tile) -> None:
         held = self.sums.start(tile)
-        for step in tile.steps():
-            if not self.scores.is_in_the_future(step):
-                totals = self.sums.at(step, held)
-                for name, part in self.parts(step):
-                    totals[name].add_(part.sum_to_size(totals[name].shape))
+        for step in self.visible_steps(tile):
+            totals = self.sums.at(step, held)
+            for name, part in self.parts(step):
+                totals[name].add_(part.sum_to_size(totals[name].shape))
 
     def parts(self, step: Tile) -> Iterator[tuple[str, Tensor]]:
         """The step's share of each gradient."""
-        scores, wanted = self.scores, self.sums.operands
+        wanted = self.sums.operands
         room = {name: step.temporary(temporary) for name, temporary in self.room.items()}
-        grad, out, peaks, totals = map(step.read, self.operands)
-        weights, scaled = scores.compute(step)
+        grad, out, peaks, totals = map(step.read, self._given)
+        weights, scaled = self.compute(step)
         exp_(weights.sub_(peaks))
         # Dividing these few numbers stands in for normalizing all the weights.
         grad = torch.div(grad, totals, out=room["grad"])
         means = torch.mul(grad, out, out=room["products"]).sum(-1, keepdim=True)
         kept = None
-        if scores.dropout:
-            kept = scores.dropout.kept(step)
-            grad.mul_(scores.gain)
+        if self.dropout:
+            kept = self.dropout.kept(step)
+            grad.mul_(self.dropout.gain)
 
         if wanted.keys() != {"value"}:
-            values = matrices(step.read(scores.value))
-            grad_scores = scores.multiply(matrices(grad), values.mT, room["scores"])
+            values = matrices(step.read(self.value))
+            grad_scores = self.multiply(matrices(grad), values.mT, room["scores"])
             if kept is not None:
                 grad_scores.mul_(kept)
             grad_scores.sub_(means).mul_(weights)
             if "query" in wanted:
-                keys = matrices(step.read(scores.key))
-                scores.multiply(matrices(grad_scores), keys, room["query"])
-                yield "query", room["query"].mul_(scores.call.scale)
+                self.multiply(matrices(grad_scores), matrices(step.read(self.key)), room["query"])
+                yield "query", room["query"].mul_(self.call.scale)
             if "key" in wanted:
-                yield (
-                    "key",
-                    scores.multiply(matrices(grad_scores).mT, matrices(scaled), room["key"]),
-                )
+                yield "key", self.multiply(matrices(grad_scores).mT, matrices(scaled), room["key"])
             if "mask" in wanted:
                 yield "mask", grad_scores
         if "value" in wanted:
             if kept is not None:
                 weights.mul_(kept)
-            yield "value", scores.multiply(matrices(weights).mT, matrices(grad), room["value"])
+            yield "value", self.multiply(matrices(weights).mT, matrices(grad), room["value"])
 
 
-def differentiate(call: Attention, kind: Callable[..., Backward] = Backward) -> Iterator[Job]:
+def differentiate(call: Attention, kind: type[Backward] = Backward) -> Iterator[Job]:
     """One job for all gradients, or more where a half type cannot hold partial sums."""
     names = "query", "key", "value", "mask"
     pending = [name for name in names if getattr(call.grads, name) is not None]
@@ -267,4 +200,5 @@ def differentiate(call: Attention, kind: Callable[..., Backward] = Backward) -> 
         exact = [n for n in others if not kind(call, [first, n]).sums.rounds_partial_sums]
         chosen = [first, *exact]
         pending = [name for name in pending if name not in chosen]
-        yield kind(call, chosen).job()
+        backward = kind(call, chosen)
+        yield backward.job_of(backward.kernel, backward.sums.reduced, backward.passes)

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.portable.distance_norms import norm_, norm_gradient_, weigh_
-from torch_tiled.backends.shared.distances import NO_PRODUCTS, PairAxes, Pairs
+from torch_tiled.backends.shared.distances import PairNest, Pairs
 from torch_tiled.common import tape
-from torch_tiled.tiling import Temporary, limits_for
+from torch_tiled.tiling import limits_for
 
 TRUSTED_SHARE = 0.25  # Of the summed squared norms. An eighth lets errors pass 1e-5.
 
@@ -30,13 +30,8 @@ class Centred(NamedTuple):
 
 
 def suits_products(pairs: Pairs) -> bool:
-    (rows, dims), columns = pairs.x1.shape[-2:], pairs.x2.shape[-2]
-    return (
-        pairs.p == 2
-        and pairs.compute_mode != NO_PRODUCTS
-        and dims >= _LEAST_DIMS
-        and min(rows, columns) >= _LEAST_POINTS
-        and (pairs.working_dtype == torch.float64 or has_full_precision_products(pairs.device))
+    return pairs.allows_products(_LEAST_DIMS, _LEAST_POINTS) and (
+        pairs.working_dtype == torch.float64 or has_full_precision_products(pairs.device)
     )
 
 
@@ -47,15 +42,13 @@ def has_full_precision_products(device: torch.device) -> bool:
     return backend is None or backend.matmul.fp32_precision in ("none", "ieee")
 
 
-def temporaries(axes: PairAxes, dtype: torch.dtype) -> list[Temporary]:
+def declare_temporaries(nest: PairNest) -> None:
     """The most that `distances` or `gradient` holds, which is when every pair is recomputed."""
-    return [
-        Temporary(axes.of_x1, dtype, copies=4),
-        Temporary(axes.of_x2, dtype, copies=2),
-        Temporary(axes.of_pairs, dtype, copies=5),
-        Temporary(axes.of_pairs, torch.int64, copies=2),
-        Temporary([*axes.batch, axes.rows], torch.int64, copies=8),
-    ]
+    nest.temporary(nest.of_x1, copies=4)
+    nest.temporary(nest.of_x2, copies=2)
+    nest.temporary(nest.of_pairs, copies=5)
+    nest.temporary(nest.of_pairs, torch.int64, copies=2)
+    nest.temporary([*nest.batch, nest.rows], torch.int64, copies=8)
 
 
 def centre(x1: Tensor, x2: Tensor) -> tuple[Centred, Centred]:
@@ -141,7 +134,7 @@ def _doubtful(margins: Tensor) -> Tensor | None:
 def _in_groups(
     positions: Tensor | None, matrices: Tensor, dims: int
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Indices of so few pairs at a time that their differences fit in what `temporaries` lists."""
+    """Indices of so few pairs at a time that their differences fit in the declared temporaries."""
     if positions is None:
         return
     count, rows, columns = matrices.shape

@@ -6,8 +6,8 @@ So backward finds the same mask whatever its tiles, and nothing is stored.
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.shared.attention import AttentionAxes
-from torch_tiled.tiling import Axis, Input, Temporary, Tile
+from torch_tiled.backends.shared.attention import AttentionNest
+from torch_tiled.tiling import Axis, Tile
 
 _ODD_FACTORS = 0x7FEB352D, 0x2C1B3C6D
 
@@ -20,21 +20,21 @@ def _scramble(bits: Tensor, spare: Tensor) -> Tensor:
 
 
 class Dropout:
-    def __init__(self, seeds: Tensor, p: float, axes: AttentionAxes, dtype: torch.dtype) -> None:
-        self.seeds = Input(seeds, [*axes.matrices, None, None])
+    def __init__(self, nest: AttentionNest, seeds: Tensor, p: float) -> None:
+        self._seeds = nest.read(seeds, seeds.dtype, [*nest.matrices, None, None])
         self.gain = 1 / (1 - p) if p < 1 else 0.0
-        self._axes = axes
+        self._queries, self._keys = nest.queries, nest.keys
         self._threshold = min(round(p * 2**32), 2**32 - 1) - 2**31
-        self._bits, self._spare = (Temporary(axes.all, torch.int32) for _ in range(2))
-        self._kept = Temporary(axes.all, dtype)
-        codes = [Temporary([*axes.matrices, a], torch.int32, 3) for a in (axes.queries, axes.keys)]
-        self.temporaries = [self._bits, self._spare, self._kept, *codes]
+        self._bits, self._spare = (nest.temporary(nest.of_scores, torch.int32) for _ in range(2))
+        self._kept = nest.temporary(nest.of_scores)
+        for axis in (nest.queries, nest.keys):
+            nest.temporary([*nest.matrices, axis], torch.int32, 3)  # For `_codes`.
 
     def kept(self, step: Tile) -> Tensor:
         """1 for each weight that stays, and 0 for the others."""
-        seeds = step.read(self.seeds)
-        rows = self._codes(step, self._axes.queries, seeds).mT
-        columns = self._codes(step, self._axes.keys, ~seeds)
+        seeds = step.read(self._seeds)
+        rows = self._codes(step, self._queries, seeds).mT
+        columns = self._codes(step, self._keys, ~seeds)
         bits = step.temporary(self._bits)
         torch.bitwise_xor(rows.expand(bits.shape), columns, out=bits)
         _scramble(bits, step.temporary(self._spare))

@@ -1,16 +1,18 @@
 """Fake quantization and its derivatives, from torch's elementwise ops."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from torch_tiled.backends.shared.fake_quant import Gradients, Grid, GridPass, Pass, Quantized
-from torch_tiled.tiling import Job, Temporary, Tile
+from torch_tiled.tiling import Job, Tile
 
 
-def _temporaries(walk: GridPass, copies: int) -> list[Temporary]:
-    return [Temporary(walk.axes, walk.dtype, copies), Temporary([walk.channel], walk.dtype, 6)]
+def _pass_over(grid: Grid, *tensors: Tensor | None, copies: int) -> GridPass:
+    """For a kernel that allocates so many `copies` of a tile."""
+    walk = GridPass("portable", grid, *tensors)
+    walk.temporary(walk.axes, walk.dtype, copies)
+    walk.temporary([walk.channel], walk.dtype, 6)
+    return walk
 
 
 def _read_grid(walk: GridPass, tile: Tile) -> tuple[Tensor, Tensor]:
@@ -44,7 +46,7 @@ def quantize(
     x: Tensor, grid: Grid, out: Quantized, enabled: Tensor | None, fractional: bool
 ) -> Job:
     """Where `enabled` holds 0, x passes through. A `fractional` zero point is not rounded."""
-    walk = GridPass(grid, x, *out)
+    walk = _pass_over(grid, x, *out, copies=2)
     source, values = walk.input(x), walk.output(out.values)
     mask, codes = (None if each is None else walk.output(each) for each in out[1:])
     switch = None if enabled is None else walk.channel_input(enabled)
@@ -69,12 +71,12 @@ def quantize(
             if inside is not None:
                 inside.bitwise_or_(is_off)
 
-    return walk.job("portable", kernel, temporaries=_temporaries(walk, 2))
+    return walk.job(kernel)
 
 
 def decode(codes: Tensor, mask: Tensor, grid: Grid, out: Tensor) -> Job:
     """The values that `quantize` gave along with these codes and this mask."""
-    walk = GridPass(grid, out, codes, mask)
+    walk = _pass_over(grid, out, codes, mask, copies=1)
     source, inside, values = walk.input(codes), walk.input(mask), walk.output(out)
 
     def kernel(tile: Tile) -> None:
@@ -83,18 +85,11 @@ def decode(codes: Tensor, mask: Tensor, grid: Grid, out: Tensor) -> Job:
         _levels_to_values(levels, *_read_grid(walk, tile), grid)
         levels.masked_fill_((codes == grid.nan_code) & ~tile.read(inside), torch.nan)
 
-    return walk.job("portable", kernel, temporaries=_temporaries(walk, 1))
+    return walk.job(kernel)
 
 
-class _Slopes(NamedTuple):
+def _slopes(walk: GridPass, tile: Tile, x: Tensor) -> Gradients:
     """The derivatives of each result, with rounding taken as the identity."""
-
-    x: Tensor
-    scale: Tensor
-    zero_point: Tensor
-
-
-def _slopes(walk: GridPass, tile: Tile, x: Tensor) -> _Slopes:
     scale, zero_point = _read_grid(walk, tile)
     levels = _levels(x, scale, zero_point)
     steps = _clamp(levels, walk.grid)
@@ -103,11 +98,11 @@ def _slopes(walk: GridPass, tile: Tile, x: Tensor) -> _Slopes:
     error = _shifted_levels(x, scale, zero_point, out=levels).sub_(zero_point).mul_(scale)
     by_scale = torch.where(inside, error.sub_(x).mul_(scale.reciprocal()), steps)
     by_x = steps.copy_(inside)
-    return _Slopes(by_x, by_scale, torch.sub(by_x, 1, out=levels).mul_(scale))
+    return Gradients(by_x, by_scale, torch.sub(by_x, 1, out=levels).mul_(scale))
 
 
 def gradients(grad: Tensor, x: Tensor, grid: Grid, factor: float, out: Gradients) -> Job:
-    walk = GridPass(grid, x, grad, out.x)
+    walk = _pass_over(grid, x, grad, out.x, copies=4)
     source, incoming, outgoing = walk.input(x), walk.input(grad), walk.output(out.x)
 
     def add(step: Tile, scale_sum: Tensor, zero_point_sum: Tensor) -> None:
@@ -116,12 +111,12 @@ def gradients(grad: Tensor, x: Tensor, grid: Grid, factor: float, out: Gradients
         scale_sum.add_(slopes.scale.mul_(grad).sum(walk.other_dims, keepdim=True))
         zero_point_sum.add_(slopes.zero_point.mul_(grad).sum(walk.other_dims, keepdim=True))
 
-    return walk.summing_job("portable", out, factor, add, temporaries=_temporaries(walk, 4))
+    return walk.summing_job(out, factor, add)
 
 
 def tangent(changes: Gradients, x: Tensor, grid: Grid, out: Tensor) -> Job:
     """The transpose of `gradients`: how the result moves with the input and the grid."""
-    walk = GridPass(grid, x, changes.x, out)
+    walk = _pass_over(grid, x, changes.x, out, copies=4)
     source, moved, result = walk.input(x), walk.input(changes.x), walk.output(out)
     scale, zero_point = walk.channel_input(changes.scale), walk.channel_input(changes.zero_point)
 
@@ -131,15 +126,15 @@ def tangent(changes: Gradients, x: Tensor, grid: Grid, out: Tensor) -> Job:
         total.add_(slopes.scale.mul_(tile.read(scale)))
         total.add_(slopes.zero_point.mul_(tile.read(zero_point)))
 
-    return walk.job("portable", kernel, temporaries=_temporaries(walk, 4))
+    return walk.job(kernel)
 
 
 def apply_mask(grad: Tensor, mask: Tensor, out: Tensor) -> Job:
-    walk = Pass(None, mask, grad, out)
+    walk = Pass("portable", None, mask, grad, out)
     source, inside = walk.input(grad, grad.dtype), walk.input(mask)
     result = walk.output(out, out.dtype)
 
     def kernel(tile: Tile) -> None:
         tile.write(result).copy_(tile.read(inside)).mul_(tile.read(source))
 
-    return walk.job("portable", kernel)
+    return walk.job(kernel)

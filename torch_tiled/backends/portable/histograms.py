@@ -5,7 +5,7 @@ from torch import Tensor
 
 from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.shared.binning import Bins, FloatBins, IntegerBins
-from torch_tiled.backends.shared.histograms import counting_job
+from torch_tiled.backends.shared.histograms import Counting
 from torch_tiled.tiling import Job
 
 # MPS adds no 64-bit integers by index, and may add narrower ones as float32.
@@ -40,18 +40,10 @@ def count(values: Tensor, bins: Bins, repeats: int, out: Tensor) -> Job:
         found.scatter_add_(0, slots.clamp_(0, len(counts) - 1), is_inside.int())
         counts.add_(found.long())
 
-    return counting_job(
-        "portable",
-        values,
-        bins,
-        repeats,
-        out,
-        tally,
-        cost=8 * PASS,  # The ops that find a value's bin, and the scatter.
-        most_values=MOST_SCATTERED,
-        bytes_per_bin=12,
-        per_value=[bins.dtype, torch.int64, torch.bool, torch.bool],
-        fixed_scratch_bytes=64,
-        dtype=bins.dtype,
-        contiguous=True,
+    nest = Counting("portable", values, bins, out, dtype=bins.dtype, contiguous=True)
+    for dtype in (bins.dtype, torch.int64, torch.bool, torch.bool):
+        nest.temporary(nest.of_values, dtype)
+    cost = 8 * PASS  # The ops that find a value's bin, and the scatter.
+    return nest.counting_job(
+        tally, repeats, MOST_SCATTERED, bytes_per_bin=12, cost=cost, fixed_scratch_bytes=64
     )

@@ -9,18 +9,7 @@ from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.dtypes import accumulation_dtype
 from torch_tiled.backends.portable import neighbour_metrics as metrics
 from torch_tiled.backends.shared.neighbours import longest_list
-from torch_tiled.tiling import (
-    Axis,
-    Input,
-    Job,
-    Output,
-    Temporary,
-    Tile,
-    axes_of,
-    device_of,
-    limits_for,
-    staging,
-)
+from torch_tiled.tiling import Axis, Job, Nest, Tile, axes_of, device_of, limits_for, staging
 
 
 @dataclass(frozen=True)
@@ -36,57 +25,44 @@ class Found:
     first_index: int = 0  # Of the first point. Pairs with the points of other shards are skipped.
 
 
-class Gradient:
-    # Two gathers, the derivative's ops and a scatter.
-    route, copies_of_rows, passes = "portable", 8, 10
+class Gradient(Nest):
+    copies_of_rows, passes = 8, 10  # Two gathers, the derivative's ops and a scatter.
 
-    def __init__(self, found: Found, of_queries: bool, out: Tensor) -> None:
-        offsets = found.offsets
-        self.found = found
-        self.of_queries = of_queries
-        self._device = device_of(found.queries)
-        self._dtype = dtype = accumulation_dtype(out.dtype)
+    def __init__(self, found: Found, of_queries: bool, out: Tensor, route: str) -> None:
+        self.found, self.of_queries = found, of_queries
+        offsets, dims = found.offsets, found.queries.shape[-1]
         most_pairs = found.indices.shape[-1] if offsets is None else longest_list(offsets)
-        self._batch = batch = axes_of("batch", found.indices.shape[:-2])
+        batch = axes_of("batch", found.indices.shape[:-2])
         self._rows = rows = Axis("queries", found.queries.shape[-2], efficient=256)
-        self._slots = slots = Axis("neighbours", most_pairs, efficient=16)
+        self._slots = Axis("neighbours", most_pairs, efficient=16)
         self._columns = columns = Axis("points", found.points.shape[-2], efficient=4096)
+        of_pairs, dtype = [*batch, rows, self._slots], accumulation_dtype(out.dtype)
+        super().__init__(device_of(found.queries), [*of_pairs, columns], route, dtype)
 
-        self.queries = Input(found.queries, [*batch, rows, None], dtype, contiguous=True)
-        self.points = Input(found.points, [*batch, columns, None], dtype, contiguous=True)
+        self.queries = self.read(found.queries, axes=[*batch, rows, None], contiguous=True)
+        self.points = self.read(found.points, axes=[*batch, columns, None], contiguous=True)
         own = self.queries if of_queries else self.points
-        self._total = Output(out, own.axes, dtype, contiguous=True)
-        of_pairs = [*batch, rows, slots]
+        self._total = self.fill(out, axes=own.axes, contiguous=True)
         self._lists = []
         if offsets is None:
-            self._lists = [Input(found.indices, of_pairs), Input(found.grad, of_pairs, dtype)]
+            indices = self.read(found.indices, found.indices.dtype, of_pairs)
+            self._lists = [indices, self.read(found.grad, axes=of_pairs)]
+        self.temporary([*of_pairs, dims], copies=self.copies_of_rows)
+        self.temporary(of_pairs, torch.int64, copies=12 + len(batch))
 
-    def job(self) -> Job:
-        of_pairs, columns = [*self._batch, self._rows, self._slots], self._columns
-        dims = self.found.queries.shape[-1]
-        return Job(
-            route=self.route,
-            device=self._device,
-            axes=[*of_pairs, columns],
-            reduced=[axis for axis in (*of_pairs, columns) if axis not in self._total.cuts],
-            operands=[self.queries, self.points, self._total, *self._lists],
-            temporaries=[
-                Temporary([*of_pairs, dims], self._dtype, copies=self.copies_of_rows),
-                Temporary(of_pairs, torch.int64, copies=12 + len(self._batch)),
-            ],
-            kernel=self._kernel,
-            untimed=[columns],
-            cost=self.passes * PASS * dims,
-        )
+    def gradient_job(self) -> Job:
+        summed = [axis for axis in self.axes if axis not in self._total.cuts]
+        cost, untimed = self.passes * PASS * self.found.queries.shape[-1], [self._columns]
+        return self.job(self._kernel, reduced=summed, untimed=untimed, cost=cost, native=False)
 
     def _kernel(self, tile: Tile) -> None:
         total = tile.write(self._total).zero_()
         for step in tile.steps():
             owners, indices, grad = (self._in_table if self._lists else self._in_flat_lists)(step)
             first = self.found.first_index + step.start(self._columns)
-            self.add(step, total, owners, indices - first, grad)
+            self.add_pairs(step, total, owners, indices - first, grad)
 
-    def add(self, step: Tile, total: Tensor, *pairs: Tensor) -> None:
+    def add_pairs(self, step: Tile, total: Tensor, *pairs: Tensor) -> None:
         owners, indices, grad = pairs
         is_here = (indices >= 0) & (indices < step.length(self._columns))
         chosen = is_here.reshape(-1).nonzero().view(-1)
@@ -100,7 +76,7 @@ class Gradient:
         for operand, within in ((self.queries, owners), (self.points, indices)):
             matrices = step.read(operand)
             count, length = matrices.shape[:-2].numel(), matrices.shape[-2]
-            starts = torch.arange(0, count * length, length, device=self._device)
+            starts = torch.arange(0, count * length, length, device=self.device)
             rows = pick(starts.view(*matrices.shape[:-2], 1, 1) + within)
             sides.append((rows, matrices.flatten(0, -2).index_select(0, rows)))
         (rows, own), (_, other) = sides if self.of_queries else sides[::-1]
@@ -108,7 +84,7 @@ class Gradient:
         total.flatten(0, -2).index_add_(0, rows, terms.mul_(pick(grad).unsqueeze(-1)))
 
     def _in_table(self, step: Tile) -> tuple[Tensor, ...]:
-        owners = torch.arange(step.length(self._rows), device=self._device)
+        owners = torch.arange(step.length(self._rows), device=self.device)
         return owners.unsqueeze(-1), *(step.read(each) for each in self._lists)
 
     def _in_flat_lists(self, step: Tile) -> tuple[Tensor, ...]:
@@ -118,19 +94,15 @@ class Gradient:
         offsets = self.found.offsets[step.start(self._rows) :][: count + 1]
         first, last = int(offsets[0]), int(offsets[-1])
         start, stop = (min(first + count * slot, last) for slot in (slots.start, slots.stop))
-        owners = torch.searchsorted(
-            offsets[1:], torch.arange(start, stop, device="cpu"), right=True
+        places = torch.arange(start, stop, device="cpu")
+        owners = torch.searchsorted(offsets[1:], places, right=True).to(self.device)
+        indices, grad = (
+            staging.copy_to(self.device, each[start:stop], limits_for(self.device))
+            for each in (self.found.indices, self.found.grad)
         )
-
-        def staged(values: Tensor) -> Tensor:
-            copy = torch.empty(stop - start, dtype=values.dtype, device=self._device)
-            staging.copy(copy, values[start:stop], limits_for(self._device))
-            return copy[None]
-
-        grad = staged(self.found.grad).to(self._dtype)
-        return owners.to(self._device)[None], staged(self.found.indices), grad
+        return owners[None], indices[None], grad.to(self._dtype)[None]
 
 
 def gradient(found: Found, of_queries: bool, out: Tensor) -> Job:
     """Fills `out`, which has the shape of the queries or of the points."""
-    return Gradient(found, of_queries, out).job()
+    return Gradient(found, of_queries, out, "portable").gradient_job()

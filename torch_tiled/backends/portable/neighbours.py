@@ -1,6 +1,6 @@
 """Neighbour searches in plain torch ops: a lower bound filters, and survivors are recomputed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from torch_tiled.backends.shared.neighbours import (
     no_neighbours,
     signed,
 )
-from torch_tiled.tiling import Job, Output, Temporary, Tile, limits_for, staging
+from torch_tiled.tiling import Job, Temporary, Tile, limits_for, staging
 
 # Bounding all pairs again takes as long as recomputing one in so many.
 _PAIRS_FOR_EACH_RECOMPUTED = 48
@@ -158,72 +158,51 @@ class _Step:
 
 class _Tiles(SearchTiles):
     def __init__(self, search: Search, k: int = 0) -> None:
+        dtype, dims = search.working_dtype, search.dims
         self._has_products = metrics.has_product_form(search.metric)
         # Each step sorts the k best again, which only many new points make worthwhile.
-        super().__init__(
-            search,
-            search.working_dtype,
-            efficient_queries=min(512 if self._has_products else 32, 2**17 // (k + 1) + 1),
-            efficient_points=max(1024, 4 * k),
-        )
-        self._k = k
-        self._bounds = Temporary(self.of_pairs, search.working_dtype)
+        queries = min(512 if self._has_products else 32, 2**17 // (k + 1) + 1)
+        super().__init__(search, "portable", dtype, queries)
+        self.columns.efficient = max(self.columns.efficient, 4 * k)
+        # The most that a step holds, which is when every pair survives.
+        self._room = self.temporary(self.of_pairs, dtype)
+        self.temporary(self.of_pairs, dtype, copies=5)
+        self.temporary(self.of_pairs, torch.int64, copies=7)
+        self.temporary([*self.of_queries, dims + 2], dtype, copies=5)
+        self.temporary([*self.of_points, dims + 2], dtype, copies=4)
+        self.temporary([*self.of_queries, k + 2], torch.int64, copies=7)
+        # Joined for sorting, the k best and a step's pairs are at most twice the larger.
+        self.temporary([*self.of_pairs, 2], torch.int8)
+        self.temporary([*self.of_queries, 2 * k], torch.int8)
+        if not self._has_products:
+            self.temporary([*self.of_pairs, dims], dtype)
 
     def pairs(self, step: Tile) -> _Step:
-        return _Step(self, step, self._bounds)
+        return _Step(self, step, self._room)
 
-    def portable_job(
-        self,
-        kernel: Callable[[Tile], None],
-        outputs: Sequence[Output],
-        temporaries: Sequence[Temporary] = (),
-    ) -> Job:
-        dtype, dims = self.search.working_dtype, self.search.dims
-        # The most that a step holds, which is when every pair survives.
-        of_step = [
-            self._bounds,
-            Temporary(self.of_pairs, dtype, copies=5),
-            Temporary(self.of_pairs, torch.int64, copies=7),
-            Temporary([*self.of_queries, dims + 2], dtype, copies=5),
-            Temporary([*self.of_points, dims + 2], dtype, copies=4),
-            Temporary([*self.of_queries, self._k + 2], torch.int64, copies=7),
-            # Joined for sorting, the k best and a step's pairs are at most twice the larger.
-            Temporary([*self.of_pairs, 2], torch.int8),
-            Temporary([*self.of_queries, 2 * self._k], torch.int8),
-        ]
-        if not self._has_products:
-            of_step.append(Temporary([*self.of_pairs, dims], dtype))
-        return self.job(
-            "portable",
-            kernel,
-            outputs,
-            temporaries=[*temporaries, *of_step],
-            # A product, allowing for more centres and for survivors, and four passes to filter it.
-            # Or else three passes over all the differences.
-            cost=16 * dims + 4 * PASS if self._has_products else 3 * PASS * dims,
-            preferred_scratch_bytes=(96 if self.search.device.type == "cpu" else 1024) * 2**20,
-        )
+    def add_nearest(self, best: Best, step: Tile) -> Best:
+        k, worst = best.values.shape[-1], best.values[..., -1:].contiguous()
+        return best_of([best, self.pairs(step).best(worst, k)], k)
 
-
-class _Nearest(Nearest):
-    tiles: _Tiles
-
-    def add(self, state: Best, step: Tile) -> Best:
-        worst = state.values[..., -1:].contiguous()
-        return best_of([state, self.tiles.pairs(step).best(worst, self.k)], self.k)
+    def portable_job(self, kernel: Callable[[Tile], None]) -> Job:
+        # A product, allowing for more centres and for survivors, and four passes to filter it.
+        # Or else three passes over all the differences.
+        dims = self.search.dims
+        cost = 16 * dims + 4 * PASS if self._has_products else 3 * PASS * dims
+        preferred = (96 if self.device.type == "cpu" else 1024) * 2**20
+        return self.job(kernel, cost=cost, preferred_scratch_bytes=preferred)
 
 
 def nearest(search: Search, distances: Tensor, indices: Tensor) -> Job:
     """Fills the two (batch, queries, k) results."""
     tiles = _Tiles(search, indices.shape[-1])
-    kernel = _Nearest(tiles, distances, indices)
-    return tiles.portable_job(kernel, kernel.outputs, kernel.temporaries)
+    return tiles.portable_job(Nearest(tiles, distances, indices, _Tiles.add_nearest))
 
 
 def count_within(search: Search, r: float, counts: Tensor) -> Job:
     """Fills the (1, queries) `counts`."""
     tiles = _Tiles(search)
-    result, radius = Output(counts, tiles.of_queries), key_of_radius(search, r)
+    result, radius = tiles.fill(counts, axes=tiles.of_queries), key_of_radius(search, r)
 
     def kernel(tile: Tile) -> None:
         total = tile.write(result).zero_()
@@ -231,7 +210,7 @@ def count_within(search: Search, r: float, counts: Tensor) -> Job:
         for step in tile.steps():
             total.add_(tiles.pairs(step).count(worst))
 
-    return tiles.portable_job(kernel, [result])
+    return tiles.portable_job(kernel)
 
 
 def list_within(search: Search, r: float, result: Ragged) -> Job:
@@ -255,4 +234,4 @@ def list_within(search: Search, r: float, result: Ragged) -> Job:
         staging.copy(result.distances[span], distances.to(result.distances.dtype), limits)
         staging.copy(result.indices[span], best.indices.view(-1)[kept], limits)
 
-    return tiles.portable_job(kernel, [])
+    return tiles.portable_job(kernel)

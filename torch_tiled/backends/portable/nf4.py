@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.shared.nf4 import Codec, PackedInput, scale_sum_job
+from torch_tiled.backends.shared.nf4 import Codec, PackedInput
 from torch_tiled.backends.shared.nf4_layout import GROUP_SIZE, LEVELS, Packed, divide_up, levels_on
-from torch_tiled.tiling import Axis, Job, Output, Temporary, device_of
+from torch_tiled.tiling import Axis, Job, Nest, device_of
 
 # Normal, unlike bitsandbytes' 1e-38, which a GPU would flush to zero and then divide by.
 _SMALLEST_DIVISOR = 2.0**-126
@@ -100,14 +100,13 @@ def _decode_tile(packed: Packed, out: Tensor) -> None:
 
 CODEC = Codec(
     route="portable",
-    native=False,
+    sum_scales_tile=_sum_scales_tile,
     encode_tile=_encode_tile,
     encode_scales_tile=encode_scales,
     decode_tile=_decode_tile,
     float_copies=3,
     cost=1000,
 )
-sum_scales = functools.partial(scale_sum_job, CODEC, _sum_scales_tile)
 
 
 def decode_scales(packed: Packed, out: Tensor) -> Job:
@@ -127,14 +126,9 @@ def keep_scales_finite(packed: Packed, dtype: torch.dtype) -> Job:
 
 
 def _over_scales(packed: Packed, out: Tensor, compute: Callable[[Packed], Tensor]) -> Job:
-    axis = Axis("blocks", len(out))
-    weight, result = PackedInput(packed, axis, packed.block_size), Output(out, [axis])
-    return Job(
-        route="portable",
-        device=device_of(out),
-        axes=[axis],
-        operands=[*weight.operands, result],
-        temporaries=[Temporary([axis], torch.float32, 3)],
-        kernel=lambda tile: tile.write(result).copy_(compute(weight.read(tile))),
-        cost=CODEC.cost,
+    nest = Nest(device_of(out), [axis := Axis("blocks", len(out))])
+    weight, result = PackedInput(nest, packed, axis, packed.block_size), nest.fill(out)
+    nest.temporary([axis], torch.float32, 3)
+    return nest.job(
+        lambda tile: tile.write(result).copy_(compute(weight.read(tile))), cost=CODEC.cost
     )

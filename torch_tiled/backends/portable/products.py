@@ -5,8 +5,8 @@ import math
 import torch
 
 from torch_tiled.backends.dtypes import accumulation_dtype, has_fast_gemm
-from torch_tiled.backends.shared.products import Contraction, ProductAxes
-from torch_tiled.tiling import Input, Job, Output, Tile, fits
+from torch_tiled.backends.shared.products import Contraction, ProductNest
+from torch_tiled.tiling import Job, Tile, fits
 
 
 def multiply(product: Contraction) -> Job:
@@ -16,28 +16,24 @@ def multiply(product: Contraction) -> Job:
     is_one_sum = product.addend is None and product.alpha == 1
     is_uniform = product.a.dtype == product.b.dtype == dtype
     if wide != dtype and is_one_sum and is_uniform and has_fast_gemm(product.device, dtype):
-        job = _multiply_in(dtype, product, ProductAxes(product, whole_inner=True))
+        job = _multiply_in(dtype, product, whole_inner=True)
         if fits(job):
             return job
-    return _multiply_in(wide, product, ProductAxes(product))
+    return _multiply_in(wide, product, whole_inner=False)
 
 
-def _multiply_in(dtype: torch.dtype, product: Contraction, axes: ProductAxes) -> Job:
+def _multiply_in(dtype: torch.dtype, product: Contraction, *, whole_inner: bool) -> Job:
+    nest = ProductNest(product, "portable", whole_inner=whole_inner)
     flattens = not product.is_plain_bmm
-    a = Input(product.a, axes.of_a, dtype, contiguous=flattens)
-    b = Input(product.b, axes.of_b, dtype, contiguous=flattens)
-    out = Output(
-        product.out,
-        axes.of_out,
-        dtype,
-        contiguous=len(axes.batch) > 1,
-        is_also_input=product.is_in_place,
-    )
-    addend = None if product.addend is None else Input(product.addend, axes.of_out)
+    a = nest.read(product.a, dtype, nest.of_a, contiguous=flattens)
+    b = nest.read(product.b, dtype, nest.of_b, contiguous=flattens)
+    addend = None if product.addend is None else nest.read(product.addend, axes=nest.of_out)
+    out = nest.fill(product.out, dtype, nest.of_out, is_also_input=product.is_in_place)
+    out.contiguous = len(nest.batch) > 1
 
     def kernel(tile: Tile) -> None:
-        count = math.prod([tile.length(axis) for axis in axes.batch])
-        rows, columns = tile.length(axes.rows), tile.length(axes.columns)
+        count = math.prod([tile.length(axis) for axis in nest.batch])
+        rows, columns = tile.length(nest.rows), tile.length(nest.columns)
         result = tile.write(out)
         total = result.view(count, rows, columns)
         is_started = addend is not None
@@ -59,16 +55,7 @@ def _multiply_in(dtype: torch.dtype, product: Contraction, axes: ProductAxes) ->
         if not is_started:
             total.zero_()
 
-    return Job(
-        route="portable",
-        device=product.device,
-        axes=axes.all,
-        reduced=axes.inner,
-        operands=[a, b, out] if addend is None else [a, b, addend, out],
-        bounds=axes.bounds,
-        kernel=kernel,
-        cost=_cost(dtype),
-    )
+    return nest.job(kernel, reduced=nest.inner, cost=_cost(dtype))
 
 
 def _cost(dtype: torch.dtype) -> int:

@@ -10,8 +10,7 @@ from torch_tiled.backends.portable.histograms import MOST_SCATTERED
 from torch_tiled.backends.portable.topk import sorting_bytes
 from torch_tiled.backends.shared import quantiles as shared
 from torch_tiled.backends.shared.keys import key_dtype, keys_of
-from torch_tiled.backends.shared.quantile_selection import Kernels, Needs, Selector, ledger_device
-from torch_tiled.tiling import Temporary
+from torch_tiled.backends.shared.quantile_selection import Kernels, Selector, ledger_device
 
 
 class PortableKernels(Kernels):
@@ -20,14 +19,12 @@ class PortableKernels(Kernels):
     largest_table = 2**18
     most_values = MOST_SCATTERED
 
-    def needs(self, selector: Selector) -> Needs:
-        tile = [*selector.rows, *selector.values]
+    def needs(self, selector: Selector) -> tuple[int, int]:
         dtype = key_dtype(selector.source.tensor.dtype)
         # The most is held during a sort: its keys, a mask, its two results and its temporaries.
         bytes_each = 2 * dtype.itemsize + 1 + torch.int64.itemsize + sorting_bytes(dtype)
-        room = Temporary(tile, torch.int64, copies=-(-bytes_each // 8))
-        cost = 3 * SORT  # A sort, and a search and a scatter that are each as slow.
-        return Needs(cost, [room], fixed_scratch_bytes=64)
+        selector.temporary(selector.of_values, torch.int64, copies=-(-bytes_each // 8))
+        return 3 * SORT, 64  # A sort, and a search and a scatter that are each as slow.
 
     def count_nans(self, values: Tensor) -> Tensor:
         return values.isnan().sum(1, keepdim=True).to(ledger_device(values.device))
@@ -35,9 +32,8 @@ class PortableKernels(Kernels):
     def select(self, values: Tensor, ordinals: Tensor) -> tuple[Tensor, Tensor]:
         rising = keys_of(values).sort(dim=1).values
         keys = rising.gather(1, ordinals.contiguous().to(values.device))
-        return keys.to(ordinals.device), ordinals - torch.searchsorted(rising, keys).to(
-            ordinals.device
-        )
+        firsts = torch.searchsorted(rising, keys)
+        return keys.to(ordinals.device), ordinals - firsts.to(ordinals.device)
 
     def count_first_digits(self, values: Tensor, bits: int, counts: Tensor) -> None:
         digits = (keys_of(values) >> 8 * values.itemsize - bits).add_(2 ** (bits - 1))

@@ -14,8 +14,8 @@ from torch_tiled.tiling import (
     Axis,
     Input,
     Job,
+    Nest,
     Output,
-    Temporary,
     Tile,
     axes_of,
     device_of,
@@ -27,84 +27,64 @@ _COST = 3 * PASS  # The maximum, the exponentials and the division.
 _LONGEST_WHOLE_ROW = 2**24  # Torch's CPU kernel gives a row to one thread, and cannot be stopped.
 
 
-class _Rows:
+class _Rows(Nest):
     """Tensors of one shape, viewed in few dimensions, and the loops along them."""
 
-    def __init__(self, tensors: Sequence[Tensor], dim: int) -> None:
+    def __init__(self, tensors: Sequence[Tensor], dim: int, *, whole: bool) -> None:
         views = [tensor.unsqueeze(0) if tensor.dim() == 0 else tensor for tensor in tensors]
         views = layout.coalesce(views, start=dim + 1)
         inner = views[0].dim() - 1 - dim
         self.tensors = layout.coalesce(views, stop=dim)
         shape = self.tensors[0].shape
         self.dim = len(shape) - 1 - inner
-        self.row = Axis("row", shape[self.dim], efficient=UNLIMITED)
-        self._others = axes_of("outer", shape[: self.dim]) + axes_of("inner", shape[self.dim + 1 :])
-        self.axes = [*self._others[: self.dim], self.row, *self._others[self.dim :]]
-        self.device = device_of(tensors[0])
+        least = UNLIMITED if whole else 1
+        self.row = Axis("row", shape[self.dim], least=least, efficient=UNLIMITED)
+        self.others = axes_of("outer", shape[: self.dim]) + axes_of("inner", shape[self.dim + 1 :])
+        self.all = [*self.others[: self.dim], self.row, *self.others[self.dim :]]
+        super().__init__(device_of(tensors[0]), self.all, contiguous=True)
 
-    def one_per_row(self, dtype: torch.dtype) -> Temporary:
-        return Temporary(self._others, dtype, copies=5)
+    def whole_rows_job(self, kernel: Callable[[Tile], None]) -> Job | None:
+        # Torch's kernel takes any view, except on MPS.
+        job = self.job(kernel, native=self.device.type != "mps", cost=_COST)
+        return job if self.row.extent <= _LONGEST_WHOLE_ROW and fits(job) else None
 
-    def job(
-        self,
-        kernel: Callable[[Tile], None],
-        operands: Sequence[Input | Output],
-        temporaries: Sequence[Temporary],
-        *,
-        whole: bool,
-    ) -> Job:
-        self.row.least = UNLIMITED if whole else 1
-        return Job(
-            route="portable",
-            device=self.device,
-            axes=self.axes,
-            reduced=[] if whole else [self.row],
-            passes=1 if whole else 2,
-            operands=operands,
-            temporaries=temporaries,
-            kernel=kernel,
-            native=whole and self.device.type != "mps",  # Torch's kernel takes any view there.
-            cost=_COST,
-        )
-
-    def can_run(self, whole_rows: Job) -> bool:
-        return self.row.extent <= _LONGEST_WHOLE_ROW and fits(whole_rows)
+    def two_pass_job(self, kernel: Callable[[Tile], None], dtype: torch.dtype) -> Job:
+        self.temporary(self.others, dtype, copies=5)
+        return self.job(kernel, reduced=[self.row], passes=2, cost=_COST)
 
     def dtype_of_torch_kernel(self) -> torch.dtype:
         """Only the CPU's kernels are known to sum half types in float32."""
         dtypes = {tensor.dtype for tensor in self.tensors}
         dtype = max(dtypes, key=lambda each: (each.is_floating_point, each.itemsize))
-        return (
-            dtype if self.device.type == "cpu" and len(dtypes) == 1 else accumulation_dtype(dtype)
-        )
+        is_safe = self.device.type == "cpu" and len(dtypes) == 1
+        return dtype if is_safe else accumulation_dtype(dtype)
 
 
 def normalize(values: Tensor, out: Tensor, dim: int, is_log: bool) -> Job:
     """As in torch, the values are first rounded to the dtype of `out`."""
-    rows, is_in_place = _Rows([values, out], dim), layout.is_same_view(values, out)
+    rows, is_in_place = _Rows([values, out], dim, whole=True), layout.is_same_view(values, out)
     is_rounded = torch.promote_types(values.dtype, out.dtype) != out.dtype
     is_rounded |= not values.is_floating_point()
 
-    def operands(dtype: torch.dtype) -> tuple[Input, Output]:
-        source, target = rows.tensors
-        return (
-            Input(source, rows.axes, out.dtype if is_rounded else dtype, contiguous=True),
-            Output(target, rows.axes, dtype, contiguous=True, is_also_input=is_in_place),
-        )
+    def operands(rows: _Rows, dtype: torch.dtype) -> tuple[Input, Output]:
+        source = rows.read(rows.tensors[0], out.dtype if is_rounded else dtype)
+        return source, rows.fill(rows.tensors[1], dtype, is_also_input=is_in_place)
 
     wide = accumulation_dtype(out.dtype)
     dtype = rows.dtype_of_torch_kernel() if values.dtype == out.dtype else wide
-    source, target = operands(dtype)
+    source, target = operands(rows, dtype)
     stock = (torch.ops.aten._log_softmax if is_log else torch.ops.aten._softmax).out
 
     def on_whole_rows(tile: Tile) -> None:
         stock(tile.read(source).to(dtype), rows.dim, False, out=tile.write(target))
 
-    widened = [Temporary(rows.axes, dtype)] if source.dtype != dtype else []
-    job = rows.job(on_whole_rows, [source, target], widened, whole=True)
-    if rows.can_run(job):
+    if source.dtype != dtype:
+        rows.temporary(rows.all, dtype)
+    if job := rows.whole_rows_job(on_whole_rows):
         return job
-    source, target = operands(wide)
+    rows = _Rows([values, out], dim, whole=False)
+    source, target = operands(rows, wide)
+    rows.temporary(rows.all, wide, 1 + (source.dtype != wide))
     reducer = normalizer([rows.dim])
 
     def in_two_passes(tile: Tile) -> None:
@@ -115,37 +95,30 @@ def normalize(values: Tensor, out: Tensor, dim: int, is_log: bool) -> Job:
             shifted = step.write(target).copy_(step.read(source)).sub_(peaks)
             shifted.sub_(totals) if is_log else exp_(shifted).div_(totals)
 
-    temporaries = [Temporary(rows.axes, wide, 1 + (source.dtype != wide)), rows.one_per_row(wide)]
-    return rows.job(in_two_passes, [source, target], temporaries, whole=False)
+    return rows.two_pass_job(in_two_passes, wide)
 
 
 def differentiate(grad: Tensor, result: Tensor, out: Tensor, dim: int, is_log: bool) -> Job:
     """The gradient of the values, from that of the `result` of `normalize`."""
-    rows = _Rows([grad, result, out], dim)
 
-    def operands(dtype: torch.dtype) -> tuple[Input, Input, Output]:
+    def operands(rows: _Rows, dtype: torch.dtype) -> tuple[Input, Input, Output]:
         grad, result, out = rows.tensors
-        return (
-            Input(grad, rows.axes, dtype, contiguous=True),
-            Input(result, rows.axes, dtype, contiguous=True),
-            Output(out, rows.axes, dtype, contiguous=True),
-        )
+        return rows.read(grad, dtype), rows.read(result, dtype), rows.fill(out, dtype)
 
-    dtype = rows.dtype_of_torch_kernel()
-    whole = operands(dtype)
+    rows = _Rows([grad, result, out], dim, whole=True)
+    grads, results, target = operands(rows, dtype := rows.dtype_of_torch_kernel())
     aten = torch.ops.aten
     stock = aten._log_softmax_backward_data.out if is_log else aten._softmax_backward_data.out
 
     def on_whole_rows(tile: Tile) -> None:
-        destination = {"out" if is_log else "grad_input": tile.write(whole[2])}
-        stock(tile.read(whole[0]), tile.read(whole[1]), rows.dim, dtype, **destination)
+        destination = {"out" if is_log else "grad_input": tile.write(target)}
+        stock(tile.read(grads), tile.read(results), rows.dim, dtype, **destination)
 
-    job = rows.job(on_whole_rows, whole, [], whole=True)
-    if rows.can_run(job):
+    if job := rows.whole_rows_job(on_whole_rows):
         return job
-    wide = accumulation_dtype(dtype)
-    grads, results, target = operands(wide)
-    products = Temporary(rows.axes, wide)
+    rows, wide = _Rows([grad, result, out], dim, whole=False), accumulation_dtype(dtype)
+    grads, results, target = operands(rows, wide)
+    products = rows.temporary(rows.all, wide)
 
     def terms(step: Tile) -> Tensor:
         if is_log:
@@ -161,5 +134,4 @@ def differentiate(grad: Tensor, result: Tensor, out: Tensor, dim: int, is_log: b
             else:
                 torch.sub(step.read(grads), totals, out=room).mul_(step.read(results))
 
-    temporaries = [products, rows.one_per_row(wide)]
-    return rows.job(in_two_passes, [grads, results, target], temporaries, whole=False)
+    return rows.two_pass_job(in_two_passes, wide)

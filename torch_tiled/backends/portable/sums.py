@@ -4,7 +4,7 @@ from torch import Tensor
 
 from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.dtypes import accumulation_dtype
-from torch_tiled.tiling import Input, Job, Output, Temporary, Tile, axes_of, device_of
+from torch_tiled.tiling import Job, Nest, Tile, axes_of, device_of
 
 
 def sum_to(tensor: Tensor, out: Tensor, scale: complex) -> Job:
@@ -12,7 +12,10 @@ def sum_to(tensor: Tensor, out: Tensor, scale: complex) -> Job:
     axes = axes_of("dim", tensor.shape)
     dims = [dim for dim in range(tensor.dim()) if out.shape[dim] != tensor.shape[dim]]
     dtype = accumulation_dtype(out.dtype)
-    values, total = Input(tensor, axes, dtype), Output(out, axes, dtype)
+    nest = Nest(device_of(tensor), axes, dtype=dtype)
+    values, total = nest.read(tensor), nest.fill(out)
+    if dims:
+        nest.allocates(total)
 
     def kernel(tile: Tile) -> None:
         sums = tile.write(total).zero_()
@@ -22,13 +25,4 @@ def sum_to(tensor: Tensor, out: Tensor, scale: complex) -> Job:
         if scale != 1:
             sums.mul_(scale)
 
-    return Job(
-        route="portable",
-        device=device_of(tensor),
-        axes=axes,
-        reduced=[axes[dim] for dim in dims],
-        operands=[values, total],
-        temporaries=[Temporary([axis or 1 for axis in total.cuts], dtype)] if dims else [],
-        kernel=kernel,
-        cost=PASS,
-    )
+    return nest.job(kernel, reduced=[axes[dim] for dim in dims], cost=PASS)

@@ -9,17 +9,8 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.dtypes import accumulation_dtype
-from torch_tiled.tiling import (
-    Accumulator,
-    Axis,
-    Input,
-    Output,
-    Temporary,
-    Tile,
-    axes_of,
-    device_of,
-    layout,
-)
+from torch_tiled.tiling import Accumulator, Axis, Nest, Output, Tile, axes_of, device_of, layout
+from torch_tiled.tiling.nest import Axes
 
 Call = TypeVar("Call", bound="Attention")
 
@@ -95,10 +86,11 @@ class Tangents(Attention):
     drifts: Tensor  # The tangent of each row's log-sum-exp.
 
 
-class AttentionAxes:
-    """The loops of a call. `all` has them in the order in which they are split."""
+class AttentionNest(Nest):
+    """The loops of a call. `of_scores` has them in the order in which they are split."""
 
-    def __init__(self, call: Attention) -> None:
+    def __init__(self, call: Attention, route: str, dtype: torch.dtype) -> None:
+        self.call, self.dtype = call, dtype
         *outer, batch, heads, group, queries, _ = call.out.shape
         # Torch's CPU kernels give each thread whole matrices.
         threads = torch.get_num_threads() if call.device.type == "cpu" else 1
@@ -110,9 +102,10 @@ class AttentionAxes:
         self.keys = Axis("keys", call.key.shape[-2], granule=32)
 
         self.matrices = [*self.outer, self.batch, self.heads, self.group]
-        self.all = [*self.matrices, self.queries, self.keys]
+        self.of_scores = [*self.matrices, self.queries, self.keys]
         self.of_queries = [*self.matrices, self.queries, None]
         self.of_keys = [*self.matrices[:-1], None, self.keys, None]
+        super().__init__(call.device, self.of_scores, route, dtype)
 
     def per_query(self, width: int) -> list[Axis | int]:
         """The shape of a temporary with a row for each query."""
@@ -125,18 +118,17 @@ class AttentionAxes:
 class MaskBias:
     """A tile of the mask as numbers to add to the scores, in the mask's own shape."""
 
-    def __init__(self, mask: Tensor, axes: AttentionAxes, dtype: torch.dtype) -> None:
+    def __init__(self, nest: Nest, mask: Tensor, dtype: torch.dtype) -> None:
         is_boolean = mask.dtype == torch.bool
-        self.input = Input(mask, axes.all, None if is_boolean else dtype)
-        shape = [axis or 1 for axis in self.input.cuts]
-        self.temporaries = [Temporary(shape, dtype)] if is_boolean else []
+        self.input = nest.read(mask, mask.dtype if is_boolean else dtype)
+        self.room = nest.temporary(self.input.tile_shape, dtype) if is_boolean else None
 
     def read(self, tile: Tile) -> Tensor:
         mask = tile.read(self.input)
-        if not self.temporaries:
+        if self.room is None:
             return mask
         # 1 - 1/x maps 1 and 0 to 0 and -inf, several times as fast as `where`.
-        ones_and_zeros = tile.temporary(self.temporaries[0]).copy_(mask.view(torch.uint8))
+        ones_and_zeros = tile.temporary(self.room).copy_(mask.view(torch.uint8))
         return ones_and_zeros.reciprocal_().neg_().add_(1)
 
 
@@ -152,17 +144,15 @@ class GradientSums:
     is complete when a tile ends. The others are added to in place.
     """
 
-    def __init__(
-        self, axes: AttentionAxes, grads: Gradients, names: Iterable[str], loops: Sequence[Axis]
-    ) -> None:
-        along: dict[str, Sequence[Axis | None]] = {"query": axes.of_queries, "mask": axes.all}
+    def __init__(self, nest: AttentionNest, names: Iterable[str], loops: Sequence[Axis]) -> None:
+        along: dict[str, Axes] = {"query": nest.of_queries, "mask": nest.of_scores}
         self.operands: dict[str, Output] = {}
         self.reduced: list[Axis] = []
         self.rounds_partial_sums = False
         for name in names:
-            if (tensor := getattr(grads, name)) is None:
+            if (tensor := getattr(nest.call.grads, name)) is None:
                 continue
-            arguments = tensor, along.get(name, axes.of_keys), accumulation_dtype(tensor.dtype)
+            arguments = tensor, along.get(name, nest.of_keys), accumulation_dtype(tensor.dtype)
             operand = Output(*arguments)
             summed = [axis for axis in loops if axis.extent != 1 and axis not in operand.cuts]
             if not self.operands:
@@ -171,11 +161,9 @@ class GradientSums:
                 operand = Accumulator(*arguments)
                 self.rounds_partial_sums |= bool(summed) and operand.dtype != tensor.dtype
             self.operands[name] = operand
-        self.temporaries = [  # A step's part, once it is summed over broadcast dimensions.
-            Temporary([cut or n for cut, n in zip(o.cuts, o.tensor.shape, strict=True)], o.dtype)
-            for o in self.operands.values()
-            if o.dtype and any(a and a.extent != 1 and a not in o.cuts for a in o.axes)
-        ]
+            nest.operands.append(operand)
+            if any(axis and axis.extent != 1 and axis not in operand.cuts for axis in operand.axes):
+                nest.allocates(operand)  # A step's part, once summed over broadcast dimensions.
 
     def start(self, tile: Tile, *, zeroes: bool = True) -> dict[str, Tensor]:
         return {

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.dtypes import accumulation_dtype
-from torch_tiled.tiling import Axis, axes_of, device_of, layout
+from torch_tiled.tiling import UNLIMITED, Axis, Nest, axes_of, device_of, layout
 
 AUTOMATIC = "use_mm_for_euclid_dist_if_necessary"
 UNCHECKED_PRODUCTS = "use_mm_for_euclid_dist"
@@ -40,6 +40,17 @@ class Pairs:
     def gradient_needs_distances(self) -> bool:
         return self.p != 1
 
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """The rows, columns and dims of one matrix."""
+        return self.x1.shape[-2], self.x2.shape[-2], self.x1.shape[-1]
+
+    def allows_products(self, least_dims: int, least_points: int) -> bool:
+        """Whether a matrix product may compute them, and they are large enough to gain by it."""
+        rows, columns, dims = self.sizes
+        is_large = dims >= least_dims and min(rows, columns) >= least_points
+        return is_large and self.p == 2 and self.compute_mode != NO_PRODUCTS
+
 
 def align_batches(inputs: Sequence[Tensor | None], out: Tensor) -> list[Any]:
     """Views of the inputs, then `out`, with the same batch dimensions, as few as can be.
@@ -55,21 +66,25 @@ def align_batches(inputs: Sequence[Tensor | None], out: Tensor) -> list[Any]:
     return [None if tensor is None else views.pop(0) for tensor in inputs] + [out]
 
 
-class PairAxes:
-    """The loops over pairs, in the order in which they are split."""
+class PairNest(Nest):
+    """The loops over pairs, in the order in which they are split, and the points along them."""
 
-    def __init__(self, pairs: Pairs, *, side: int = 1, least_dims: int = 1) -> None:
+    def __init__(self, pairs: Pairs, route: str, side: int, *, whole_dims: bool = True) -> None:
         """`side` is the number of rows and of columns from which a tile is efficient."""
-        *batch, rows, dims = pairs.x1.shape
-        self.batch = axes_of("batch", batch)
+        self.pairs, (rows, columns, dims) = pairs, pairs.sizes
+        self.batch = axes_of("batch", pairs.x1.shape[:-2])
         self.rows = Axis("rows", rows, efficient=side, granule=16)
-        self.columns = Axis("columns", pairs.x2.shape[-2], efficient=side, granule=16)
-        self.dims = Axis("dims", dims, least=least_dims)
+        self.columns = Axis("columns", columns, efficient=side, granule=16)
+        self.dims = Axis("dims", dims, least=UNLIMITED if whole_dims else 1)
 
-        self.all = [*self.batch, self.rows, self.columns, self.dims]
         self.of_x1 = [*self.batch, self.rows, self.dims]
         self.of_x2 = [*self.batch, self.columns, self.dims]
         self.of_pairs = [*self.batch, self.rows, self.columns]
+        self.of_terms = [*self.of_pairs, self.dims]
+        flattens = route == "portable" and len(self.batch) > 1  # Torch's ops take one batch.
+        super().__init__(pairs.device, self.of_terms, route, pairs.working_dtype, flattens)
+        self.x1 = self.read(pairs.x1, axes=self.of_x1)
+        self.x2 = self.read(pairs.x2, axes=self.of_x2)
 
     def summed_into(self, out: Tensor) -> list[Axis]:
         """The axes that a result shaped like x1 is summed over."""

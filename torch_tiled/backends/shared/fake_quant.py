@@ -9,9 +9,7 @@ from torch import Tensor
 
 from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.dtypes import accumulation_dtype
-from torch_tiled.tiling import Input, Job, Output, Temporary, Tile, axes_of, device_of, layout
-
-NATIVE_COST = PASS  # A kernel fuses the six or so passes that torch's ops make.
+from torch_tiled.tiling import Axis, Input, Job, Nest, Output, Tile, axes_of, device_of, layout
 
 
 class Grid(NamedTuple):
@@ -50,58 +48,50 @@ def memory_order(tensor: Tensor) -> list[int]:
     return layout.storage_order(tensor)
 
 
-class Pass:
+class Pass(Nest):
     """The loops over some tensors of one shape, and the operands along them.
 
-    One loop runs over the channels, of which a per-tensor grid has one. A `native` pass hands its
+    One loop runs over the channels, of which a per-tensor grid has one. A native pass hands its
     kernel contiguous tiles in their own dtype; a portable one widens half types.
     """
 
-    def __init__(self, axis: int | None, *tensors: Tensor | None, native: bool = False) -> None:
+    axes: list[Axis]
+
+    def __init__(self, route: str, axis: int | None, *tensors: Tensor | None) -> None:
         present = [tensor for tensor in tensors if tensor is not None]
-        self.device = device_of(present[0])
         self.dtype = accumulation_dtype(present[0].dtype)
-        self._native = native
         self._order = memory_order(present[0])
         self._dim = 0 if axis is None else 1 + self._order.index(axis)
         self._shape = [1, *(present[0].shape[dim] for dim in self._order)]
         if all(tensor.permute(self._order).is_contiguous() for tensor in present):
             self._shape, self._dim = self._folded(self._shape), 1
-        self.axes = axes_of("dim", self._shape)
+        axes = axes_of("dim", self._shape)
+        super().__init__(device_of(present[0]), axes, route, contiguous=route != "portable")
         self.channel = self.axes[self._dim]
         self.channel.name = "channels"
         self.other_dims = [dim for dim in range(len(self.axes)) if dim != self._dim]
         self.other_axes = [self.axes[dim] for dim in self.other_dims]
-        self._operands: list[Input | Output] = []
 
     def input(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Input:
-        return self._add(Input, self._arranged(tensor), dtype)
+        return self.read(self._arranged(tensor), dtype or self._dtype_for(tensor))
 
     def output(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Output:
-        return self._add(Output, self._arranged(tensor), dtype)
+        return self.fill(self._arranged(tensor), dtype or self._dtype_for(tensor))
 
     def channel_input(self, vector: Tensor) -> Input:
         """A vector with an element for each channel, or one for all, read as float32."""
-        return self._add(Input, self._along_channels(vector), torch.float32)
+        return self.read(self._along_channels(vector), torch.float32)
 
     def channel_output(self, vector: Tensor) -> Output:
-        return self._add(Output, self._along_channels(vector), None)
+        return self.fill(self._along_channels(vector), self._dtype_for(vector))
 
     def fold(self, tile: Tensor) -> Tensor:
         """A contiguous tile as [outer, channels, inner]."""
         return tile.view(self._folded(tile.shape))
 
-    def job(self, route: str, kernel: Callable[[Tile], None], **details: Any) -> Job:
-        return Job(
-            route=route,
-            device=self.device,
-            axes=self.axes,
-            operands=self._operands,
-            kernel=kernel,
-            cost=NATIVE_COST if self._native else 6 * PASS,
-            native=self._native,
-            **details,
-        )
+    def job(self, kernel: Callable[[Tile], None], **details: Any) -> Job:
+        # A native kernel fuses the six or so passes that torch's ops make.
+        return super().job(kernel, cost=PASS if self.is_native else 6 * PASS, **details)
 
     def _folded(self, shape: Sequence[int]) -> list[int]:
         dim = self._dim
@@ -113,41 +103,25 @@ class Pass:
     def _along_channels(self, vector: Tensor) -> Tensor:
         return vector.view([len(vector) if axis is self.channel else 1 for axis in self.axes])
 
-    def _add(self, kind: Any, tensor: Tensor, dtype: torch.dtype | None) -> Any:
-        if dtype is None and not self._native:
-            dtype = accumulation_dtype(tensor.dtype)
-        self._operands.append(kind(tensor, self.axes, dtype, contiguous=self._native))
-        return self._operands[-1]
+    def _dtype_for(self, tensor: Tensor) -> torch.dtype:
+        return tensor.dtype if self.is_native else accumulation_dtype(tensor.dtype)
 
 
 class GridPass(Pass):
     """A pass that reads a grid."""
 
-    def __init__(self, grid: Grid, *tensors: Tensor | None, native: bool = False) -> None:
-        super().__init__(grid.axis, *tensors, native=native)
+    def __init__(self, route: str, grid: Grid, *tensors: Tensor | None) -> None:
+        super().__init__(route, grid.axis, *tensors)
         self.grid = grid
         self.scale = self.channel_input(grid.scale)
         self.zero_point = self.channel_input(grid.zero_point)
 
-    def grid_arguments(self, tile: Tile) -> tuple[Tensor, Tensor, float, float]:
-        """The grid as native kernels take it."""
-        scale, zero_point = tile.read(self.scale).view(-1), tile.read(self.zero_point).view(-1)
-        return scale, zero_point, float(self.grid.quant_min), float(self.grid.quant_max)
-
-    def summing_job(
-        self,
-        route: str,
-        out: Gradients,
-        factor: float,
-        add: Callable[[Tile, Tensor, Tensor], None],
-        temporaries: Sequence[Temporary] = (),
-        **details: Any,
-    ) -> Job:
+    def summing_job(self, out: Gradients, factor: float, add: Callable[..., None]) -> Job:
         """A job in which `add(step, scale_sum, zero_point_sum)` adds each step's share."""
         outputs = self.channel_output(out.scale), self.channel_output(out.zero_point)
         # Torch's ops work on these, since a native job's outputs may be any view.
         shape = [axis if axis is self.channel else 1 for axis in self.axes]
-        totals = [Temporary(shape, self.dtype) for _ in outputs]
+        totals = [self.temporary(shape, self.dtype) for _ in outputs]
 
         def kernel(tile: Tile) -> None:
             sums = [tile.temporary(each).zero_() for each in totals]
@@ -156,5 +130,4 @@ class GridPass(Pass):
             for output, total in zip(outputs, sums, strict=True):
                 tile.write(output).copy_(total.mul_(factor))
 
-        temporaries = [*temporaries, *totals]
-        return self.job(route, kernel, reduced=self.other_axes, temporaries=temporaries, **details)
+        return self.job(kernel, reduced=self.other_axes)

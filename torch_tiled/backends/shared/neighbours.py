@@ -5,7 +5,6 @@ keep each score as its key (see keys.py), and an empty slot has a key after NaN'
 """
 
 import copy
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -17,18 +16,7 @@ from torch_tiled.backends.dtypes import accumulation_dtype
 from torch_tiled.backends.shared.best import Best
 from torch_tiled.backends.shared.keys import floats_of, key_dtype, keys_of, power_of_two
 from torch_tiled.errors import ResultTooLargeError
-from torch_tiled.tiling import (
-    Axis,
-    Input,
-    Job,
-    Output,
-    Reduction,
-    Temporary,
-    Tile,
-    device_of,
-    limits_for,
-    staging,
-)
+from torch_tiled.tiling import Axis, Input, Job, Nest, Tile, device_of, limits_for, staging
 from torch_tiled.tiling.results import require_room
 
 # The C++ and Metal kernels number the metrics in this order.
@@ -113,33 +101,27 @@ def no_neighbours(shape: Sequence[int], dtype: torch.dtype, device: torch.device
     )
 
 
-class SearchTiles:
+class SearchTiles(Nest):
     """The loops of a search and the inputs along them. Each tile of queries walks all points."""
 
-    def __init__(
-        self,
-        search: Search,
-        dtype: torch.dtype,
-        *,
-        efficient_queries: int,
-        efficient_points: int = 1024,
-    ) -> None:
+    def __init__(self, search: Search, route: str, dtype: torch.dtype, queries: int) -> None:
+        """A tile is efficient from so many `queries`."""
         batch, count, _ = search.queries.shape
         self.search = search
         self.batch = Axis("batch", batch)
-        self.rows = Axis("queries", count, efficient=efficient_queries)
-        self.columns = Axis("points", search.points.shape[1], efficient=efficient_points)
+        self.rows = Axis("queries", count, efficient=queries)
+        self.columns = Axis("points", search.points.shape[1], efficient=1024)
         self.of_queries = [self.batch, self.rows]
         self.of_points = [self.batch, self.columns]
         self.of_pairs = [self.batch, self.rows, self.columns]
+        super().__init__(search.device, self.of_pairs, route)
 
         def with_packed_rows(tensor: Tensor, axes: list[Axis]) -> Input:
             is_strided = search.dims > 1 and tensor.stride(-1) != 1
-            return Input(tensor, [*axes, None], dtype, contiguous=is_strided)
+            return self.read(tensor, dtype, [*axes, None], contiguous=is_strided)
 
         self.queries = with_packed_rows(search.queries, self.of_queries)
         self.points = with_packed_rows(search.points, self.of_points)
-        self.inputs = [self.queries, self.points]
         self._shrinks_queries = False
 
     def without_overflow(self) -> "SearchTiles":
@@ -167,61 +149,45 @@ class SearchTiles:
             return step.length(self.columns)
         return self.search.first_query + step.start(self.rows) - self.first_index(step)
 
-    def job(
-        self, route: str, kernel: Callable[[Tile], None], outputs: Sequence[Output], **more: Any
-    ) -> Job:
-        return Job(
-            route=route,
-            device=self.search.device,
-            axes=self.of_pairs,
-            reduced=[self.columns],
-            operands=[*self.inputs, *outputs],
-            kernel=kernel,
-            **more,
-        )
+    def job(self, kernel: Callable[[Tile], None], **details: Any) -> Job:
+        return super().job(kernel, reduced=[self.columns], **details)
 
 
-class Nearest(Reduction[Best]):
-    """Keeps the k best pairs of each query. A backend supplies `add`."""
+class Nearest:
+    """A kernel that keeps the k best pairs of each query.
 
-    def __init__(self, tiles: SearchTiles, distances: Tensor, indices: Tensor) -> None:
-        search, axes = tiles.search, [*tiles.of_queries, None]
-        self.tiles = tiles
-        self.k = indices.shape[-1]
-        self.outputs = [Output(distances, axes), Output(indices, axes)]
+    A backend supplies `add(tiles, best, step)`, which returns the best after one more step.
+    """
+
+    def __init__(
+        self, tiles: SearchTiles, distances: Tensor, indices: Tensor, add: Callable[..., Best]
+    ) -> None:
+        self._tiles, self._add, self._k = tiles, add, indices.shape[-1]
+        search, of_queries = tiles.search, tiles.of_queries
+        self.outputs = [tiles.fill(each, axes=[*of_queries, None]) for each in (distances, indices)]
         self.may_overflow = search.metric in OF_PRODUCTS
         walks = 1 + self.may_overflow
-        self.temporaries = [
-            Temporary([*tiles.of_queries, self.k], search.key_dtype, copies=3 + walks),
-            Temporary([*tiles.of_queries, self.k], torch.int64, copies=2 * walks - 1),
-        ]
+        tiles.temporary([*of_queries, self._k], search.key_dtype, copies=3 + walks)
+        tiles.temporary([*of_queries, self._k], torch.int64, copies=2 * walks - 1)
         if search.metric == "inner_product":
-            shape: list[Axis | int] = [*tiles.of_queries, search.dims + 2]
-            self.temporaries.append(Temporary(shape, search.working_dtype, copies=2))
+            tiles.temporary([*of_queries, search.dims + 2], search.working_dtype, copies=2)
 
     def __call__(self, tile: Tile) -> None:
-        best = self._walk(tile)
+        keys, indices = self._walk(self._tiles, tile)
         # Distances that overflow would all tie, so a second walk finds their order.
-        if self.may_overflow and (is_infinite := floats_of(best.values).isinf()).any():
+        if self.may_overflow and (is_infinite := floats_of(keys).isinf()).any():
             # A query that holds infinity has no order to find, and no scale to shrink it by.
-            is_infinite &= tile.read(self.tiles.queries).abs().amax(-1, keepdim=True).isfinite()
-            again = copy.copy(self)
-            again.tiles = self.tiles.without_overflow()
-            indices = torch.where(is_infinite, again._walk(tile).indices, best.indices)
-            best = Best(best.values, indices)
-        self.finish(best, tile)
-
-    def _walk(self, tile: Tile) -> Best:
-        return functools.reduce(self.add, tile.steps(), self.start(tile))
-
-    def start(self, tile: Tile) -> Best:
-        queries = tile.read(self.tiles.queries)
-        shape = [*queries.shape[:2], self.k]
-        return no_neighbours(shape, self.tiles.search.key_dtype, queries.device)
-
-    def finish(self, state: Best, tile: Tile) -> None:
-        distances = signed(floats_of(state.values), self.tiles.search.metric)
-        for output, values in zip(self.outputs, (distances, state.indices), strict=True):
+            is_infinite &= tile.read(self._tiles.queries).abs().amax(-1, keepdim=True).isfinite()
+            safe = self._tiles.without_overflow()
+            indices = torch.where(is_infinite, self._walk(safe, tile).indices, indices)
+        distances = signed(floats_of(keys), self._tiles.search.metric)
+        for room, values in zip(tile.tensors(*self.outputs), (distances, indices), strict=True):
             # A native job is lent views of any size, which only a plain copy may touch.
-            room = tile.write(output)
             staging.copy(room, values.to(room.dtype), limits_for(room.device))
+
+    def _walk(self, tiles: SearchTiles, tile: Tile) -> Best:
+        queries = tile.read(tiles.queries)
+        best = no_neighbours([*queries.shape[:2], self._k], tiles.search.key_dtype, queries.device)
+        for step in tile.steps():
+            best = self._add(tiles, best, step)
+        return best

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,12 +12,9 @@ from torch_tiled.backends.shared.nf4_layout import GROUP_SIZE, Packed, divide_up
 from torch_tiled.tiling import (
     UNLIMITED,
     Axis,
-    Bound,
-    Input,
     Job,
-    Output,
+    Nest,
     Packing,
-    Temporary,
     Tile,
     axes_of,
     device_of,
@@ -47,19 +44,19 @@ class Product(NamedTuple):
 class PackedInput:
     """The operands of a packed weight, with `each` elements for each point of `axis`."""
 
-    def __init__(self, packed: Packed, axis: Axis, each: int) -> None:
+    def __init__(self, nest: Nest, packed: Packed, axis: Axis, each: int) -> None:
         self._packed, self._axis, self._each = packed, axis, each
         entries = (2, packed.block_size, packed.group_elements)
-        self.operands = [
-            Input(tensor, [axis], packing=Packing(each, per, packed.first))
+        self._operands = [
+            nest.read(tensor, axes=[axis], packing=Packing(each, per, packed.first))
             for tensor, per in zip(packed[:3], entries, strict=True)
             if tensor is not None
         ]
         if packed.offset is not None:
-            self.operands.append(Input(packed.offset, [None]))
+            self._operands.append(nest.read(packed.offset, axes=[None]))
 
     def read(self, tile: Tile) -> Packed:
-        codes, scales, *nested = [tile.read(operand) for operand in self.operands]
+        codes, scales, *nested = map(tile.read, self._operands)
         group_scales, offset = nested or (None, None)
         first = self._packed.first + tile.start(self._axis) * self._each
         return Packed(codes, scales, group_scales, offset, self._packed.block_size, first)
@@ -70,37 +67,58 @@ class Codec:
     """One backend's kernels, on flat contiguous tiles, and the jobs that they make."""
 
     route: str
-    native: bool
+    sum_scales_tile: Callable[[Tensor, int, Tensor], None]  # values, block size, sums
     encode_tile: Callable[[Tensor, int, Tensor, Tensor], None]  # values, block size, codes, scales
     encode_scales_tile: Callable[[Tensor, Tensor, Tensor, Tensor], None]  # scales, offset, results
     decode_tile: Callable[[Packed, Tensor], None]
     # Takes rows of the weight, their length, the first column to decode, and the matrix to fill.
     decode_panel: Callable[[Packed, int, int, Tensor], None] | None = None
+    to_host: Callable[[Tensor], Tensor] = Tensor.cpu
     float_copies: int = 0  # How many float32 copies of a tile the kernels may allocate.
     cost: int = 100  # Of one element.
 
-    def scratch(self, axis: Axis, each: int, block_size: int) -> list[Temporary]:
-        if not self.float_copies:
-            return []
-        # A tile that starts or ends inside a block is widened to whole ones.
-        width = each + (2 * block_size if each % block_size else 0)
-        return [Temporary([axis, width], torch.float32, self.float_copies)]
+    def declare_scratch(self, nest: Nest, axis: Axis, each: int, block_size: int) -> None:
+        if self.float_copies:
+            # A tile that starts or ends inside a block is widened to whole ones.
+            width = each + (2 * block_size if each % block_size else 0)
+            nest.temporary([axis, width], torch.float32, self.float_copies)
+
+    def sum_scales(self, values: Tensor, dtype: torch.dtype, block_size: int, sums: Tensor) -> Job:
+        """Adds the significand of each block's scale to the host's `sums`, at its exponent.
+
+        Integers make the total the same for any tiling, on any device and over any number of ranks.
+        """
+        axis = Axis("blocks", divide_up(values.numel(), block_size))
+        nest = Nest(device_of(values), [axis], self.route)
+        source = nest.read(values, dtype, packing=Packing(block_size))
+        self.declare_scratch(nest, axis, block_size, block_size)
+
+        def kernel(tile: Tile) -> None:
+            # `sums` changes once, at the end, so that the job can be run again after a fault.
+            found = torch.zeros_like(sums, device=nest.device if nest.is_native else "cpu")
+            for step in tile.steps():
+                self.sum_scales_tile(step.read(source), block_size, found)
+            sums.add_(self.to_host(found).to(sums.device))
+
+        cost, size = self.cost * block_size, 2 * sums.nbytes
+        return nest.job(
+            kernel, reduced=[axis], cost=cost, fixed_scratch_bytes=size, preparatory=True
+        )
 
     def encode(self, values: Tensor, dtype: torch.dtype, packed: Packed) -> Job:
         """Quantizes flat `values`, cast to `dtype`, around the offset that `packed` has already."""
         block_size, count = packed.block_size, values.numel()
         each = packed.group_elements if packed.is_nested else block_size
         axis = Axis("groups" if packed.is_nested else "blocks", divide_up(count, each))
-        source = Input(values, [axis], dtype, packing=Packing(each))
-        codes = Output(packed.codes, [axis], packing=Packing(each, 2))
-        scales = Output(packed.scales, [axis], packing=Packing(each, block_size))
-        operands = [source, codes, scales]
-        temporaries = self.scratch(axis, min(each, packed.scales.numel() * block_size), block_size)
+        nest = Nest(device_of(packed.codes), [axis], self.route)
+        source = nest.read(values, dtype, packing=Packing(each))
+        codes = nest.fill(packed.codes, packing=Packing(each, 2))
+        scales = nest.fill(packed.scales, packing=Packing(each, block_size))
+        self.declare_scratch(nest, axis, min(each, packed.scales.numel() * block_size), block_size)
         if packed.group_scales is not None and packed.offset is not None:
-            offset, group_scales = Input(packed.offset, [None]), Output(packed.group_scales, [axis])
-            exact_scales = Temporary([axis, GROUP_SIZE], torch.float32)
-            operands += [offset, group_scales]
-            temporaries.append(exact_scales)
+            offset = nest.read(packed.offset, axes=[None])
+            group_scales = nest.fill(packed.group_scales)
+            exact_scales = nest.temporary([axis, GROUP_SIZE], torch.float32)
 
         def kernel(tile: Tile) -> None:
             stored = tile.write(scales)
@@ -111,32 +129,21 @@ class Codec:
             self.encode_tile(tile.read(source), block_size, tile.write(codes), exact)
             self.encode_scales_tile(exact, tile.read(offset), stored, tile.write(group_scales))
 
-        return Job(
-            route=self.route,
-            device=device_of(packed.codes),
-            axes=[axis],
-            operands=operands,
-            temporaries=temporaries,
-            kernel=kernel,
-            cost=self.cost * each,
-            native=self.native,
-        )
+        return nest.job(kernel, cost=self.cost * each)
 
     def decode(self, packed: Packed, out: Tensor) -> Job:
         """Fills the flat `out`."""
         each = packed.block_size
         axis = Axis("blocks", divide_up(out.numel(), each))
-        weight, result = PackedInput(packed, axis, each), Output(out, [axis], packing=Packing(each))
-        return Job(
-            route=self.route,
-            device=device_of(packed.codes),
-            axes=[axis],
-            operands=[*weight.operands, result],
-            temporaries=self.scratch(axis, each + packed.first % each, each),
-            kernel=lambda tile: self.decode_tile(weight.read(tile), tile.write(result)),
-            cost=self.cost * each,
-            native=self.native,
-        )
+        nest = Nest(device_of(packed.codes), [axis], self.route)
+        weight = PackedInput(nest, packed, axis, each)
+        result = nest.fill(out, packing=Packing(each))
+        self.declare_scratch(nest, axis, each + packed.first % each, each)
+
+        def kernel(tile: Tile) -> None:
+            self.decode_tile(weight.read(tile), tile.write(result))
+
+        return nest.job(kernel, cost=self.cost * each)
 
     def multiply(self, product: Product) -> Job:
         """Dequantizes a panel of the weight at a time, for the device's own GEMM."""
@@ -159,26 +166,27 @@ class Codec:
         features, inputs = (depth, columns) if is_reversed else (columns, depth)
         count = product.x.shape[:-1].numel()
         longest = limits_for(device).longest_inner(count, depth.extent, columns.extent, dtype)
-        bounds = [Bound("an inner dimension", [depth], longest)]
+        nest = Nest(device, [columns, *rows, depth], self.route)
+        nest.bound("an inner dimension", [depth], longest)
 
-        weight = PackedInput(product.weight, features, inputs.extent)
-        x = Input(product.x, [*rows, depth], dtype, contiguous=len(rows) > 1)
+        x = nest.read(product.x, dtype, [*rows, depth], contiguous=len(rows) > 1)
+        weight = PackedInput(nest, product.weight, features, inputs.extent)
         total_dtype = dtype if is_one_sum else accumulation_dtype(dtype)
-        out = Output(product.out, [*rows, columns], total_dtype, contiguous=True)
-        bias = None if product.bias is None else Input(product.bias, [columns], total_dtype)
+        out = nest.fill(product.out, total_dtype, [*rows, columns], contiguous=True)
+        bias = None if product.bias is None else nest.read(product.bias, total_dtype, [columns])
 
         most = _panel_elements(device, features.extent * inputs.extent)
         if self.decode_panel is None:
-            panel = Temporary([features, inputs.extent], dtype)
-            bounds.append(Bound("a panel's height", [features], divide_up(most, inputs.extent)))
+            panel = nest.temporary([features, inputs.extent], dtype)
+            nest.bound("a panel's height", [features], divide_up(most, inputs.extent))
         else:
-            panel = Temporary([features, inputs], dtype)
-            bounds.append(Bound("a dense panel", [features, inputs], most))
-        temporaries = [panel, *self.scratch(features, inputs.extent, product.weight.block_size)]
+            panel = nest.temporary([features, inputs], dtype)
+            nest.bound("a dense panel", [features, inputs], most)
+        self.declare_scratch(nest, features, inputs.extent, product.weight.block_size)
         if self.decode_panel is None and (is_reversed or not is_one_sum):
-            temporaries.append(Temporary([features, inputs], dtype))  # A GEMM may pack a slice.
+            nest.temporary([features, inputs], dtype)  # A GEMM may pack a slice.
         if total_dtype != dtype:
-            temporaries.append(Temporary([*rows, columns], total_dtype))
+            nest.temporary([*rows, columns], total_dtype)
 
         def dense(step: Tile) -> Tensor:
             values = step.temporary(panel)
@@ -197,16 +205,7 @@ class Codec:
                 _add_product(added, left, right, total)
                 added = total
 
-        return Job(
-            route=self.route,
-            device=device,
-            axes=[columns, *rows, depth],
-            reduced=[depth],
-            operands=[x, *weight.operands, out, *([bias] if bias else [])],
-            temporaries=temporaries,
-            bounds=bounds,
-            kernel=kernel,
-        )
+        return nest.job(kernel, reduced=[depth], native=False)  # The product is torch's.
 
 
 def _panel_elements(device: torch.device, count: int) -> int:
@@ -226,60 +225,17 @@ def _add_product(added: Tensor | None, left: Tensor, right: Tensor, out: Tensor)
         torch.addmm(added, left, right, out=out)
 
 
-def scale_sum_job(
-    codec: Codec,
-    add_tile: Callable[[Tensor, int, Tensor], None],
-    values: Tensor,
-    dtype: torch.dtype,
-    block_size: int,
-    sums: Tensor,
-) -> Job:
-    """Adds the significand of each block's scale to the host's `sums`, at its exponent.
-
-    Integers make the total the same for any tiling, on any device and over any number of ranks.
-    """
-    axis = Axis("blocks", divide_up(values.numel(), block_size))
-    source = Input(values, [axis], dtype, packing=Packing(block_size))
-    return Job(
-        route=codec.route,
-        device=device_of(values),
-        axes=[axis],
-        operands=[source],
-        temporaries=codec.scratch(axis, block_size, block_size),
-        kernel=lambda tile: add_tile(tile.read(source), block_size, sums),
-        cost=codec.cost * block_size,
-        native=codec.native,
-        fixed_scratch_bytes=2 * sums.nbytes,
-        preparatory=True,
-    )
-
-
-def fused_job(
-    route: str,
-    product: Product,
-    multiply_tile: Callable[[Packed, Tensor, Tensor | None, Tensor], None],
-    *,
-    cost: int,
-    fixed_scratch_bytes: int = 0,
-) -> Job:
-    """A product of a few rows, for a kernel that reads the packed weight itself."""
+def fused_job(route: str, product: Product, multiply: Callable[..., None], **details: Any) -> Job:
+    """A product of a few rows, for a kernel `multiply(weight, x, bias, out)` on packed codes."""
     count, inner = product.x.shape
     rows, columns = Axis("rows", count), Axis("columns", product.out.shape[1], granule=16)
-    weight = PackedInput(product.weight, columns, inner)
-    x, out = Input(product.x, [rows, None]), Output(product.out, [rows, columns])
-    bias = None if product.bias is None else Input(product.bias, [columns])
+    nest = Nest(device_of(product.x), [columns, rows], f"{route}, fused")
+    x = nest.read(product.x, axes=[rows, None])
+    weight = PackedInput(nest, product.weight, columns, inner)
+    out = nest.fill(product.out, axes=[rows, columns])
+    bias = None if product.bias is None else nest.read(product.bias, axes=[columns])
 
     def kernel(tile: Tile) -> None:
-        added = None if bias is None else tile.read(bias)
-        multiply_tile(weight.read(tile), tile.read(x), added, tile.write(out))
+        multiply(weight.read(tile), *tile.tensors(x, bias, out))
 
-    return Job(
-        route=route,
-        device=device_of(product.x),
-        axes=[columns, rows],
-        operands=[x, *weight.operands, out, *([bias] if bias else [])],
-        kernel=kernel,
-        cost=cost * inner,
-        native=True,
-        fixed_scratch_bytes=fixed_scratch_bytes,
-    )
+    return nest.job(kernel, **details)

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_tiled.common.tensors import map_tensors
+
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 GROUP_SIZE = 256  # Blocks whose scales are quantized together.
@@ -88,14 +90,7 @@ class Packed(NamedTuple):
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Packed":
         """With `function` applied to each tensor."""
-        return Packed(
-            function(self.codes),
-            function(self.scales),
-            None if self.group_scales is None else function(self.group_scales),
-            None if self.offset is None else function(self.offset),
-            self.block_size,
-            self.first,
-        )
+        return map_tensors(function, self)
 
     def tensors(self) -> list[Tensor]:
         return [each for each in self[:4] if isinstance(each, Tensor)]

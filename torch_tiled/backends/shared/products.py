@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_tiled.tiling import UNLIMITED, Axis, Bound, axes_of, device_of, layout, limits_for
+from torch_tiled.tiling import UNLIMITED, Axis, Nest, axes_of, device_of, layout, limits_for
 
 Scalar = int | float | complex
 
@@ -71,10 +71,10 @@ def contract(
     return Contraction(a, b, None if addend is None else results[1], results[0], alpha, beta)
 
 
-class ProductAxes:
+class ProductNest(Nest):
     """The loops of a contraction, in the order in which they are split."""
 
-    def __init__(self, product: Contraction, *, whole_inner: bool = False) -> None:
+    def __init__(self, product: Contraction, route: str, *, whole_inner: bool = True) -> None:
         *batch, rows, columns = product.out.shape
         inner = product.a.shape[len(batch) + 1 :]
         # Thin tiles would cost more than keeping the inner dimension whole saves.
@@ -87,10 +87,10 @@ class ProductAxes:
         for axis in self.inner:
             axis.least = UNLIMITED if whole_inner else 1
 
-        self.all = [*self.batch, self.rows, self.columns, *self.inner]
         self.of_a = [*self.batch, self.rows, *self.inner]
         self.of_b = [*self.batch, *self.inner, self.columns]
         self.of_out = [*self.batch, self.rows, self.columns]
+        super().__init__(product.device, [*self.of_out, *self.inner], route)
         limits = limits_for(product.device)
         longest = limits.longest_inner(rows, math.prod(inner), columns, product.a.dtype)
-        self.bounds = [Bound("an inner dimension", self.inner, longest)]
+        self.bound("an inner dimension", self.inner, longest)

@@ -6,24 +6,34 @@ digit of the keys that begin as a wanted one does, which tells that digit of the
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torch_tiled.backends.dtypes import accumulation_dtype
 from torch_tiled.backends.shared.keys import key_bits, key_dtype
 from torch_tiled.backends.shared.quantile_ordinals import Quantiles
-from torch_tiled.tiling import Axis, Input, Temporary, Tile
+from torch_tiled.tiling import UNLIMITED, Axis, Job, Nest, Tile, axes_of, device_of, limits_for
+
+_MOST_QUANTILES = 1024  # In a tile: kMostTargets of csrc/cpu/quantiles.cpp, at two ends each.
+_LEAST_BITS, _MOST_BITS = 8, 16
+_EFFICIENT_VALUES = 2**16
+_ROWS_IN_A_CACHE_LINE = 16
+_NUMBERS_PER_TARGET = 16  # Ordinals, weights, keys, positions and such that are alive at once.
+_BUDGET_PER_COUNT = 256  # Leaves most of a small budget to the values.
 
 
-class Needs(NamedTuple):
-    """What a backend's kernels add to a job."""
+class Rows(NamedTuple):
+    """A tensor whose first `dims` dimensions number the rows, and whose others make up each."""
 
-    cost: int  # As `Job.cost`.
-    temporaries: Sequence[Temporary] = ()
-    fixed_scratch_bytes: int = 0
+    tensor: Tensor
+    dims: int
+
+    @property
+    def length(self) -> int:
+        return self.tensor.shape[self.dims :].numel()
 
 
 class Kernels(ABC):
@@ -39,7 +49,8 @@ class Kernels(ABC):
     most_values: int  # That one call can count.
 
     @abstractmethod
-    def needs(self, selector: "Selector") -> Needs: ...
+    def needs(self, selector: "Selector") -> tuple[int, int]:
+        """Declares its temporaries, and returns the job's cost and its fixed bytes of scratch."""
 
     @abstractmethod
     def count_nans(self, values: Tensor) -> Tensor:
@@ -82,23 +93,51 @@ class Selection(NamedTuple):
         return torch.empty_like(rising).scatter_(1, self.order, rising)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Selector:
-    """A tile has whole rows, or else its steps walk each row in order."""
+class Selector(Nest):
+    """A tile has whole rows if they are short, or else its steps walk each row in order."""
 
-    kernels: Kernels
-    quantiles: Quantiles
-    source: Input
-    rows: Sequence[Axis]
-    values: Sequence[Axis]
-    quantile_axis: Axis
-    digit_bits: int | None  # None for short rows.
-    ledger: torch.device
+    def __init__(self, kernels: Kernels, rows: Rows, quantiles: Quantiles, is_short: bool) -> None:
+        self.kernels, self.quantiles = kernels, quantiles
+        tensor, count, route = rows.tensor, len(quantiles.q), kernels.route
+        self.rows = axes_of("rows", tensor.shape[: rows.dims])
+        self.values = axes_of("values", tensor.shape[rows.dims :])
+        self.values[-1].efficient = _EFFICIENT_VALUES
+        for axis in self.values:
+            axis.least = UNLIMITED if is_short else 1
+        for axis, stride in zip(self.rows, tensor.stride(), strict=False):
+            axis.efficient = min(_ROWS_IN_A_CACHE_LINE, axis.extent) if stride == 1 else 1
+        self.quantile_axis = Axis("quantiles", count, efficient=count, most=_MOST_QUANTILES)
+        self.of_values = [*self.rows, *self.values]
+        self.of_quantiles = [*self.rows, self.quantile_axis]
+        super().__init__(device_of(tensor), [*self.of_values, self.quantile_axis], route)
+        self.ledger = ledger_device(self.device)
+        self.digit_bits = None if is_short else self._digit_bits(rows)
 
-    @property
-    def counting_passes(self) -> int:
-        bits = key_bits(self.source.tensor.dtype)
-        return math.ceil(bits / (self.digit_bits or bits))
+        # A contiguous tensor is cut into contiguous tiles, which CPU kernels need not stage.
+        is_in_place = route == "cpu" and tensor.is_contiguous()
+        dtype = accumulation_dtype(tensor.dtype) if route == "portable" else None
+        if not tensor.is_floating_point():
+            dtype = key_dtype(tensor.dtype)
+            is_in_place &= dtype == tensor.dtype
+        self.source = self.read(tensor, dtype, self.of_values, contiguous=not is_in_place)
+
+    def selecting_job(self, kernel: Callable[[Tile], None], *, locates: bool) -> Job:
+        """For a kernel that calls `select`, and also `positions` if it `locates`."""
+        ends, passes = self.quantiles.ends, 1
+        self.temporary([*self.of_quantiles, ends], torch.int64, _NUMBERS_PER_TARGET)
+        if bits := self.digit_bits:
+            self.temporary([*self.of_quantiles, max(ends << bits, 2**bits + 1)], torch.int64, 3)
+            passes = math.ceil(key_bits(self.source.tensor.dtype) / bits)
+        self.bound("a count", self.of_values, self.kernels.most_values)
+        cost, fixed = self.kernels.needs(self)
+        return self.job(
+            kernel,
+            reduced=self.values,
+            passes=passes + locates,
+            untimed=[self.quantile_axis],
+            cost=cost,
+            fixed_scratch_bytes=fixed,
+        )
 
     def select(self, tile: Tile) -> Selection:
         if self.digit_bits is not None:
@@ -117,6 +156,18 @@ class Selector:
 
     def as_rows(self, values: Tensor) -> Tensor:
         return values.view(values.shape[: len(self.rows)].numel(), -1)
+
+    def _digit_bits(self, rows: Rows) -> int:
+        """For the fewest passes whose counts are small beside the rows and within the limits."""
+        limits, ends = limits_for(self.device), self.quantiles.ends
+        tables = math.prod([axis.efficient for axis in self.rows])
+        tables *= min(self.quantile_axis.extent, _MOST_QUANTILES)
+        wished = min(self.kernels.largest_table, rows.length // 4) // max(tables * ends, 1)
+        allowed = min(limits.max_elements - 1, limits.budget // _BUDGET_PER_COUNT) // ends
+        counts = min(max(wished, 2**_LEAST_BITS), 2**_MOST_BITS, max(allowed, 2))
+        bits = key_bits(rows.tensor.dtype)
+        passes = math.ceil(bits / (counts.bit_length() - 1))
+        return math.ceil(bits / passes)
 
     def _rising_ordinals(self, tile: Tile, nans: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         span, length = tile.span(self.quantile_axis), math.prod(map(tile.length, self.values))
@@ -147,9 +198,8 @@ class Selector:
             for step in tile.steps():
                 values = self.as_rows(step.read(self.source))
                 self.kernels.count_digits(values, prefixes, shift, bits, counts)
-            digits, ordinals = _narrow(
-                counts, torch.searchsorted(prefixes, prefixes) << bits, ordinals
-            )
+            tables = torch.searchsorted(prefixes, prefixes) << bits
+            digits, ordinals = _narrow(counts, tables, ordinals)
             prefixes = (prefixes << bits).add_(digits)
         return Selection(prefixes << unused, ordinals, order, weights)
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from torch_tiled.backends.shared.reducers import flat_index
 from torch_tiled.tiling.call import Call
 
 
@@ -74,12 +75,8 @@ def pooling_slides(call: Call, coarse: Tensor) -> list[Slide]:
 
 def in_whole_plane(indices: Tensor, slides: Sequence[Slide], windows: Sequence[slice]) -> Tensor:
     """A max pooling's indices, from those that count in a fine window."""
-    whole, stride = indices * 0, 1
-    for slide, window in reversed([*zip(slides, windows, strict=True)]):
-        length = window.stop - window.start
-        whole += (indices % length + window.start) * stride
-        indices, stride = indices // length, stride * slide.fine
-    return whole
+    starts, lengths = [w.start for w in windows], [w.stop - w.start for w in windows]
+    return flat_index(indices, starts, lengths, [each.fine for each in slides], range(len(slides)))
 
 
 def per_dimension(call: Call, *names: str) -> list[list[int]]:
