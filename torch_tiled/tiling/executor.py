@@ -15,7 +15,8 @@ from torch_tiled.tiling.ledger import Ledger
 from torch_tiled.tiling.limits import limits_for
 from torch_tiled.tiling.planner import Plan, plan_job, require_tiling, shrink_tiling, timed_points
 from torch_tiled.tiling.progress import Progress
-from torch_tiled.tiling.tile import Box, Tile, Workspace, split, volume
+from torch_tiled.tiling.staging import Workspace
+from torch_tiled.tiling.tile import Box, Tile, split, volume
 
 _MOST_HALVINGS_FOR_A_BATCH = 3
 _count = tape.step(statistics.record)

@@ -6,7 +6,7 @@ are contiguous, or else if each spans little storage. Casts happen between small
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch_tiled.common import native
 from torch_tiled.tiling import layout
 from torch_tiled.tiling.context import device_of
-from torch_tiled.tiling.job import Job, Operand, Output
+from torch_tiled.tiling.job import Input, Job, Operand, Output
 from torch_tiled.tiling.limits import Limits, limits_for
 
 
@@ -91,42 +91,53 @@ def copy_to(device: torch.device, view: Tensor, limits: Limits) -> Tensor:
     return result
 
 
-class Buffers:
-    """Flat buffers that tiles reuse. What it lends is dense and starts its storage."""
+class Workspace:
+    """What the tiles of one run share: their lengths, and flat buffers that they reuse."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(
+        self, job: Job, limits: Limits, lengths: Sequence[int], after_step: Callable[..., None]
+    ) -> None:
+        self.job, self.limits, self.after_step = job, limits, after_step
+        self.lengths = dict(zip(job.axes, lengths, strict=True))
+        self.loaded: dict[Input, tuple[tuple[slice, ...], Tensor]] = {}
+        self.is_overwriting_input = False
         self._flat: dict[Hashable, Tensor] = {}
 
     def lend(self, key: Hashable, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """A tensor that is dense and starts its storage."""
         count = math.prod(shape)
         if key not in self._flat or self._flat[key].numel() < count:
             self._flat.pop(key, None)
-            self._flat[key] = torch.empty(count, dtype=dtype, device=self._device)
+            self._flat[key] = torch.empty(count, dtype=dtype, device=self.job.device)
             native.advise_huge_pages(self._flat[key])
         return self._flat[key][:count].view(shape)
 
-    def clear(self) -> None:
+    def stage(self, view: Tensor, operand: Operand) -> "Stage | None":
+        """None if the kernel can work on the view itself."""
+        is_fit = is_usable(view, operand, self.job, self.limits)
+        return None if is_fit else Stage(view, operand, self)
+
+    def release(self) -> None:
+        self.loaded.clear()
         self._flat.clear()
 
 
 class Stage:
     """The stand-in for one view of an operand that the kernel cannot use as it is."""
 
-    def __init__(
-        self, view: Tensor, operand: Operand, job: Job, limits: Limits, buffers: Buffers
-    ) -> None:
+    def __init__(self, view: Tensor, operand: Operand, workspace: Workspace) -> None:
+        job, limits = workspace.job, workspace.limits
         # An input keeps its order in memory, so that a transposed one moves by plain copies.
         keeps_order = not operand.contiguous and not isinstance(operand, Output)
         order = layout.storage_order(view) if keeps_order else list(range(view.dim()))
         self._view = view.permute(order)
         self._limits = limits_for(view.device) if view.is_mps else limits  # Even for a CPU job.
-        self._working = buffers.lend(operand, self._view.shape, operand.working_dtype)
+        self._working = workspace.lend(operand, self._view.shape, operand.working_dtype)
         self._uncast: Tensor | None = None
         if view.dtype == torch.float64 and job.device.type == "mps":  # It has no such dtype.
             self._uncast = torch.empty_like(self._working, device=view.device)
         elif view.dtype != operand.working_dtype and not is_reachable(view, operand, job, limits):
-            self._uncast = buffers.lend((operand, "uncast"), self._view.shape, view.dtype)
+            self._uncast = workspace.lend((operand, "uncast"), self._view.shape, view.dtype)
         self.tensor = self._working.permute(layout.inverse(order))
 
     def load(self) -> None:

@@ -1,15 +1,14 @@
 """What a kernel sees: one box of a job's loop nest, and its operands' parts in that box."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from torch_tiled import _C
-from torch_tiled.tiling.job import Axis, Input, Job, Operand, Output, Temporary
-from torch_tiled.tiling.limits import Limits
-from torch_tiled.tiling.staging import Buffers, Stage, is_usable
+from torch_tiled.tiling.job import Axis, Input, Output, Temporary
+from torch_tiled.tiling.staging import Stage, Workspace
 
 Box = Mapping[Axis, tuple[int, int]]  # Start and stop along each axis.
 
@@ -25,25 +24,6 @@ def split(box: Box, axes: Sequence[Axis], lengths: Mapping[Axis, int]) -> Iterat
         return
     for spans in _C.TileWalk([box[axis] for axis in axes], [lengths[axis] for axis in axes]):
         yield {**box, **dict(zip(axes, spans, strict=True))}
-
-
-class Workspace:
-    """What the tiles of one run share."""
-
-    def __init__(
-        self, job: Job, limits: Limits, lengths: Sequence[int], after_step: Callable[[Box], None]
-    ) -> None:
-        self.job = job
-        self.limits = limits
-        self.lengths = dict(zip(job.axes, lengths, strict=True))
-        self.after_step = after_step
-        self.buffers = Buffers(job.device)
-        self.loaded: dict[Input, tuple[tuple[slice, ...], Tensor]] = {}
-        self.is_overwriting_input = False
-
-    def release(self) -> None:
-        self.loaded.clear()
-        self.buffers.clear()
 
 
 class Tile:
@@ -81,7 +61,7 @@ class Tile:
             return loaded[operand][1]
         loaded.pop(operand, None)
         values = operand.tensor[index]
-        if stage := self._stage(values, operand):
+        if stage := self._workspace.stage(values, operand):
             stage.load()
             values = stage.tensor
         loaded[operand] = index, values
@@ -102,7 +82,7 @@ class Tile:
     def temporary(self, temporary: Temporary) -> Tensor:
         """An uninitialized contiguous tensor, reused from tile to tile."""
         shape = [self.length(n) if isinstance(n, Axis) else n for n in temporary.shape]
-        return self._workspace.buffers.lend(temporary, shape, temporary.dtype)
+        return self._workspace.lend(temporary, shape, temporary.dtype)
 
     def finish(self) -> None:
         for operand, stage in self._unstored:
@@ -111,15 +91,9 @@ class Tile:
         self._workspace.is_overwriting_input = False
         self._unstored.clear()
 
-    def _stage(self, view: Tensor, operand: Operand) -> Stage | None:
-        workspace = self._workspace
-        if is_usable(view, operand, workspace.job, workspace.limits):
-            return None
-        return Stage(view, operand, workspace.job, workspace.limits, workspace.buffers)
-
     def _open(self, operand: Output, *, load: bool) -> Tensor:
         view = operand.tensor[operand.index(self._box)]
-        stage = self._stage(view, operand)
+        stage = self._workspace.stage(view, operand)
         if stage is None:
             return view
         if load:

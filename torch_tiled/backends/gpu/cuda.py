@@ -70,13 +70,9 @@ class Kernel:
         # The driver copies each argument's bytes during the call, by the size that the kernel has.
         packed = (ctypes.c_char_p * len(arguments))(*map(_packed, arguments))
         stream = torch.cuda.current_stream(self._device).cuda_stream
-        shape = (groups, 1, 1, GROUP_SIZE, 1, 1)
+        arguments_at, shape = ctypes.addressof(packed), (groups, 1, 1, GROUP_SIZE, 1, 1)
         with _driver_on(self._device) as driver:
-            _checked(
-                driver.cuLaunchKernel(
-                    self._function, *shape, 0, stream, ctypes.addressof(packed), 0
-                )
-            )
+            _checked(driver.cuLaunchKernel(self._function, *shape, 0, stream, arguments_at, 0))
 
 
 def _packed(argument: Argument) -> bytes:

@@ -14,17 +14,7 @@ from torch_tiled.backends.gpu.route import Arguments, native_route
 from torch_tiled.backends.portable import products as portable
 from torch_tiled.backends.shared.products import Contraction, ProductNest, contract
 from torch_tiled.common import tape
-from torch_tiled.tiling import (
-    UNLIMITED,
-    Axis,
-    Input,
-    Job,
-    Nest,
-    Tile,
-    device_of,
-    limits_for,
-    pacing,
-)
+from torch_tiled.tiling import UNLIMITED, Axis, Input, Job, Tile, device_of, limits_for, pacing
 
 # On M1 and M2, a sibling of Apple's kernel writes NaN rows past 2**31 bytes (Metal.jl#381).
 _MOST_ARRAY_BYTES = 2**30
@@ -111,7 +101,7 @@ def _is_expressible(product: Contraction) -> bool:
     )
 
 
-def _as_stored(nest: Nest, matrices: Tensor, axes: Sequence[Axis]) -> tuple[Input, bool]:
+def _as_stored(nest: ProductNest, matrices: Tensor, axes: Sequence[Axis]) -> tuple[Input, bool]:
     """The operand with its fastest axis last, so that staging it never transposes."""
     is_transposed = matrices.stride(1) == 1 and not matrices[0].is_contiguous()
     if is_transposed:

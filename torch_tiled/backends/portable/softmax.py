@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,19 +10,7 @@ from torch import Tensor
 from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.dtypes import accumulation_dtype
 from torch_tiled.backends.shared.reducers import exp_, normalizer
-from torch_tiled.tiling import (
-    UNLIMITED,
-    Axis,
-    Input,
-    Job,
-    Nest,
-    Output,
-    Tile,
-    axes_of,
-    device_of,
-    fits,
-    layout,
-)
+from torch_tiled.tiling import UNLIMITED, Axis, Job, Nest, Tile, axes_of, device_of, fits, layout
 
 _COST = 3 * PASS  # The maximum, the exponentials and the division.
 _LONGEST_WHOLE_ROW = 2**24  # Torch's CPU kernel gives a row to one thread, and cannot be stopped.
@@ -43,6 +32,14 @@ class _Rows(Nest):
         self.all = [*self.others[: self.dim], self.row, *self.others[self.dim :]]
         super().__init__(device_of(tensors[0]), self.all, contiguous=True)
 
+    def declare(
+        self, read_as: torch.dtype, dtype: torch.dtype, in_place: bool = False
+    ) -> list[Any]:
+        """An input for each tensor but the last, and then the output."""
+        *sources, target = self.tensors
+        inputs = [self.read(source, read_as) for source in sources]
+        return [*inputs, self.fill(target, dtype, is_also_input=in_place)]
+
     def whole_rows_job(self, kernel: Callable[[Tile], None]) -> Job | None:
         # Torch's kernel takes any view, except on MPS.
         job = self.job(kernel, native=self.device.type != "mps", cost=_COST)
@@ -62,17 +59,12 @@ class _Rows(Nest):
 
 def normalize(values: Tensor, out: Tensor, dim: int, is_log: bool) -> Job:
     """As in torch, the values are first rounded to the dtype of `out`."""
-    rows, is_in_place = _Rows([values, out], dim, whole=True), layout.is_same_view(values, out)
+    rows, in_place = _Rows([values, out], dim, whole=True), layout.is_same_view(values, out)
     is_rounded = torch.promote_types(values.dtype, out.dtype) != out.dtype
     is_rounded |= not values.is_floating_point()
-
-    def operands(rows: _Rows, dtype: torch.dtype) -> tuple[Input, Output]:
-        source = rows.read(rows.tensors[0], out.dtype if is_rounded else dtype)
-        return source, rows.fill(rows.tensors[1], dtype, is_also_input=is_in_place)
-
     wide = accumulation_dtype(out.dtype)
     dtype = rows.dtype_of_torch_kernel() if values.dtype == out.dtype else wide
-    source, target = operands(rows, dtype)
+    source, target = rows.declare(out.dtype if is_rounded else dtype, dtype, in_place)
     stock = (torch.ops.aten._log_softmax if is_log else torch.ops.aten._softmax).out
 
     def on_whole_rows(tile: Tile) -> None:
@@ -83,7 +75,7 @@ def normalize(values: Tensor, out: Tensor, dim: int, is_log: bool) -> Job:
     if job := rows.whole_rows_job(on_whole_rows):
         return job
     rows = _Rows([values, out], dim, whole=False)
-    source, target = operands(rows, wide)
+    source, target = rows.declare(out.dtype if is_rounded else wide, wide, in_place)
     rows.temporary(rows.all, wide, 1 + (source.dtype != wide))
     reducer = normalizer([rows.dim])
 
@@ -100,13 +92,9 @@ def normalize(values: Tensor, out: Tensor, dim: int, is_log: bool) -> Job:
 
 def differentiate(grad: Tensor, result: Tensor, out: Tensor, dim: int, is_log: bool) -> Job:
     """The gradient of the values, from that of the `result` of `normalize`."""
-
-    def operands(rows: _Rows, dtype: torch.dtype) -> tuple[Input, Input, Output]:
-        grad, result, out = rows.tensors
-        return rows.read(grad, dtype), rows.read(result, dtype), rows.fill(out, dtype)
-
     rows = _Rows([grad, result, out], dim, whole=True)
-    grads, results, target = operands(rows, dtype := rows.dtype_of_torch_kernel())
+    dtype = rows.dtype_of_torch_kernel()
+    grads, results, target = rows.declare(dtype, dtype)
     aten = torch.ops.aten
     stock = aten._log_softmax_backward_data.out if is_log else aten._softmax_backward_data.out
 
@@ -117,7 +105,7 @@ def differentiate(grad: Tensor, result: Tensor, out: Tensor, dim: int, is_log: b
     if job := rows.whole_rows_job(on_whole_rows):
         return job
     rows, wide = _Rows([grad, result, out], dim, whole=False), accumulation_dtype(dtype)
-    grads, results, target = operands(rows, wide)
+    grads, results, target = rows.declare(wide, wide)
     products = rows.temporary(rows.all, wide)
 
     def terms(step: Tile) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 _INT64 = torch.iinfo(torch.int64)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class FloatBins:
     """A value in [low, high] is in bin `floor((value * shrink - origin) * times / width) - first`.
 
@@ -36,16 +36,7 @@ class FloatBins:
         shrink = 1.0 if is_roomy else 0.25 / 2 ** count.bit_length()
         origin, end = rounded_to(dtype, low * shrink, high * shrink)
         (width,) = rounded_to(dtype, end - origin)
-        return cls(
-            count=count,
-            dtype=dtype,
-            low=low,
-            high=high,
-            width=width or 1.0,
-            shrink=shrink,
-            origin=origin,
-            times=times,
-        )
+        return cls(count, dtype, low, high, width or 1.0, shrink, origin, times)
 
     @property
     def formula(self) -> tuple[float, ...]:
