@@ -54,8 +54,8 @@ def is_usable(view: Tensor, operand: Operand, job: Job, limits: Limits) -> bool:
 def bytes_each(operand: Operand, job: Job, limits: Limits, *, whole: bool) -> int:
     """The most scratch that staging takes for each element of the operand's tile."""
     tensor, working = operand.tensor, operand.working_dtype
-    reachable = is_reachable(tensor, operand, job, limits)
     usable = is_usable(tensor, operand, job, limits)
+    reachable = usable or is_reachable(tensor, operand, job, limits)
     if not whole:
         if not (job.native and usable):
             # Slices are offset views. MPS may gather even those that it accepts.
