@@ -1,14 +1,14 @@
 """What a kernel sees: one box of a job's loop nest, and its operands' parts in that box."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 
 from torch_tiled import _C
-from torch_tiled.tiling.job import Axis, Input, Job, Operand, Output, Temporary
-from torch_tiled.tiling.limits import Limits
-from torch_tiled.tiling.staging import Buffers, Stage, is_usable
+from torch_tiled.tiling.job import Axis, Input, Output, Temporary
+from torch_tiled.tiling.staging import Stage, Workspace
 
 Box = Mapping[Axis, tuple[int, int]]  # Start and stop along each axis.
 
@@ -26,29 +26,11 @@ def split(box: Box, axes: Sequence[Axis], lengths: Mapping[Axis, int]) -> Iterat
         yield {**box, **dict(zip(axes, spans, strict=True))}
 
 
-class Workspace:
-    """What the tiles of one run share."""
-
-    def __init__(
-        self, job: Job, limits: Limits, lengths: Sequence[int], after_step: Callable[[Box], None]
-    ) -> None:
-        self.job = job
-        self.limits = limits
-        self.lengths = dict(zip(job.axes, lengths, strict=True))
-        self.after_step = after_step
-        self.buffers = Buffers(job.device)
-        self.loaded: dict[Input, tuple[tuple[slice, ...], Tensor]] = {}
-        self.is_overwriting_input = False
-
-    def release(self) -> None:
-        self.loaded.clear()
-        self.buffers.clear()
-
-
 class Tile:
     """A tensor that it returns is valid until the next tile or step asks for the same operand."""
 
-    def __init__(self, workspace: Workspace, box: Box) -> None:
+    def __init__(self, workspace: Workspace, box: Box, is_first: bool = True) -> None:
+        self.is_first = is_first  # Among the steps of its tile.
         self._workspace = workspace
         self._box = box
         self._unstored: list[tuple[Output, Stage]] = []
@@ -66,8 +48,8 @@ class Tile:
     def steps(self) -> Iterator["Tile"]:
         """The parts of this tile along the job's reduced axes. It may be walked repeatedly."""
         workspace = self._workspace
-        for box in split(self._box, workspace.job.reduced, workspace.lengths):
-            step = Tile(workspace, box)
+        for number, box in enumerate(split(self._box, workspace.job.reduced, workspace.lengths)):
+            step = Tile(workspace, box, is_first=number == 0)
             yield step
             step.finish()
             workspace.after_step(box)
@@ -79,7 +61,7 @@ class Tile:
             return loaded[operand][1]
         loaded.pop(operand, None)
         values = operand.tensor[index]
-        if stage := self._stage(values, operand):
+        if stage := self._workspace.stage(values, operand):
             stage.load()
             values = stage.tensor
         loaded[operand] = index, values
@@ -93,10 +75,14 @@ class Tile:
         """Like `write`, but it holds what earlier tiles left there."""
         return self._open(operand, load=True)
 
+    def tensors(self, *operands: Input | Output | None) -> list[Any]:
+        """`read` for each input and `write` for each output. An absent operand gives None."""
+        return [self.read(o) if isinstance(o, Input) else o and self.write(o) for o in operands]
+
     def temporary(self, temporary: Temporary) -> Tensor:
         """An uninitialized contiguous tensor, reused from tile to tile."""
         shape = [self.length(n) if isinstance(n, Axis) else n for n in temporary.shape]
-        return self._workspace.buffers.lend(temporary, shape, temporary.dtype)
+        return self._workspace.lend(temporary, shape, temporary.dtype)
 
     def finish(self) -> None:
         for operand, stage in self._unstored:
@@ -105,15 +91,9 @@ class Tile:
         self._workspace.is_overwriting_input = False
         self._unstored.clear()
 
-    def _stage(self, view: Tensor, operand: Operand) -> Stage | None:
-        workspace = self._workspace
-        if is_usable(view, operand, workspace.job, workspace.limits):
-            return None
-        return Stage(view, operand, workspace.job, workspace.limits, workspace.buffers)
-
     def _open(self, operand: Output, *, load: bool) -> Tensor:
         view = operand.tensor[operand.index(self._box)]
-        stage = self._stage(view, operand)
+        stage = self._workspace.stage(view, operand)
         if stage is None:
             return view
         if load:
