@@ -1,18 +1,13 @@
 """What goes wrong below the limits: wrong numbers, aborts, missing kernels and huge temporaries."""
 
+from functools import partial
+
 from torch_tiled.table.entries import EVERY_DEVICE, Fault
+from torch_tiled.table.sizes import INDEXED, ROW_OF_QUANTILE, batch_of
 
 HOST_CODE = "the wheels' host code"
 KERNELS = "the wheels' Metal kernels"
 SOURCE = "torch's source"
-
-
-def batch_of(*matrices: str) -> str:
-    """A formula for how many matrices these batches broadcast to."""
-    sizes = ", ".join(f"size({each}, -3 - d)" for each in matrices)
-    ndims = ", ".join(f"ndim({each})" for each in matrices)
-    return f"prod(max({sizes}, 1) for d in range(max({ndims}, 2) - 2))"
-
 
 # ---- Products. The blanks are the two factors, and the lengths of one product.
 
@@ -52,17 +47,10 @@ STRIDED_OUT = Fault(
     macos=[((), (26,))],
 )
 STRIDED_OUT_BEFORE_2_14 = STRIDED_OUT._replace(until=(2, 14), evidence="pytorch#187255")
-_IGNORED_INPUT = Fault(
-    "beta=0 keeps NaN",
-    "beta == 0 and is_complex(self)",
-    "pytorch#194442",
-    cure="products.add_to_zero",
-)
+_IGNORED_INPUT = partial(Fault, "beta=0 keeps NaN", cure="products.add_to_zero")
 IGNORED_INPUT = (
-    _IGNORED_INPUT,
-    _IGNORED_INPUT._replace(
-        when="beta == 0 and is_floating(self)", until=(2, 14), evidence="pytorch#187522"
-    ),
+    _IGNORED_INPUT("beta == 0 and is_complex(self)", "pytorch#194442"),
+    _IGNORED_INPUT("beta == 0 and is_floating(self)", "pytorch#187522", until=(2, 14)),
 )
 
 # ---- Attention and distances
@@ -133,7 +121,6 @@ BINS_FOR_EACH_VALUE = Fault(
     "pytorch#192164, pytorch#195446",
     until=(2, 15),
 )
-ROW_OF_QUANTILE = "(size(self, dim) if is_given(dim) and ndim(self) else numel(self))"
 WHOLE_SORT = Fault(
     "a whole sort",
     # A copy, the sorted values with their indices, a mask of NaN, and six numbers for each result.
@@ -199,23 +186,17 @@ CAST_TO_HOST = Fault(
     HOST_CODE,
     since=(2, 13),
 )
-STRIDED_CLONE = Fault(
-    "strided copy",
-    "span(self) > max_elements and not is_contiguous(self)",
-    "pytorch#182052",
-    until=(2, 13),
-)
+_STRIDED_SELF = "span(self) > max_elements and not is_contiguous(self)"
+STRIDED_CLONE = STRIDED_COPY._replace(when=_STRIDED_SELF)
 STRIDED_ZEROS = Fault(
     "strided fill",
     "reach(self) > max_elements and not is_contiguous(self)",
     HOST_CODE,
     until=(2, 12),
 )
-STRIDED_TABLE = Fault(
-    "strided table", "span(self) > max_elements and not is_contiguous(self)", KERNELS
-)
+STRIDED_TABLE = Fault("strided table", _STRIDED_SELF, KERNELS, since=(2, 14))
 # Its offsets have 64 bits, but a launch has a thread for each element of the result.
-LARGE_SELECTION = Fault("large result", "{result} > max_elements", KERNELS, since=(2, 14))
+LARGE_SELECTION = Fault("large result", f"{INDEXED} > max_elements", KERNELS, since=(2, 14))
 LARGE_TABLE = Fault("large table", "span(weight) > max_elements and not sparse", KERNELS)
 WHOLE_CAST = Fault(
     "a cast of the whole input",

@@ -6,23 +6,119 @@ give wrong numbers. So one that left MPSGraph in 2.15 or 2.16, whose Metal kerne
 by name, is a "kernel" and not "safe". To guard one more op, add its name to a row.
 """
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch_tiled.table import faults as f
+from torch_tiled.table import sizes as s
 from torch_tiled.table.entries import EVERY_DEVICE, Fault, Row
 from torch_tiled.table.faults import HOST_CODE, KERNELS, SOURCE
 
 UNTESTED = "no ceiling is known"
+_POOLING, _MASKS = "pytorch#197407", "pytorch#188816"
+_MEASURED = "measured on Macs, in jniimi/mps-silent-failures"
 
 
 def _pointwise(ops: str, launches: str, evidence: str = HOST_CODE, **others: Any) -> Row:
-    row = Row(
-        ops, launches, "pointwise.each", evidence, "broadcast(operands)", "itemsize(operands)"
-    )
+    row = Row(ops, launches, "pointwise.each", evidence, s.BROADCAST, "itemsize(operands)")
     return row._replace(**others)
 
 
-POINTWISE = [
+def _reduction(ops: str, launches: str, rule: str, **others: Any) -> Row:
+    row = Row(ops, launches, f"reductions.reduce:{rule}", "pytorch#194082", result="0")
+    return row._replace(**others)
+
+
+def _pooling(ops: str, rule: str, **others: Any) -> Row:
+    return Row(ops, "graph, 2.16 kernel", f"slices.planes pooling.{rule}", _POOLING, **others)
+
+
+def _resampling(ops: str, launches: str, *fields: Any, **others: Any) -> Row:
+    return Row(ops, launches, "slices.planes resampling.resample", *fields, **others)
+
+
+def _padding(ops: str, launches: str, *faults: Fault) -> Row:
+    both = f"{ops} {_gradients(ops)}"
+    return _resampling(both, launches, HOST_CODE, s.padded("padding"), faults=faults, names="pad")
+
+
+def _product_faults(faults: Sequence[Fault], *blanks: str) -> list[Fault]:
+    terms = dict(zip(("a", "b", "rows", "inner", "columns"), blanks, strict=True))
+    return [each.of(**terms) for each in (f.MAX_INNER, f.LONG_INNER, f.COMPLEX_INNER, *faults)]
+
+
+def _product(ops: str, a: str, b: str, *faults: Fault, **others: Any) -> Row:
+    """`a` by `b`, where either may be a vector or a batch of matrices."""
+    rows, columns = f"(size({a}, -2) or 1)", f"(size({b}, -1) if ndim({b}) > 1 else 1)"
+    found = _product_faults(faults, a, b, rows, f"size({a}, -1)", columns)
+    result = f"others({a}, -1) * {columns}"
+    row = Row(ops, "graph", "products.multiply", "pytorch#197636", result, faults=found)
+    return row._replace(devices=EVERY_DEVICE, **others)
+
+
+def _linear(ops: str, rules: str, result: str, *products: tuple[str, ...]) -> Row:
+    faults = [each for terms in products for each in _product_faults([f.EXPANDED_FACTOR], *terms)]
+    return Row(ops, "graph", rules, "pytorch#197636", result, faults=faults)
+
+
+def _fake_quant(ops: str, rule: str, *faults: Fault) -> Row:
+    overloads = " ".join(f"{op}.default" for op in ops.split())
+    row = Row(overloads, "graph", f"fake_quant.{rule}", HOST_CODE, faults=[f.NO_KERNEL, *faults])
+    return row._replace(names="fake_quantize", devices=EVERY_DEVICE)
+
+
+def _gradients(ops: str) -> str:
+    return " ".join(f"{op}_backward" for op in ops.split())
+
+
+# What the rows of a family have in common.
+_under_2_gib = partial(_pointwise, rules="pointwise.under_2_gib")
+_nll = partial(Row, names="nll_loss")
+_fft = partial(Row, launches="graph", rules="slices.along_dim", evidence=HOST_CODE, names="fft")
+_linalg = partial(Row, launches="graph", rules="slices.matrices", evidence=UNTESTED)
+_grid_sampler = partial(Row, evidence="pytorch#182863", result=s.SAMPLED)
+_upsampling = partial(_resampling, evidence=KERNELS, result=s.RESIZED, names="upsample")
+_upsampling_gradient = partial(_upsampling, evidence=HOST_CODE, result="numel(input_size)")
+_bag = partial(Row, launches="kernel", rules="", evidence=KERNELS, names="embedding_bag")
+_batch_norm = partial(Row, launches="graph, 2.16 kernel", evidence=HOST_CODE)
+_softmax = partial(Row, evidence=HOST_CODE, itemsize="4", devices=EVERY_DEVICE)  # It widens halves.
+_whole = partial(Row, devices=EVERY_DEVICE, is_composite=True)
+_histogram = partial(Row, launches="graph", rules="", evidence="pytorch#192164", names="histogram")
+
+_LOSSES = "mse_loss huber_loss smooth_l1_loss binary_cross_entropy"
+_NEAREST = (
+    "upsample_nearest1d upsample_nearest2d _upsample_nearest_exact1d _upsample_nearest_exact2d"
+)
+_LINEAR = "upsample_linear1d upsample_bilinear2d"
+_OTHER_UPSAMPLING = """upsample_nearest3d _upsample_nearest_exact3d upsample_trilinear3d
+    upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa"""
+_AVERAGES_3D = "_adaptive_avg_pool3d adaptive_avg_pool3d"
+_SAMPLES, _OUTPUTS, _INPUTS = "others(first, -1)", "others(weight, -1)", "size(weight, -1)"
+_LEARNABLE = (
+    "_fake_quantize_learnable_per_tensor_affine _fake_quantize_learnable_per_channel_affine"
+)
+
+RANDOM = [
+    Row(
+        "bernoulli_.float cauchy exponential geometric log_normal normal_.default random uniform",
+        "graph, 2.13 safe",
+        "pointwise.fill",
+        HOST_CODE,
+        itemsize="4",  # A graph draws in float32.
+    ),
+    _pointwise("bernoulli normal", "graph, 2.13 kernel", KERNELS, itemsize="4"),
+    _pointwise("native_dropout native_dropout_backward", "graph, 2.13 kernel", KERNELS),
+    _pointwise(
+        "_standard_gamma _standard_gamma_grad _dirichlet_grad binomial poisson", "kernel", KERNELS
+    ),
+    Row("_sample_dirichlet", "kernel", "slices.along_dim", KERNELS),
+    Row("multinomial", "graph", "slices.along_dim", HOST_CODE, s.DRAWS),
+    Row("randperm", "graph, 2.13 kernel", "", HOST_CODE, "n"),
+]
+
+ROWS = [
+    # ---- Pointwise ops
     _pointwise(
         """abs acos add angle asin atan bitwise_not clamp_max clamp_min complex copysign cos cosh
         div elu elu_backward erf erfc erfinv exp exp2 expm1 floor_divide fmax fmin fmod gcd
@@ -41,13 +137,8 @@ POINTWISE = [
         special_zeta""",
         "safe",
     ),
-    _pointwise("clamp", "safe", rules="pointwise.under_2_gib", faults=[f.TWO_BOUNDS]),
-    _pointwise(
-        "lerp",
-        "graph, 2.12 kernel, 2.15 safe",
-        rules="pointwise.under_2_gib",
-        faults=[f.TENSOR_WEIGHT],
-    ),
+    _under_2_gib("clamp", "safe", faults=[f.TWO_BOUNDS]),
+    _under_2_gib("lerp", "graph, 2.12 kernel, 2.15 safe", faults=[f.TENSOR_WEIGHT]),
     _pointwise(
         "atan2 reciprocal pow.Tensor_Scalar pow_.Scalar pow.Tensor_Scalar_out", "graph, 2.11 safe"
     ),
@@ -91,46 +182,13 @@ POINTWISE = [
         "pointwise.each_parameter",
         KERNELS,
     ),
-]
-
-RANDOM = [
-    Row(
-        """bernoulli_.float cauchy exponential geometric log_normal normal_.default random
-        uniform""",
-        "graph, 2.13 safe",
-        "pointwise.fill",
-        HOST_CODE,
-        itemsize="4",  # A graph draws in float32.
-    ),
-    _pointwise("bernoulli normal", "graph, 2.13 kernel", KERNELS, itemsize="4"),
-    _pointwise("native_dropout native_dropout_backward", "graph, 2.13 kernel", KERNELS),
-    _pointwise(
-        "_standard_gamma _standard_gamma_grad _dirichlet_grad binomial poisson", "kernel", KERNELS
-    ),
-    Row("_sample_dirichlet", "kernel", "slices.along_dim", KERNELS),
-    Row(
-        "multinomial",
-        "graph",
-        "slices.along_dim",
-        HOST_CODE,
-        "others(self, -1) * max(num_samples, size(self, -1))",
-    ),
-    Row("randperm", "graph, 2.13 kernel", "", HOST_CODE, "n"),
-]
-
-
-def _reduction(ops: str, launches: str, rule: str, **others: Any) -> Row:
-    row = Row(ops, launches, f"reductions.reduce:{rule}", "pytorch#194082", result="0")
-    return row._replace(**others)
-
-
-REDUCTIONS = [
+    *RANDOM,
+    # ---- Reductions and losses
     _reduction("sum mean", "graph, 2.13 kernel", "add_up", devices=EVERY_DEVICE),
     _reduction("nansum count_nonzero", "graph, 2.13 kernel", "add_up"),
     _reduction("prod", "graph, 2.15 kernel", "multiply"),
     _reduction("any all", "graph, 2.13 kernel", "logical"),
-    _reduction("max", "graph, 2.14 kernel", "extremes"),
-    _reduction("min", "graph, 2.14 kernel", "extremes"),
+    _reduction("max min", "graph, 2.14 kernel", "extremes"),
     _reduction("amax argmax", "graph, 2.13 kernel", "extremes", names="max"),
     _reduction("amin argmin", "graph, 2.13 kernel", "extremes", names="min"),
     _reduction("aminmax", "graph, 2.13 kernel", "extremes"),
@@ -139,38 +197,17 @@ REDUCTIONS = [
     _reduction("var_mean std_mean", "graph, 2.16 kernel", "spread", evidence=HOST_CODE),
     Row("trace", "graph", "reductions.trace", HOST_CODE, "0"),
     Row("equal", "graph", "reductions.equal", HOST_CODE, "0"),
+    Row(_LOSSES, "graph, 2.16 kernel", "losses.pointwise", HOST_CODE, s.BROADCAST),
     Row(
-        "mse_loss huber_loss smooth_l1_loss binary_cross_entropy",
-        "graph, 2.16 kernel",
-        "losses.pointwise",
-        HOST_CODE,
-        "broadcast(operands)",
-    ),
-    Row(
-        """mse_loss_backward huber_loss_backward smooth_l1_loss_backward
-        binary_cross_entropy_backward""",
+        _gradients(_LOSSES),
         "graph, 2.16 kernel",
         "losses.pointwise_gradient",
         HOST_CODE,
-        "broadcast(operands)",
+        s.BROADCAST,
     ),
-    Row(
-        "nll_loss_forward nll_loss2d_forward",
-        "graph, 2.15 kernel",
-        "losses.nll",
-        "measured on Macs, in jniimi/mps-silent-failures",
-        names="nll_loss",
-    ),
-    Row(
-        "nll_loss_backward nll_loss2d_backward",
-        "graph, 2.15 kernel",
-        "losses.nll_gradient",
-        HOST_CODE,
-        names="nll_loss",
-    ),
-]
-
-SLICES = [
+    _nll("nll_loss_forward nll_loss2d_forward", "graph, 2.15 kernel", "losses.nll", _MEASURED),
+    _nll(_gradients("nll_loss nll_loss2d"), "graph, 2.15 kernel", "losses.nll_gradient", HOST_CODE),
+    # ---- Ops on whole slices
     Row("cumsum cumprod", "graph, 2.13 kernel", "slices.scan", KERNELS),
     Row("_logcumsumexp _cummax_helper _cummin_helper", "kernel", "slices.scan", KERNELS),
     Row("sort kthvalue", "graph, 2.13 kernel", "slices.along_dim", KERNELS, itemsize="8"),
@@ -185,16 +222,9 @@ SLICES = [
         devices=EVERY_DEVICE,
     ),
     # No graph from 2.16, but some lengths then end at 2**29, as a graph's result does.
-    Row("_fft_c2c _fft_r2c", "graph", "slices.along_dim", HOST_CODE, itemsize="8", names="fft"),
-    Row(
-        "_fft_c2r",
-        "graph",
-        "slices.along_dim",
-        HOST_CODE,
-        "others(self, size(dim, -1)) * last_dim_size",
-        names="fft",
-    ),
-    Row("linalg_cross", "kernel", "slices.along_dim", HOST_CODE, "broadcast(operands)"),
+    _fft("_fft_c2c _fft_r2c", itemsize="8"),
+    _fft("_fft_c2r", result=s.REAL_SIGNAL),
+    Row("linalg_cross", "kernel", "slices.along_dim", HOST_CODE, s.BROADCAST),
     Row("renorm", "graph", "slices.across_dim slices.decomposed", HOST_CODE),
     Row(
         "_weight_norm_interface",
@@ -203,154 +233,36 @@ SLICES = [
         HOST_CODE,
     ),
     Row("_weight_norm_interface_backward", "graph, 2.16 kernel", "slices.across_dim", HOST_CODE),
-    Row(
+    _linalg(
         """_linalg_det _linalg_eigh _linalg_slogdet cholesky cholesky_inverse geqrf
         linalg_cholesky_ex linalg_householder_product linalg_inv_ex linalg_lu_factor_ex
-        linalg_matrix_exp linalg_polar""",
-        "graph",
-        "slices.matrices",
-        UNTESTED,
+        linalg_matrix_exp linalg_polar"""
     ),
-    Row(
-        "linalg_eig linalg_eigvals _linalg_eigvals",
-        "graph",
-        "slices.matrices",
-        UNTESTED,
-        itemsize="8",
-    ),
-    Row(
+    _linalg("linalg_eig linalg_eigvals _linalg_eigvals", itemsize="8"),
+    _linalg(
         """_cholesky_solve_helper _linalg_solve_ex linalg_lu_solve linalg_solve_triangular
         triangular_solve""",
-        "graph",
-        "slices.matrices",
-        UNTESTED,
-        "broadcast(operands)",
+        result=s.BROADCAST,
     ),
-    Row(
-        "_linalg_svd linalg_lu linalg_qr lu_unpack",
-        "graph",
-        "slices.matrices",
-        UNTESTED,
-        # One factor may be square.
-        f"{f.batch_of('first')} * prod(max(size(first, -2), size(first, -1)) for d in range(2))",
-    ),
-    Row(
-        "addr",
-        "graph, 2.16 kernel",
-        "slices.labelled:ij,i,j>ij",
-        HOST_CODE,
-        "numel(vec1) * numel(vec2)",
-    ),
-    Row(
-        "_int_mm",
-        "graph",
-        "slices.labelled:i.,.j>ij",
-        UNTESTED,
-        "size(self, 0) * size(mat2, 1)",
-        "4",
-    ),
-    Row(
-        "_weight_int8pack_mm",
-        "kernel",
-        "slices.labelled:i.,j.,j>ij",
-        HOST_CODE,
-        "size(self, 0) * size(mat2, 0)",
-    ),
-    Row(
-        "grid_sampler_2d",
-        "graph, 2.11 kernel",
-        "slices.labelled:nc..,nhw.>nchw",
-        "pytorch#182863",
-        "size(input, 1) * others(grid, -1)",
-    ),
-    Row(
-        "grid_sampler_3d",
-        "kernel",
-        "slices.labelled:nc...,ndhw.>ncdhw",
-        "pytorch#182863",
-        "size(input, 1) * others(grid, -1)",
-    ),
+    _linalg("_linalg_svd linalg_lu linalg_qr lu_unpack", result=s.FACTOR),
+    Row("addr", "graph, 2.16 kernel", "slices.labelled:ij,i,j>ij", HOST_CODE, s.OUTER_PRODUCT),
+    Row("_int_mm", "graph", "slices.labelled:i.,.j>ij", UNTESTED, s.ROWS_BY_COLUMNS, itemsize="4"),
+    Row("_weight_int8pack_mm", "kernel", "slices.labelled:i.,j.,j>ij", HOST_CODE, s.ROWS_BY_ROWS),
+    _grid_sampler("grid_sampler_2d", "graph, 2.11 kernel", "slices.labelled:nc..,nhw.>nchw"),
+    _grid_sampler("grid_sampler_3d", "kernel", "slices.labelled:nc...,ndhw.>ncdhw"),
     Row("grid_sampler_2d_backward grid_sampler_3d_backward", "kernel", "slices.samples", KERNELS),
-    Row(
-        "im2col",
-        "kernel",
-        "slices.samples slices.decomposed",
-        "pytorch#185663",
-        "numel(kernel_size) * prod((size(self, -1 - d) + 2 * size(padding, -1 - d)"
-        " - size(dilation, -1 - d) * (size(kernel_size, -1 - d) - 1) - 1) // size(stride, -1 - d)"
-        " + 1 if d < 2 else size(self, -1 - d) for d in range(ndim(self)))",
-    ),
-    Row(
-        "col2im",
-        "kernel",
-        "slices.samples slices.decomposed",
-        "pytorch#185663",
-        "others(self, -1) / numel(kernel_size) * numel(output_size)",
-    ),
-    Row(
-        "lstm.input",
-        "graph, 2.16 kernel",
-        "layers.lstm",
-        HOST_CODE,
-        # Every gate of every layer and step is kept for the gradient.
-        "others(input, -1) * 4 * size(hx, 0) * size(hx, -1)",
-        is_composite=True,
-    ),
+    Row("im2col", "kernel", "slices.samples slices.decomposed", "pytorch#185663", s.UNFOLDED),
+    Row("col2im", "kernel", "slices.samples slices.decomposed", "pytorch#185663", s.FOLDED),
+    Row("lstm.input", "graph, 2.16 kernel", "layers.lstm", HOST_CODE, s.GATES, is_composite=True),
     Row("unfold_backward", "kernel", "moves.fold_windows", HOST_CODE, "numel(input_sizes)"),
-]
-
-
-def _pooled(ndim: int) -> str:
-    return (
-        "prod((size(self, -1 - d) + 2 * size(padding, -1 - d) - 1"
-        " - (size(kernel_size, -1 - d) - 1) * (size(dilation, -1 - d) or 1))"
-        " // (size(stride, -1 - d) or size(kernel_size, -1 - d)) + 1 + ceil_mode"
-        f" if d < {ndim} else size(self, -1 - d) for d in range(ndim(self)))"
-    )
-
-
-def _padded(pad: str) -> str:
-    return (
-        f"prod(size(self, -1 - d) + size({pad}, 2 * d) + size({pad}, 2 * d + 1)"
-        " for d in range(ndim(self)))"
-    )
-
-
-def _gradients(ops: str) -> str:
-    return " ".join(f"{op}_backward" for op in ops.split())
-
-
-def _resampling(ops: str, launches: str, evidence: str, result: str, **others: Any) -> Row:
-    row = Row(ops, launches, "slices.planes resampling.resample", evidence, result)
-    return row._replace(**others)
-
-
-_RESIZED = "numel(output_size) * prod(size(self, d) for d in range(ndim(self) - ndim(output_size)))"
-_NEAREST = (
-    "upsample_nearest1d upsample_nearest2d _upsample_nearest_exact1d _upsample_nearest_exact2d"
-)
-_LINEAR = "upsample_linear1d upsample_bilinear2d"
-_OTHER_UPSAMPLING = """upsample_nearest3d _upsample_nearest_exact3d upsample_trilinear3d
-    upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa"""
-_PADS = "reflection_pad1d reflection_pad2d replication_pad2d"
-_PADS_5D = "reflection_pad3d replication_pad3d"
-_POOLING = "pytorch#197407"
-_CONVOLVED_LENGTH = (
-    "((size(input, 2 + d) - 1) * size(stride, d) + size(output_padding, d) + 1"
-    " + size(dilation, d) * (size(weight, 2 + d) - 1) - 2 * size(padding, d) if transposed"
-    " else (size(input, 2 + d) + 2 * size(padding, d) - 1"
-    " - size(dilation, d) * (size(weight, 2 + d) - 1)) // size(stride, d) + 1)"
-)
-
-WINDOWS = [
+    # ---- Sliding windows
     Row(
         "convolution.default _convolution.default",
         "graph",
         "convolution.convolve",
         HOST_CODE,
-        "size(input, 0) * (size(weight, 1) * groups if transposed else size(weight, 0))"
-        f" * prod({_CONVOLVED_LENGTH} for d in range(ndim(input) - 2))",
-        faults=[f.LONG_CONVOLUTION.of(length=_CONVOLVED_LENGTH)],
+        s.CONVOLVED,
+        faults=[f.LONG_CONVOLUTION.of(length=s.CONVOLVED_LENGTH)],
     ),
     Row(
         "convolution_backward.default",
@@ -360,77 +272,30 @@ WINDOWS = [
         "numel(input)",
         faults=[f.LONG_CONVOLUTION.of(length="size(grad_output, 2 + d)")],
     ),
-    *(
-        Row(
-            ops,
-            "graph, 2.16 kernel",
-            "slices.planes pooling.pool",
-            _POOLING,
-            _pooled(ndim),
-            itemsize,
-        )
-        for ops, ndim, itemsize in [
-            ("avg_pool2d max_pool2d", 2, "itemsize(first)"),
-            ("avg_pool3d", 3, "itemsize(first)"),
-            ("max_pool2d_with_indices", 2, "8"),
-            ("max_pool3d_with_indices", 3, "8"),
-        ]
-    ),
-    Row(
-        _gradients("avg_pool2d avg_pool3d"),
-        "graph, 2.16 kernel",
-        "slices.planes pooling.gradient",
-        _POOLING,
-    ),
+    _pooling("avg_pool2d max_pool2d", "pool", result=s.pooled(2)),
+    _pooling("avg_pool3d", "pool", result=s.pooled(3)),
+    _pooling("max_pool2d_with_indices", "pool", result=s.pooled(2), itemsize="8"),
+    _pooling("max_pool3d_with_indices", "pool", result=s.pooled(3), itemsize="8"),
+    _pooling(_gradients("avg_pool2d avg_pool3d"), "gradient"),
     Row(
         "max_pool2d_backward", "graph, 2.16 kernel", "pooling.gradient pooling.by_indices", _POOLING
     ),
-    Row(
-        _gradients("max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d"),
-        "graph, 2.16 kernel",
-        "slices.planes pooling.to_indices",
-        _POOLING,
-    ),
-    Row("max_unpool2d max_unpool3d", "kernel", "pooling.to_indices", _POOLING, _RESIZED),
-    Row("adaptive_max_pool2d", "graph", "slices.planes", _POOLING, _RESIZED, "8"),
-    _resampling("_adaptive_avg_pool2d adaptive_avg_pool2d", "graph", _POOLING, _RESIZED),
+    _pooling(_gradients("max_pool2d_with_indices max_pool3d_with_indices"), "to_indices"),
+    _pooling("adaptive_max_pool2d_backward", "to_indices"),
+    Row("max_unpool2d max_unpool3d", "kernel", "pooling.to_indices", _POOLING, s.RESIZED),
+    Row("adaptive_max_pool2d", "graph", "slices.planes", _POOLING, s.RESIZED, itemsize="8"),
+    _resampling("_adaptive_avg_pool2d adaptive_avg_pool2d", "graph", _POOLING, s.RESIZED),
     _resampling("_adaptive_avg_pool2d_backward", "graph", _POOLING, "numel(self)"),
-    _resampling("_adaptive_avg_pool3d adaptive_avg_pool3d", "graph", UNTESTED, _RESIZED),
-    _resampling(
-        _gradients("_adaptive_avg_pool3d adaptive_avg_pool3d"), "graph", UNTESTED, "numel(self)"
-    ),
-    *(
-        _resampling(ops, launches, KERNELS, _RESIZED, faults=[f.LARGE_PLANE], names="upsample")
-        for ops, launches in [
-            (_NEAREST, "graph, 2.14 safe"),
-            (f"{_LINEAR} {_OTHER_UPSAMPLING}", "safe"),
-        ]
-    ),
-    *(
-        _resampling(_gradients(ops), launches, HOST_CODE, "numel(input_size)", names="upsample")
-        for ops, launches in [
-            (f"{_NEAREST} {_LINEAR}", "graph, 2.15 kernel"),
-            (_OTHER_UPSAMPLING, "kernel"),
-        ]
-    ),
-    *(
-        _resampling(
-            f"{ops} {_gradients(ops)}",
-            launches,
-            HOST_CODE,
-            _padded("padding"),
-            faults=faults,
-            names="pad",
-        )
-        for ops, launches, faults in [
-            (_PADS, "graph, 2.15 kernel", []),
-            (_PADS_5D, "graph, 2.15 kernel", [f.EDGE_PADDING_5D]),
-            ("replication_pad1d", "graph, 2.13 kernel", [f.LONG_REPLICATION]),
-        ]
-    ),
-]
-
-MOVES = [
+    _resampling(_AVERAGES_3D, "graph", UNTESTED, s.RESIZED),
+    _resampling(_gradients(_AVERAGES_3D), "graph", UNTESTED, "numel(self)"),
+    _upsampling(_NEAREST, "graph, 2.14 safe", faults=[f.LARGE_PLANE]),
+    _upsampling(f"{_LINEAR} {_OTHER_UPSAMPLING}", "safe", faults=[f.LARGE_PLANE]),
+    _upsampling_gradient(_gradients(f"{_NEAREST} {_LINEAR}"), "graph, 2.15 kernel"),
+    _upsampling_gradient(_gradients(_OTHER_UPSAMPLING), "kernel"),
+    _padding("reflection_pad1d reflection_pad2d replication_pad2d", "graph, 2.15 kernel"),
+    _padding("reflection_pad3d replication_pad3d", "graph, 2.15 kernel", f.EDGE_PADDING_5D),
+    _padding("replication_pad1d", "graph, 2.13 kernel", f.LONG_REPLICATION),
+    # ---- Moves
     Row(
         "copy_.default",
         "safe",
@@ -442,39 +307,23 @@ MOVES = [
     Row("cat", "kernel", "moves.cat", "pytorch#189960", "total(tensors)"),
     Row("roll", "kernel", "moves.roll", "pytorch#189960"),
     Row("flip", "graph, 2.15 kernel", "moves.flip", HOST_CODE),
-    Row(
-        "repeat.default",
-        "graph, 2.16 kernel",
-        "moves.repeat",
-        HOST_CODE,
-        "numel(self) * numel(repeats)",
-    ),
+    Row("repeat.default", "graph, 2.16 kernel", "moves.repeat", HOST_CODE, s.REPEATED),
     Row("pixel_shuffle pixel_unshuffle", "graph, 2.16 kernel", "moves.shuffle_pixels", HOST_CODE),
     Row(
         "constant_pad_nd.default",
         "graph, 2.15 kernel",
         "moves.pad",
         HOST_CODE,
-        _padded("pad"),
+        s.padded("pad"),
         faults=[f.CONSTANT_PADDING_5D],
         names="pad",
     ),
     Row("tril triu", "kernel", "moves.triangle", KERNELS),
-    Row(
-        "arange range",
-        "graph, 2.14 kernel",
-        "moves.count",
-        HOST_CODE,
-        "(end - start) / step + 0.999",
-    ),
+    Row("arange range", "graph, 2.14 kernel", "moves.count", HOST_CODE, s.RANGE),
     Row("linspace", "graph, 2.14 kernel", "moves.count", HOST_CODE, "steps"),
     Row("eye", "graph, 2.12 kernel", "moves.eye", HOST_CODE, "n * (m if is_given(m) else n)"),
-    Row("tril_indices triu_indices", "kernel", "", HOST_CODE, "2 * row * col", "8"),
-]
-
-_INDEXED = "others(self, dim) * numel(index)"
-
-INDEXING = [
+    Row("tril_indices triu_indices", "kernel", "", HOST_CODE, "2 * row * col", itemsize="8"),
+    # ---- Indexing and counting
     Row("index _index_put_impl", "safe", "", KERNELS),
     Row("gather", "graph, 2.13 safe", "indexing.gather", KERNELS),
     Row("scatter scatter_add scatter_reduce", "graph, 2.13 safe", "indexing.scatter", KERNELS),
@@ -483,12 +332,12 @@ INDEXING = [
         "graph, 2.14 safe",
         "indexing.gather",
         "pytorch#188756",
-        _INDEXED,
-        faults=[f.STRIDED_TABLE._replace(since=(2, 14)), f.LARGE_SELECTION.of(result=_INDEXED)],
+        s.INDEXED,
+        faults=[f.STRIDED_TABLE, f.LARGE_SELECTION],
     ),
     Row("index_add", "graph, 2.14 kernel", "indexing.scatter", KERNELS),
     Row("index_reduce index_copy", "kernel", "indexing.scatter", KERNELS),
-    Row("index_fill", "graph, 2.12 kernel", "indexing.scatter", KERNELS, _INDEXED),
+    Row("index_fill", "graph, 2.12 kernel", "indexing.scatter", KERNELS, s.INDEXED),
     Row(
         "embedding_dense_backward",
         "graph, 2.13 kernel",
@@ -497,32 +346,12 @@ INDEXING = [
         "num_weights * size(grad_output, -1)",
         names="embedding index_select",
     ),
-    Row(
-        "nonzero",
-        "graph, 2.12 kernel, 2.14 safe",
-        "counting.nonzero",
-        "pytorch#188816",
-        "numel(self) * ndim(self)",
-        "8",
-    ),
+    Row("nonzero", "graph, 2.12 kernel, 2.14 safe", "counting.nonzero", _MASKS, s.COORDINATES, "8"),
     Row("nonzero_static", "kernel", "", HOST_CODE, "size * ndim(self)"),
-    Row(
-        "masked_select",
-        "kernel, 2.14 safe",
-        "counting.masked_select",
-        "pytorch#188816",
-        "broadcast(operands)",
-    ),
-    Row("masked_scatter", "kernel, 2.14 safe", "counting.masked_scatter", "pytorch#188816"),
+    Row("masked_select", "kernel, 2.14 safe", "counting.masked_select", _MASKS, s.BROADCAST),
+    Row("masked_scatter", "kernel, 2.14 safe", "counting.masked_scatter", _MASKS),
     Row("searchsorted bucketize", "kernel", "counting.search", KERNELS),
-    Row(
-        "isin",
-        "graph, 2.16 kernel",
-        "counting.isin",
-        HOST_CODE,
-        "numel(elements) * numel(test_elements)",
-        "1",
-    ),
+    Row("isin", "graph, 2.16 kernel", "counting.isin", HOST_CODE, s.COMPARISONS, itemsize="1"),
     Row(
         "bincount", "graph, 2.16 kernel", "counting.bincount", HOST_CODE, faults=[f.COUNTED_RESULT]
     ),
@@ -550,32 +379,13 @@ INDEXING = [
         faults=[f.LARGE_TABLE],
         is_composite=True,
     ),
-    Row(
-        "_embedding_bag _embedding_bag_forward_only",
-        "kernel",
-        "",
-        KERNELS,
-        "numel(offsets) * size(weight, -1)",
-        names="embedding_bag",
+    _bag("_embedding_bag _embedding_bag_forward_only", result=s.BAGS),
+    _bag(
+        _gradients("_embedding_bag _embedding_bag_dense _embedding_bag_per_sample_weights"),
+        result="num_weights * size(grad, -1)",
     ),
-    Row(
-        """_embedding_bag_backward _embedding_bag_dense_backward
-        _embedding_bag_per_sample_weights_backward""",
-        "kernel",
-        "",
-        KERNELS,
-        "num_weights * size(grad, -1)",
-        names="embedding_bag",
-    ),
-]
-
-NORMS = [
-    Row(
-        "native_layer_norm",
-        "kernel, 2.14 safe",
-        "slices.layers norms.layer_norm",
-        KERNELS,
-    ),
+    # ---- Norms
+    Row("native_layer_norm", "kernel, 2.14 safe", "slices.layers norms.layer_norm", KERNELS),
     Row(
         "native_layer_norm_backward", "graph, 2.16 kernel", "norms.layer_norm_gradients", HOST_CODE
     ),
@@ -584,29 +394,17 @@ NORMS = [
         "native_group_norm", "graph, 2.13 safe", "norms.group_norm", KERNELS, faults=[f.MANY_GROUPS]
     ),
     Row("native_group_norm_backward", "graph, 2.13 kernel", "norms.group_norm_gradients", KERNELS),
-    Row(
+    _batch_norm(
         "native_batch_norm _native_batch_norm_legit _batch_norm_with_update",
-        "graph, 2.16 kernel",
-        "norms.batch_norm",
-        HOST_CODE,
+        rules="norms.batch_norm",
         names="batch_norm",
     ),
-    Row(
-        "native_batch_norm_backward batch_norm_backward",
+    _batch_norm(_gradients("native_batch_norm batch_norm"), rules="norms.batch_norm_gradients"),
+    _softmax("_softmax _log_softmax", "graph, 2.15 kernel", "softmax.normalize"),
+    _softmax(
+        "_softmax_backward_data _log_softmax_backward_data",
         "graph, 2.16 kernel",
-        "norms.batch_norm_gradients",
-        HOST_CODE,
-    ),
-    *(
-        Row(ops, launches, rule, HOST_CODE, itemsize="4", devices=EVERY_DEVICE)  # It widens halves.
-        for ops, launches, rule in [
-            ("_softmax _log_softmax", "graph, 2.15 kernel", "softmax.normalize"),
-            (
-                "_softmax_backward_data _log_softmax_backward_data",
-                "graph, 2.16 kernel",
-                "softmax.gradient",
-            ),
-        ]
+        "softmax.gradient",
     ),
     Row(
         "softmax.int log_softmax.int",
@@ -616,33 +414,7 @@ NORMS = [
         faults=[f.WHOLE_CAST],
         is_composite=True,
     ),
-]
-
-
-def _product(ops: str, a: str, b: str, *faults: Fault, **others: Any) -> Row:
-    """`a` by `b`, where either may be a vector or a batch of matrices."""
-    rows, columns = f"(size({a}, -2) or 1)", f"(size({b}, -1) if ndim({b}) > 1 else 1)"
-    terms = {"a": a, "b": b, "rows": rows, "inner": f"size({a}, -1)", "columns": columns}
-    found = [each.of(**terms) for each in (*_INNER_FAULTS, *faults)]
-    result = f"others({a}, -1) * {columns}"
-    row = Row(ops, "graph", "products.multiply", "pytorch#197636", result, faults=found)
-    return row._replace(devices=EVERY_DEVICE, **others)
-
-
-def _linear(ops: str, rules: str, result: str, *products: tuple[str, ...]) -> Row:
-    keys = "a", "b", "rows", "inner", "columns"
-    faults = [
-        fault.of(**dict(zip(keys, terms, strict=True)))
-        for fault in (*_INNER_FAULTS, f.EXPANDED_FACTOR)
-        for terms in products
-    ]
-    return Row(ops, "graph", rules, "pytorch#197636", result, faults=faults)
-
-
-_INNER_FAULTS = f.MAX_INNER, f.LONG_INNER, f.COMPLEX_INNER
-_SAMPLES, _OUTPUTS, _INPUTS = "others(first, -1)", "others(weight, -1)", "size(weight, -1)"
-
-PRODUCTS = [
+    # ---- Products
     _product("mm", "self", "mat2", *f.EXPANDED_FACTOR_OF_MM, f.STRIDED_OUT_BEFORE_2_14),
     _product("bmm", "self", "mat2", f.EXPANDED_FACTOR, f.STRIDED_OUT_BEFORE_2_14),
     _product("addmm", "mat1", "mat2", f.EXPANDED_FACTOR, f.STRIDED_OUT_BEFORE_2_14),
@@ -671,45 +443,27 @@ PRODUCTS = [
         ("grad_output", "weight", _SAMPLES, _OUTPUTS, _INPUTS),
         ("grad_output", "self", _OUTPUTS, _SAMPLES, _INPUTS),
     ),
-]
-
-
-def _fake_quant(ops: str, rule: str, *faults: Fault) -> Row:
-    overloads = " ".join(f"{op}.default" for op in ops.split())
-    row = Row(overloads, "graph", f"fake_quant.{rule}", HOST_CODE, faults=[f.NO_KERNEL, *faults])
-    return row._replace(names="fake_quantize", devices=EVERY_DEVICE)
-
-
-_LEARNABLE = (
-    "_fake_quantize_learnable_per_tensor_affine _fake_quantize_learnable_per_channel_affine"
-)
-_PAIRS = f"{f.batch_of('x1', 'x2')} * size(x1, -2) * size(x2, -2)"
-
-OWN = [
-    Row(
+    # ---- Ops that this package has too
+    _whole(
         "scaled_dot_product_attention.default",
         "graph",
         "attention.attend",
         "pytorch#149261",
-        f"{f.batch_of('query', 'key', 'value')} * size(query, -2) * size(value, -1)",
+        s.ATTENDED,
         faults=[f.SCORES, f.HALF_DECODING],
         names="attention",
-        devices=EVERY_DEVICE,
-        is_composite=True,
     ),
     # Its backward through products has no op to guard.
-    Row(
+    _whole(
         "cdist.default",
         "graph",
         "distances.cdist",
         HOST_CODE,
-        _PAIRS,
+        s.DISTANCES,
         faults=[f.HALF_DISTANCES, f.DIFFERENCES, f.NO_DISTANCE_GRADIENT],
-        devices=EVERY_DEVICE,
-        is_composite=True,
     ),
-    Row("_cdist_forward", "graph", "distances.leaf", HOST_CODE, f"{_PAIRS} * size(x1, -1)"),
-    Row("_cdist_backward", "graph", "slices.matrices", HOST_CODE, f"{_PAIRS} * size(x1, -1)"),
+    Row("_cdist_forward", "graph", "distances.leaf", HOST_CODE, s.DIFFERENCES),
+    Row("_cdist_backward", "graph", "slices.matrices", HOST_CODE, s.DIFFERENCES),
     Row(
         "histc",
         "kernel",
@@ -719,20 +473,15 @@ OWN = [
         faults=[f.STUCK_COUNTS, f.PACKED_INPUT, f.BINS_FOR_EACH_VALUE],
         devices=EVERY_DEVICE,
     ),
-    Row(
-        " ".join(
-            f"{op}.{overload}"
-            for op in ("quantile", "nanquantile")
-            for overload in ("default", "scalar", "out", "scalar_out")
-        ),
+    _whole(
+        """quantile.default quantile.scalar quantile.out quantile.scalar_out nanquantile.default
+        nanquantile.scalar nanquantile.out nanquantile.scalar_out""",
         "graph",
         "histograms.quantile",
         SOURCE,
-        f"numel(self) * max(numel(q) / {f.ROW_OF_QUANTILE}, 1)",
-        "8",
+        s.QUANTILES,
+        itemsize="8",
         faults=[f.WHOLE_SORT],
-        devices=EVERY_DEVICE,
-        is_composite=True,
     ),
     _fake_quant(
         """fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask
@@ -742,72 +491,28 @@ OWN = [
     _fake_quant(_LEARNABLE, "learnable"),
     _fake_quant(_gradients(_LEARNABLE), "learnable_gradients", f.GRID_GRADIENTS),
     _fake_quant("_fused_moving_avg_obs_fq_helper", "observe"),
-]
-
-ON_THE_HOST = [
-    Row(
-        "histogram _histogramdd_bin_edges _histogramdd_from_bin_cts",
-        "graph",
-        "",
-        "pytorch#192164",
-        "numel(self) * (1 + (numel(bins) if ndim(bins) else bins))",
-        names="histogram",
+    # ---- Ops with no rule, which run on the host
+    _histogram(
+        "histogram _histogramdd_bin_edges _histogramdd_from_bin_cts", result=s.VALUES_BY_BINS
     ),
-    Row(
-        "_histogramdd_from_bin_tensors",
-        "graph",
-        "",
-        "pytorch#192164",
-        "others(self, -1) * prod(numel(bins) for d in range(size(self, -1)))",
-        names="histogram",
-    ),
+    _histogram("_histogramdd_from_bin_tensors", result=s.VALUES_BY_CELLS),
     Row("lstm_mps_backward", "graph, 2.16 kernel", "", HOST_CODE, "0", names="lstm"),
-    Row(
-        "_ctc_loss _ctc_loss_backward",
-        "kernel",
-        "",
-        UNTESTED,
-        "others(log_probs, -1) * (2 * size(targets, -1) + 1)",
-    ),
+    Row("_ctc_loss _ctc_loss_backward", "kernel", "", UNTESTED, s.ALIGNMENTS),
     Row("_compute_linear_combination _convert_weight_to_int4pack", "graph", "", UNTESTED),
     Row("put take", "graph, 2.15 kernel", "", UNTESTED),
-    Row(
-        "linalg_lstsq",
-        "graph",
-        "",
-        UNTESTED,
-        # The solution is computed in a copy of `b` that is as long as the matrix's longer side.
-        f"{f.batch_of('self', 'b')} * max(size(self, -2), size(self, -1))"
-        " * (size(b, -1) if ndim(b) == ndim(self) else 1)",
-    ),
+    Row("linalg_lstsq", "graph", "", UNTESTED, s.LEAST_SQUARES),
     Row("logspace", "graph", "", UNTESTED, "steps"),
-    Row(
-        "segment_reduce",
-        "graph",
-        "",
-        UNTESTED,
-        "others(data, axis) * max(size(lengths, -1), size(offsets, -1))",
-    ),
+    Row("segment_reduce", "graph", "", UNTESTED, s.SEGMENTS),
     Row(
         "_grouped_mm _scaled_grouped_mm_v2 _scaled_mm_v2",
         "graph",
         "",
         UNTESTED,
-        # Factors of unequal ndim put their groups side by side, in one matrix.
-        "size(self, -2) * size(mat2, -1)"
-        " * (max(numel(offs), size(self, -3), 1) if ndim(self) == ndim(mat2) else 1)",
+        s.GROUPED_PRODUCT,
         "4",
     ),
-    Row(
-        "_weight_int4pack_mm",
-        "kernel",
-        "",
-        UNTESTED,
-        "size(self, 0) * size(qScaleAndZeros, 1)",
-    ),
-]
-
-NO_WORK_OF_THEIR_OWN = [
+    Row("_weight_int4pack_mm", "kernel", "", UNTESTED, s.ROWS_BY_SCALES),
+    # ---- Ops that do no work of their own
     # They touch no element, or just one.
     Row(
         """_amp_update_scale _assert_async _efficientzerotensor _fused_sdp_choice
@@ -830,21 +535,6 @@ NO_WORK_OF_THEIR_OWN = [
         "",
         SOURCE,
     ),
-]
-
-ROWS = [
-    *POINTWISE,
-    *RANDOM,
-    *REDUCTIONS,
-    *SLICES,
-    *WINDOWS,
-    *MOVES,
-    *INDEXING,
-    *NORMS,
-    *PRODUCTS,
-    *OWN,
-    *ON_THE_HOST,
-    *NO_WORK_OF_THEIR_OWN,
 ]
 
 # For an op that a later torch brings.
