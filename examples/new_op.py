@@ -5,7 +5,7 @@ import torch
 import torch_tiled
 from torch_tiled.backends.routes import Routes
 from torch_tiled.ops import checks
-from torch_tiled.ops.primitive import Primitive, Result, define
+from torch_tiled.ops.primitive import Operator, Primitive, Result
 from torch_tiled.tiling import Axis, Input, Job, Output, Temporary, device_of
 
 
@@ -35,16 +35,14 @@ def measure(x, out):
 class _RowLengths(Primitive):
     schema = "(str op, Tensor x) -> Tensor"
 
-    @staticmethod
-    def result(op, x):
+    def result(self, op, x):
         return Result(x.shape[:1], x.dtype)
 
-    @staticmethod
-    def compute(op, x, *, out):
+    def compute(self, op, x, *, out):
         Routes(portable=measure).run(op, device_of(x), x, out)
 
 
-_row_lengths = define(_RowLengths)
+_row_lengths = Operator(_RowLengths)
 
 
 def row_lengths(x):

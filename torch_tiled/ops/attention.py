@@ -1,13 +1,12 @@
 """Scaled dot-product attention with torch's signature, in memory that is linear in the length."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from torch_tiled import internals
-from torch_tiled.backends.dtypes import HALF_TYPES
+from torch_tiled.backends.dtypes import FLOAT_TYPES
 from torch_tiled.backends.fused import attention as fused
 from torch_tiled.backends.routes import TunedRoutes
 from torch_tiled.ops import checks
@@ -18,7 +17,6 @@ from torch_tiled.tiling import stream
 
 _OP = "attention"
 _HAND_OVER = TunedRoutes(cuda=fused.hand_over)  # Its fused kernels do all that a call can ask.
-_DTYPES = (torch.float32, torch.float64, *HALF_TYPES)
 
 
 @replayed
@@ -80,21 +78,16 @@ def attend(
         None if mask is None else _grouped(mask, ndim, group),
     )
     options = float(dropout_p), is_causal, None if scale is None else float(scale)
-    if _is_eager() and (job := _HAND_OVER.tuned(query.device, *tensors, *options)):
+    is_eager = not torch.compiler.is_compiling() and not internals.is_in_transform()
+    if is_eager and (job := _HAND_OVER.tuned(query.device, *tensors, *options)):
         (result,) = stream(_OP, job)
     else:
-        seeds = _draw_seeds(batch, query.device, ndim, group) if dropout_p else None
+        seeds = None
+        if dropout_p:
+            seeds = torch.randint(2**31 - 1, (*batch, 1, 1), dtype=torch.int32, device=query.device)
+            seeds = _grouped(seeds, ndim, group)
         result = attend_in_tiles(_OP, *tensors, seeds, *options)[0]
     return result.view(*batch, query.shape[-2], value.shape[-1])
-
-
-def _is_eager() -> bool:
-    return not torch.compiler.is_compiling() and not internals.is_in_transform()
-
-
-def _draw_seeds(batch: Sequence[int], device: torch.device, ndim: int, group: int) -> Tensor:
-    seeds = torch.randint(2**31 - 1, (*batch, 1, 1), dtype=torch.int32, device=device)
-    return _grouped(seeds, ndim, group)
 
 
 def _grouped(tensor: Tensor, ndim: int, group: int) -> Tensor:
@@ -107,7 +100,7 @@ def _grouped(tensor: Tensor, ndim: int, group: int) -> Tensor:
 def _check_tensors(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> None:
     checks.same_dtype(_OP, query=query, key=key, value=value)
     checks.least_ndim(_OP, 2, query=query, key=key, value=value)
-    if query.dtype not in _DTYPES:
+    if query.dtype not in FLOAT_TYPES:
         raise NotImplementedError(
             f"{_OP}: not implemented for {query.dtype}. Cast to a floating-point type."
         )

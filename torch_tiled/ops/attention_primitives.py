@@ -14,7 +14,7 @@ from torch_tiled.backends.portable import attention_tangents
 from torch_tiled.backends.routes import Routes
 from torch_tiled.backends.shared.attention import Attention, Call, Gradients, Tangents
 from torch_tiled.ops import checks
-from torch_tiled.ops.primitive import Primitive, Result, define
+from torch_tiled.ops.primitive import Operator, Primitive, Result, as_batch, or_zeros
 from torch_tiled.tiling import allocate, device_of, run
 
 _BACKWARD, _TANGENT = "attention_backward", "attention_tangent"
@@ -25,6 +25,7 @@ _INPUTS = (
     " bool is_causal, float? scale"
 )
 _SAVED = f"{_INPUTS}, Tensor result, Tensor peaks, Tensor totals"
+_TENSORS = "query", "key", "value", "mask", "seeds"
 _NONE_WANTED = [False] * 4  # Of the gradients of query, key, value and mask.
 # A larger log-sum-exp, as of a row masked by -1e9, is too coarse to recover the weights from.
 _LARGEST_PRECISE_PEAK = 2**10
@@ -37,7 +38,14 @@ def _describe(kind: type[Call], saved: Sequence[Any], grads: Any = None, **more:
     return kind(*fields, **more).simplified()
 
 
-def _gradient_results(arguments: Sequence[Any]) -> list[Result]:
+def _attended(op: str, query: Tensor, key: Tensor, value: Tensor, *others: Any) -> list[Result]:
+    batch = checks.broadcast(op, query.shape[:-2], key.shape[:-2])
+    rows = [*checks.broadcast(op, batch, value.shape[:-2]), query.shape[-2]]
+    per_row = Result([*rows, 1], accumulation_dtype(query.dtype))
+    return [Result([*rows, value.shape[-1]], query.dtype), per_row, per_row]
+
+
+def _gradient_results(op: str, *arguments: Any) -> list[Result]:
     pairs = zip(arguments[:4], arguments[-1], strict=True)
     nothing = Result([0], arguments[0].dtype)
     return [Result(each.shape, each.dtype) if wanted else nothing for each, wanted in pairs]
@@ -47,28 +55,10 @@ def _only(wanted: Sequence[bool], tensors: Sequence[Any]) -> list[Any]:
     return [each if is_wanted else None for each, is_wanted in zip(tensors, wanted, strict=True)]
 
 
-def _save(ctx: Any, saved: Sequence[Any], *more: Tensor | None) -> None:
-    """`saved` are the arguments of `_SAVED` after `op`."""
-    ctx.options, tensors = saved[5:8], [*saved[:5], *saved[8:], *more]
-    ctx.save_for_backward(*tensors)
-    ctx.save_for_forward(*tensors)
-    ctx.set_materialize_grads(False)
-
-
 def _saved(ctx: Any) -> tuple[list[Any], Sequence[Any]]:
-    """What `_save` was given."""
+    """The arguments of `_SAVED` after `op`, and the other tensors that were saved."""
     tensors = ctx.saved_tensors
-    return [*tensors[:5], *ctx.options, *tensors[5:8]], tensors[8:]
-
-
-def _with_samples(size: int, in_dims: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
-    """For vmap rules: every tensor with the mapped dimension first, as one more outer one."""
-
-    def lead(tensor: Tensor, dim: int | None) -> Tensor:
-        return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
-
-    pairs = zip(arguments, in_dims, strict=True)
-    return [lead(each, dim) if isinstance(each, Tensor) else each for each, dim in pairs]
+    return [*tensors[:5], ctx.dropout_p, ctx.is_causal, ctx.scale, *tensors[5:8]], tensors[8:]
 
 
 def _refuse_derivative(*_: Any) -> NoReturn:
@@ -82,53 +72,42 @@ class _Attend(Primitive):
     """The result, and each row's log-sum-exp."""
 
     schema = f"({_INPUTS}) -> (Tensor, Tensor, Tensor)"
+    result = staticmethod(_attended)
+    saved = (*_TENSORS, 0, 1, 2)
+    materializes_grads = False
 
-    @staticmethod
-    def result(op: str, query: Tensor, key: Tensor, value: Tensor, *others: Any) -> list[Result]:
-        batch = checks.broadcast(op, query.shape[:-2], key.shape[:-2])
-        rows = [*checks.broadcast(op, batch, value.shape[:-2]), query.shape[-2]]
-        per_row = Result([*rows, 1], accumulation_dtype(query.dtype))
-        return [Result([*rows, value.shape[-1]], query.dtype), per_row, per_row]
-
-    @staticmethod
-    def compute(op: str, *inputs: Any, out: Sequence[Tensor]) -> None:
+    def compute(self, op: str, *inputs: Any, out: Sequence[Tensor]) -> None:
         call = _describe(Attention, [*inputs, *out])
         _ATTEND.run(op, call.device, call)
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        _save(ctx, [*inputs[1:], *output])
+    def setup_context(self, ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        super().setup_context(ctx, inputs, output)
         ctx.mark_non_differentiable(*output[1:])
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+    def backward(self, ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
         if grad is None:
             return (None,) * 9
         wanted = list(ctx.needs_input_grad[1:5])
         grads = _attend_backward(_BACKWARD, *_saved(ctx)[0], grad, wanted)
         return None, *_only(wanted, grads), *[None] * 4
 
-    @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+    def jvp(self, ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
         d_out, *_ = _move(_TANGENT, *_saved(ctx)[0], *tangents[:4], None, None, _NONE_WANTED)
         return d_out, None, None
 
-    @staticmethod
-    def vmap(info: Any, in_dims: Sequence[Any], *arguments: Any) -> Any:
-        return attend_in_tiles(*_with_samples(info.batch_size, in_dims, arguments)), (0, 0, 0)
+    def vmap(self, info: Any, in_dims: Sequence[Any], *arguments: Any) -> Any:
+        return self.call(*as_batch(info, in_dims, arguments)), 0
 
 
 class _AttendBackward(Primitive):
     """The gradients of query, key, value and mask. Those that are not wanted are empty."""
 
     schema = f"({_SAVED}, Tensor grad, bool[] wanted) -> (Tensor, Tensor, Tensor, Tensor)"
+    result = staticmethod(_gradient_results)
+    saved = (*_TENSORS, "result", "peaks", "totals", "grad")
+    materializes_grads = False
 
-    @staticmethod
-    def result(op: str, *arguments: Any) -> list[Result]:
-        return _gradient_results(arguments)
-
-    @staticmethod
-    def compute(op: str, *arguments: Any, out: Sequence[Tensor]) -> None:
+    def compute(self, op: str, *arguments: Any, out: Sequence[Tensor]) -> None:
         *saved, grad, wanted = arguments
         call = _describe(Attention, saved, Gradients(grad, *_only(wanted, out)))
         if _lacks_log_sum_exp(call):
@@ -136,27 +115,19 @@ class _AttendBackward(Primitive):
         else:
             _DIFFERENTIATE.run(op, call.device, call)
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        _, *saved, grad, ctx.wanted = inputs
-        _save(ctx, saved, grad)
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(self, ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         """The Hessian is symmetric, so the cotangents serve as tangents."""
         (saved, (grad,)), wanted = _saved(ctx), list(ctx.needs_input_grad[1:5])
         tangents = _only(ctx.wanted, cotangents)
         d_out, *grads = _move(_TANGENT, *saved, *tangents, grad, None, wanted)
         return None, *_only(wanted, grads), *[None] * 7, d_out, None
 
-    @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
+    def jvp(self, ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
         saved, (grad,) = _saved(ctx)
         return _move(_TANGENT, *saved, *tangents[:4], grad, tangents[-2], ctx.wanted)[1:]
 
-    @staticmethod
-    def vmap(info: Any, in_dims: Sequence[Any], *arguments: Any) -> Any:
-        grads = _attend_backward(*_with_samples(info.batch_size, in_dims, arguments))
+    def vmap(self, info: Any, in_dims: Sequence[Any], *arguments: Any) -> Any:
+        grads = _attend_backward(*as_batch(info, in_dims, arguments))
         return grads, tuple(0 if is_wanted else None for is_wanted in arguments[-1])
 
 
@@ -168,24 +139,24 @@ class _AttendTangent(Primitive):
         " Tensor? d_grad, bool[] wanted) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
     )
     jvp = staticmethod(_refuse_derivative)
+    saved = (*_AttendBackward.saved, "d_query", "d_key", "d_value", "d_mask")
+    materializes_grads = False
 
-    @staticmethod
-    def result(op: str, *arguments: Any) -> list[Result]:
-        return [_Attend.result(op, *arguments)[0], *_gradient_results(arguments)]
+    def result(self, op: str, *arguments: Any) -> list[Result]:
+        return [_attended(op, *arguments)[0], *_gradient_results(op, *arguments)]
 
-    @staticmethod
-    def compute(op: str, *arguments: Any, out: Sequence[Tensor]) -> None:
+    def compute(self, op: str, *arguments: Any, out: Sequence[Tensor]) -> None:
         *saved, d_query, d_key, d_value, d_mask, grad, d_grad, wanted = arguments
         (query, key, value), totals = saved[:3], saved[-1]
         call = _describe(
             Tangents,
             saved,
             Gradients(grad, *_only(wanted, out[1:])) if any(wanted) else None,
-            d_query=_or_zeros(d_query, query),
-            d_key=_or_zeros(d_key, key),
-            d_value=_or_zeros(d_value, value),
+            d_query=or_zeros(d_query, query),
+            d_key=or_zeros(d_key, key),
+            d_value=or_zeros(d_value, value),
             d_mask=d_mask,
-            d_grad=_or_zeros(d_grad, out[0]),
+            d_grad=or_zeros(d_grad, out[0]),
             d_out=out[0],
             drifts=allocate(op, totals.shape, totals.dtype, device_of(totals)),
         )
@@ -194,16 +165,10 @@ class _AttendTangent(Primitive):
         for job in attention_tangents.move_gradients(call) if any(wanted) else ():
             run(op, job)
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.is_second = inputs[-3] is not None
-        _save(ctx, inputs[1:12], *inputs[12:16])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-        if ctx.is_second:
+    def backward(self, ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+        saved, (earlier_grad, *tangents) = _saved(ctx)
+        if earlier_grad is not None:
             _refuse_derivative()
-        saved, tangents = _saved(ctx)
         of_inputs, of_tangents = (list(ctx.needs_input_grad[at : at + 4]) for at in (1, 12))
         grads = [None] * 8
         if grad is not None and any(of_inputs):
@@ -213,19 +178,14 @@ class _AttendTangent(Primitive):
             grads[4:] = _only(of_tangents, _attend_backward(_BACKWARD, *saved, grad, of_tangents))
         return None, *grads[:4], *[None] * 7, *grads[4:], *[None] * 3
 
-    @staticmethod
-    def vmap(info: Any, in_dims: Sequence[Any], *arguments: Any) -> Any:
-        found = _move(*_with_samples(info.batch_size, in_dims, arguments))
+    def vmap(self, info: Any, in_dims: Sequence[Any], *arguments: Any) -> Any:
+        found = _move(*as_batch(info, in_dims, arguments))
         return found, (0, *(0 if is_wanted else None for is_wanted in arguments[-1]))
 
 
-attend_in_tiles = define(_Attend)
-_attend_backward = define(_AttendBackward)
-_move = define(_AttendTangent)
-
-
-def _or_zeros(tangent: Tensor | None, like: Tensor) -> Tensor:
-    return like.new_zeros(()).expand(like.shape) if tangent is None else tangent
+attend_in_tiles = Operator(_Attend)
+_attend_backward = Operator(_AttendBackward)
+_move = Operator(_AttendTangent)
 
 
 def _lacks_log_sum_exp(call: Attention) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.dtypes import HALF_TYPES
+from torch_tiled.backends.dtypes import FLOAT_TYPES
 
 
 def dense_tensors(op: str, **tensors: Tensor) -> None:
@@ -42,11 +42,25 @@ def same_dtype(op: str, **tensors: Tensor) -> None:
 
 def float_dtypes(op: str, **tensors: Tensor) -> None:
     for name, tensor in tensors.items():
-        if tensor.dtype not in (torch.float32, torch.float64, *HALF_TYPES):
+        if tensor.dtype not in FLOAT_TYPES:
             raise RuntimeError(
                 f"{op}: only supports floating-point dtypes of 16 to 64 bits, but {name} is "
                 f"{tensor.dtype}. Cast it with .float()."
             )
+
+
+def point_sets(op: str, **tensors: Tensor) -> None:
+    """Two batches of matrices with a point in each row."""
+    dense_tensors(op, **tensors)
+    least_ndim(op, 2, **tensors)
+    first, second = (tensor.shape for tensor in tensors.values())
+    if first[-1] != second[-1]:
+        raise RuntimeError(
+            f"{op}: {' and '.join(tensors)} must have the same number of columns, but their shapes "
+            f"are {list(first)} and {list(second)}. Put one point in each row."
+        )
+    broadcast(op, first[:-2], second[:-2])
+    float_dtypes(op, **tensors)
 
 
 def real_number(op: str, name: str, value: Any) -> float:

@@ -1,7 +1,7 @@
 """Pairwise distances with torch's signature, and their first and second derivatives."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from torch_tiled.backends.shared.distances import (
     align_batches,
 )
 from torch_tiled.ops import checks
-from torch_tiled.ops.primitive import Operator, Primitive, Result, define, samples_first
+from torch_tiled.ops.primitive import Operator, Primitive, Result, as_batch, or_zeros
 from torch_tiled.ops.repeats import replayed
 from torch_tiled.ops.streaming import Index, iter_matrices
 from torch_tiled.ops.sums import autocast
@@ -56,47 +56,14 @@ def _compute(
     routes.run(op, device, Pairs(x1, x2, p, compute_mode), *rest)
 
 
-def _one_for_each_pair(op: str, x1: Tensor, x2: Tensor, *others: Any) -> Result:
-    batch = checks.broadcast(op, x1.shape[:-2], x2.shape[:-2])
-    return Result([*batch, x1.shape[-2], x2.shape[-2]], x1.dtype)
-
-
-def _like_x1(op: str, x1: Tensor, *others: Any) -> Result:
-    return Result(x1.shape, x1.dtype)
-
-
-def _over_samples(
-    call: Callable[..., Tensor], count: int, in_dims: Sequence[Any], arguments: Sequence[Any]
-) -> Tensor:
-    """The vmap rule of every primitive here: the samples are one more batch dimension."""
-    given = list(zip(arguments, in_dims, strict=True))
-    ndim = max(each.dim() - (dim is not None) for each, dim in given if isinstance(each, Tensor))
-
-    def batched(tensor: Tensor, dim: int | None) -> Tensor:
-        return samples_first(tensor, dim, ndim).expand(count, *[-1] * ndim)
-
-    return call(*(batched(each, dim) if isinstance(each, Tensor) else each for each, dim in given))
-
-
-def _over_samples_like_x1(
-    call: Callable[..., Tensor], count: int, in_dims: Sequence[Any], arguments: Sequence[Any]
-) -> Tensor:
-    shape = [length for dim, length in enumerate(arguments[1].shape) if dim != in_dims[1]]
-    return _over_samples(call, count, in_dims, arguments).view(count, *shape)
-
-
-def _standing_still(points: Tensor) -> Tensor:
-    return torch.zeros((), dtype=points.dtype, device=points.device).expand(points.shape)
-
-
 def _gradients(
     wanted: Sequence[bool], x1: Tensor, x2: Tensor, p: float, grad: Tensor, known: Tensor | None
 ) -> tuple[Tensor | None, Tensor | None]:
     """Distance is symmetric, so the gradient of x2 is that of x1 with the roles swapped."""
     flipped = None if known is None else known.mT
     return (
-        _gradient(_BACKWARD, x1, x2, p, grad, known) if wanted[0] else None,
-        _gradient(_BACKWARD, x2, x1, p, grad.mT, flipped) if wanted[1] else None,
+        gradient(_BACKWARD, x1, x2, p, grad, known) if wanted[0] else None,
+        gradient(_BACKWARD, x2, x1, p, grad.mT, flipped) if wanted[1] else None,
     )
 
 
@@ -109,124 +76,103 @@ def _curvatures(
     )
 
 
-class _Distances(Primitive):
-    schema = "(str op, Tensor x1, Tensor x2, float p, str compute_mode) -> Tensor"
-    takes_out = True
+def _one_for_each_pair(op: str, x1: Tensor, x2: Tensor, *others: Any) -> Result:
+    batch = checks.broadcast(op, x1.shape[:-2], x2.shape[:-2])
+    return Result([*batch, x1.shape[-2], x2.shape[-2]], x1.dtype)
+
+
+class _ForEachPair(Primitive):
     result = staticmethod(_one_for_each_pair)
 
-    @staticmethod
-    def compute(op: str, x1: Tensor, x2: Tensor, p: float, mode: str, out: Tensor) -> None:
+    def vmap(self, info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[Tensor, int]:
+        return self.call(*as_batch(info, in_dims, arguments)), 0
+
+
+class _LikeX1(Primitive):
+    """Its result has the shape of x1, and so is summed where x1 is broadcast."""
+
+    def result(self, op: str, x1: Tensor, *others: Any) -> Result:
+        return Result(x1.shape, x1.dtype)
+
+    def vmap(self, info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[Tensor, int]:
+        shape = [length for dim, length in enumerate(arguments[1].shape) if dim != in_dims[1]]
+        return self.call(*as_batch(info, in_dims, arguments)).view(info.batch_size, *shape), 0
+
+
+class _Distances(_ForEachPair):
+    schema = "(str op, Tensor x1, Tensor x2, float p, str compute_mode) -> Tensor"
+    takes_out = True
+
+    def compute(self, op: str, x1: Tensor, x2: Tensor, p: float, mode: str, out: Tensor) -> None:
         _compute(_DISTANCES, op, x1, x2, p, [], out, compute_mode=mode)
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def setup_context(self, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.op, x1, x2, ctx.p, mode = inputs
         # Rounded or unchecked distances would spoil the gradient, which then recomputes them.
         is_precise = output.dtype not in HALF_TYPES and mode != UNCHECKED_PRODUCTS
         ctx.save_for_backward(x1, x2, output if is_precise and ctx.p not in (0, 1) else None)
         ctx.save_for_forward(x1, x2)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x1, x2, known = ctx.saved_tensors
         known = None if known is None else known.detach()
         return None, *_gradients(ctx.needs_input_grad[1:3], x1, x2, ctx.p, grad, known), None, None
 
-    @staticmethod
-    def jvp(ctx: Any, _: None, v1: Tensor, v2: Tensor, *others: None) -> Tensor:
+    def jvp(self, ctx: Any, _: None, v1: Tensor, v2: Tensor, *others: None) -> Tensor:
         return _slopes(ctx.op, *ctx.saved_tensors[:2], ctx.p, v1, v2)
 
-    @staticmethod
-    def vmap(info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[Tensor, int]:
-        return _over_samples(_distances, info.batch_size, in_dims, arguments), 0
 
-
-class _DistanceGradient(Primitive):
+class _DistanceGradient(_LikeX1):
     """The gradient of x1. `known` only saves work: derivatives go through x1 and x2 alone."""
 
     schema = "(str op, Tensor x1, Tensor x2, float p, Tensor grad, Tensor? known) -> Tensor"
-    result = staticmethod(_like_x1)
+    saved = "x1", "x2", "grad"
 
-    @staticmethod
-    def compute(op: str, x1: Tensor, x2: Tensor, p: float, *others: Any, out: Tensor) -> None:
-        _compute(_GRADIENT, op, x1, x2, p, others, out, is_zero=p == 0)
+    def compute(self, op: str, x1: Tensor, x2: Tensor, p: float, *rest: Any, out: Tensor) -> None:
+        _compute(_GRADIENT, op, x1, x2, p, rest, out, is_zero=p == 0)
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _, x1, x2, ctx.p, grad, _ = inputs
-        ctx.save_for_backward(x1, x2, grad)
-        ctx.save_for_forward(x1, x2, grad)
-
-    @staticmethod
-    def backward(ctx: Any, v1: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(self, ctx: Any, v1: Tensor) -> tuple[Tensor | None, ...]:
         x1, x2, grad = ctx.saved_tensors
-        wanted, v2 = ctx.needs_input_grad, _standing_still(x2)
+        wanted, v2 = ctx.needs_input_grad, or_zeros(None, x2)
         of_grad = _slopes(_BACKWARD, x1, x2, ctx.p, v1, v2) if wanted[4] else None
         return None, *_curvatures(wanted[1:3], x1, x2, ctx.p, grad, v1, v2), None, of_grad, None
 
-    @staticmethod
-    def jvp(ctx: Any, _: None, v1: Tensor, v2: Tensor, __: None, change: Tensor, ___: Any) -> Any:
-        x1, x2, grad = ctx.saved_tensors
+    def jvp(self, ctx: Any, *tangents: Any) -> Tensor:
+        (x1, x2, grad), (_, v1, v2, _, change, _) = ctx.saved_tensors, tangents
         bend = _curvature(_BACKWARD, x1, x2, ctx.p, grad, v1, v2)
-        return bend + _gradient(_BACKWARD, x1, x2, ctx.p, change, None)
-
-    @staticmethod
-    def vmap(info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[Tensor, int]:
-        return _over_samples_like_x1(_gradient, info.batch_size, in_dims, arguments), 0
+        return bend + gradient(_BACKWARD, x1, x2, ctx.p, change, None)
 
 
-class _DistanceSlopes(Primitive):
+class _DistanceSlopes(_ForEachPair):
     """How fast the distances change when x1 moves along v1 and x2 along v2."""
 
     schema = "(str op, Tensor x1, Tensor x2, float p, Tensor v1, Tensor v2) -> Tensor"
-    result = staticmethod(_one_for_each_pair)
+    saved = "x1", "x2", "v1", "v2"
 
-    @staticmethod
-    def compute(op: str, x1: Tensor, x2: Tensor, p: float, *others: Tensor, out: Tensor) -> None:
-        _compute(_SLOPES, op, x1, x2, p, others, out, is_zero=p == 0)
+    def compute(self, op: str, x1: Tensor, x2: Tensor, p: float, *rest: Any, out: Tensor) -> None:
+        _compute(_SLOPES, op, x1, x2, p, rest, out, is_zero=p == 0)
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _, x1, x2, ctx.p, v1, v2 = inputs
-        ctx.save_for_backward(x1, x2, v1, v2)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x1, x2, v1, v2 = ctx.saved_tensors
         of_points = _curvatures(ctx.needs_input_grad[1:3], x1, x2, ctx.p, grad, v1, v2)
         of_directions = _gradients(ctx.needs_input_grad[4:6], x1, x2, ctx.p, grad, None)
         return None, *of_points, None, *of_directions
 
-    @staticmethod
-    def vmap(info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[Tensor, int]:
-        return _over_samples(_slopes, info.batch_size, in_dims, arguments), 0
 
-
-class _DistanceCurvature(Primitive):
+class _DistanceCurvature(_LikeX1):
     """How fast the gradient of x1 changes when x1 moves along v1 and x2 along v2."""
 
     schema = "(str op, Tensor x1, Tensor x2, float p, Tensor grad, Tensor v1, Tensor v2) -> Tensor"
-    result = staticmethod(_like_x1)
+    saved = "x1", "x2", "grad"
 
-    @staticmethod
-    def compute(op: str, x1: Tensor, x2: Tensor, p: float, *others: Tensor, out: Tensor) -> None:
-        _compute(_CURVATURE, op, x1, x2, p, others, out, is_zero=p in (0, 1, math.inf))
+    def compute(self, op: str, x1: Tensor, x2: Tensor, p: float, *rest: Any, out: Tensor) -> None:
+        _compute(_CURVATURE, op, x1, x2, p, rest, out, is_zero=p in (0, 1, math.inf))
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _, x1, x2, ctx.p, grad, _, _ = inputs
-        ctx.save_for_backward(x1, x2, grad)
-
-    @staticmethod
-    def backward(ctx: Any, w1: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(self, ctx: Any, w1: Tensor) -> tuple[Tensor | None, ...]:
         """It is linear in the directions. `_curvature` bars the way to the other arguments."""
         x1, x2, grad = ctx.saved_tensors
-        wanted, w2 = ctx.needs_input_grad[5:7], _standing_still(x2)
+        wanted, w2 = ctx.needs_input_grad[5:7], or_zeros(None, x2)
         return None, None, None, None, None, *_curvatures(wanted, x1, x2, ctx.p, grad, w1, w2)
-
-    @staticmethod
-    def vmap(info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[Tensor, int]:
-        return _over_samples_like_x1(_unbarred_curvature, info.batch_size, in_dims, arguments), 0
 
 
 class _NoThirdDerivative(torch.autograd.Function):
@@ -252,25 +198,17 @@ def _curvature(op: str, x1: Tensor, x2: Tensor, p: float, grad: Tensor, *moves: 
     return _unbarred_curvature(op, x1, x2, p, grad, *moves)
 
 
-_distances = measure = Operator(_Distances)
-_gradient = gradient = Operator(_DistanceGradient)
-_slopes = define(_DistanceSlopes)
-_unbarred_curvature = define(_DistanceCurvature)
+measure = Operator(_Distances)
+gradient = Operator(_DistanceGradient)
+_slopes = Operator(_DistanceSlopes)
+_unbarred_curvature = Operator(_DistanceCurvature)
 
 
 def _checked(
     op: str, x1: Tensor, x2: Tensor, p: Any, *, casts: bool
 ) -> tuple[Tensor, Tensor, float]:
-    checks.dense_tensors(op, x1=x1, x2=x2)
-    checks.least_ndim(op, 2, x1=x1, x2=x2)
+    checks.point_sets(op, x1=x1, x2=x2)
     checks.same_device(op, x1=x1, x2=x2)
-    if x1.shape[-1] != x2.shape[-1]:
-        raise RuntimeError(
-            f"{op}: x1 and x2 must have the same number of columns, but their shapes are "
-            f"{list(x1.shape)} and {list(x2.shape)}. Put one point in each row."
-        )
-    checks.broadcast(op, x1.shape[:-2], x2.shape[:-2])
-    checks.float_dtypes(op, x1=x1, x2=x2)
     p = checks.real_number(op, "p", p)
     if not p >= 0:
         raise RuntimeError(f"{op}: only supports non-negative p values, but got {p}.")
@@ -301,7 +239,7 @@ def cdist(
             f"{', '.join(COMPUTE_MODES)}."
         )
     x1, x2, p = _checked("cdist", x1, x2, p, casts=out is None)
-    return _distances("cdist", x1, x2, p, compute_mode, out=out)
+    return measure("cdist", x1, x2, p, compute_mode, out=out)
 
 
 def iter_cdist(x1: Tensor, x2: Tensor, p: float = 2.0) -> Iterator[tuple[Index, Tensor]]:
@@ -315,6 +253,6 @@ def iter_cdist(x1: Tensor, x2: Tensor, p: float = 2.0) -> Iterator[tuple[Index, 
 
     def compute(index: Index) -> Tensor:
         *batch, rows, columns = index
-        return _distances("cdist", x1[(*batch, rows)], x2[(*batch, columns)], p, AUTOMATIC)
+        return measure("cdist", x1[(*batch, rows)], x2[(*batch, columns)], p, AUTOMATIC)
 
     return iter_matrices("iter_cdist", shape, dtype, device_of(x1), compute)

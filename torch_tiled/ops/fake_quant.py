@@ -1,6 +1,7 @@
 """The differentiable primitives of fake quantization. `quant.fake_quantize` chooses among them."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,10 +13,10 @@ from torch_tiled.backends.gpu import fake_quant as gpu
 from torch_tiled.backends.portable import fake_quant as portable
 from torch_tiled.backends.routes import Routes
 from torch_tiled.backends.shared.fake_quant import Gradients, Grid, Quantized, memory_order
-from torch_tiled.ops.primitive import Primitive, define, loop_over_samples
+from torch_tiled.ops.primitive import Operator, Primitive, or_zeros
 from torch_tiled.ops.quant_grid import check_host_values
 from torch_tiled.ops.repeats import replayed
-from torch_tiled.tiling import allocate, device_of, inside_op
+from torch_tiled.tiling import allocate, device_of, inside_op, layout
 
 _QUANTIZE = Routes(portable=portable.quantize, cpu=cpu.quantize, gpu=gpu.quantize)
 _GRADIENTS = Routes(portable=portable.gradients, cpu=cpu.gradients, gpu=gpu.gradients)
@@ -24,6 +25,7 @@ _APPLY_MASK = Routes(portable=portable.apply_mask, cpu=cpu.apply_mask, gpu=gpu.a
 _DECODE = Routes(portable=portable.decode, cpu=cpu.decode, gpu=gpu.decode)
 
 _GRID = "Tensor scale, Tensor zero_point, int quant_min, int quant_max, int? axis"
+_or_zeros = partial(or_zeros, dtype=torch.float32)  # The zero point may be an integer.
 
 
 def _laid_out_like(x: Tensor, empty: Callable[[list[int]], Tensor]) -> Tensor:
@@ -33,7 +35,7 @@ def _laid_out_like(x: Tensor, empty: Callable[[list[int]], Tensor]) -> Tensor:
     if order == sorted(order):
         return result
     # Detached, since autograd forbids in-place changes to a view that an op returns.
-    return result.permute([order.index(dim) for dim in range(x.dim())]).detach()
+    return result.permute(layout.inverse(order)).detach()
 
 
 def _allocate_like(op: str, x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -71,60 +73,42 @@ def decode(op: str, codes: Tensor, mask: Tensor, grid: Grid, dtype: torch.dtype)
     return out
 
 
-def _save(ctx: Any, op: str, x: Tensor, grid: Grid, factor: float, *more: Tensor) -> None:
-    ctx.op, ctx.levels_and_axis, ctx.factor = op, grid[2:], factor
-    ctx.save_for_backward(x, grid.scale, grid.zero_point, *more)
-    ctx.save_for_forward(x, grid.scale, grid.zero_point, *more)
-
-
 def _saved(ctx: Any) -> tuple[Tensor, Grid, list[Tensor]]:
     x, scale, zero_point, *more = ctx.saved_tensors
-    return x, Grid(scale, zero_point, *ctx.levels_and_axis), more
+    return x, Grid(scale, zero_point, ctx.quant_min, ctx.quant_max, ctx.axis), more
 
 
 def _as_gradient_of(tensor: Tensor, grad: Tensor) -> Tensor | None:
     return grad.to(tensor.device, tensor.dtype) if tensor.is_floating_point() else None
 
 
-def _or_zeros(change: Tensor | None, like: Tensor) -> Tensor:
-    return like.new_zeros((), dtype=torch.float32).expand(like.shape) if change is None else change
+def _fake_values(op: str, x: Tensor, *others: Any) -> Tensor:
+    return _fake_like(x, x.dtype)
 
 
 class _FakeQuantize(Primitive):
     """Keeps its input for backward. `factor` scales the gradients of the scale and zero point."""
 
     schema = f"(str op, Tensor x, {_GRID}, float factor) -> Tensor"
+    fake = staticmethod(_fake_values)
+    saved = "x", "scale", "zero_point"
 
-    @classmethod
-    def forward(cls, op: str, *arguments: Any) -> Tensor:
-        x, *grid, _ = arguments
-        return run_forward(op, x, Grid(*grid)).values
+    def forward(self, op: str, x: Tensor, *others: Any) -> Tensor:
+        return run_forward(op, x, Grid(*others[:-1])).values
 
-    @classmethod
-    def fake(cls, op: str, *arguments: Any) -> Tensor:
-        return _fake_like(arguments[0], arguments[0].dtype)
-
-    @staticmethod
-    def vmap(info: Any, in_dims: Sequence[int | None], *arguments: Any) -> tuple[Tensor, int]:
+    def vmap(self, info: Any, in_dims: Sequence[int | None], *arguments: Any) -> tuple[Tensor, int]:
         op, x, *grid, axis, factor = arguments
         if in_dims[2] is not None or in_dims[3] is not None:
-            return loop_over_samples(quantize, info.batch_size, in_dims, arguments)
+            return super().vmap(info, in_dims, *arguments)
         shifted = None if axis is None else axis + 1
         return quantize(op, x.movedim(in_dims[1], 0), *grid, shifted, factor), 0
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        op, x, *grid, factor = inputs
-        _save(ctx, op, x, Grid(*grid), factor)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, grid, _ = _saved(ctx)
         by_x, *by_grid = gradients(f"{ctx.op}_backward", x, *grid, ctx.factor, grad)
         return None, by_x, *map(_as_gradient_of, grid[:2], by_grid), None, None, None, None
 
-    @staticmethod
-    def jvp(ctx: Any, _: None, *changes: Tensor | None) -> Tensor:
+    def jvp(self, ctx: Any, _: None, *changes: Tensor | None) -> Tensor:
         x, grid, _saved_too = _saved(ctx)
         return _tangent(ctx.op, x, *grid, ctx.factor, *map(_or_zeros, changes, (x, *grid[:2])))
 
@@ -134,9 +118,9 @@ class _FakeQuantizeGradients(Primitive):
     tie the scale to the zero point where values are clamped."""
 
     schema = f"(str op, Tensor x, {_GRID}, float factor, Tensor grad) -> (Tensor, Tensor, Tensor)"
+    saved = "x", "scale", "zero_point", 2
 
-    @classmethod
-    def forward(cls, op: str, *arguments: Any) -> tuple[Tensor, ...]:
+    def forward(self, op: str, *arguments: Any) -> tuple[Tensor, ...]:
         x, *fields, factor, grad = arguments
         grid, device = Grid(*fields), device_of(x)
         sums = (allocate(op, grid.scale.shape, accumulation_dtype(x.dtype), device) for _ in "sz")
@@ -144,27 +128,18 @@ class _FakeQuantizeGradients(Primitive):
         _GRADIENTS.run(op, device, grad, x, grid, factor, out)
         return tuple(out)
 
-    @classmethod
-    def fake(cls, op: str, *arguments: Any) -> tuple[Tensor, ...]:
-        x, scale = arguments[:2]
+    def fake(self, op: str, x: Tensor, scale: Tensor, *others: Any) -> tuple[Tensor, ...]:
         sums = x.new_empty(scale.shape, dtype=accumulation_dtype(x.dtype))
         return _fake_like(x, x.dtype), sums, torch.empty_like(sums)
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        op, x, *grid, factor, _ = inputs
-        _save(ctx, op, x, Grid(*grid), factor, output[2])
-
-    @staticmethod
-    def backward(ctx: Any, *changes: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(self, ctx: Any, *changes: Tensor) -> tuple[Tensor | None, ...]:
         x, grid, (by_zero_point,) = _saved(ctx)
         tie = by_zero_point / grid.scale.to(x.device)
         by_grid = map(_as_gradient_of, grid[:2], (tie * changes[2], tie * changes[1]))
         by_grad = _tangent(ctx.op, x, *grid, ctx.factor, *changes)
         return None, None, *by_grid, None, None, None, None, by_grad
 
-    @staticmethod
-    def jvp(ctx: Any, *changes: Any) -> tuple[Tensor, ...]:
+    def jvp(self, ctx: Any, *changes: Any) -> tuple[Tensor, ...]:
         x, grid, (by_zero_point,) = _saved(ctx)
         tie = by_zero_point / grid.scale.to(x.device)
         scale, zero_point = (each.to(x.device) for each in map(_or_zeros, changes[2:4], grid[:2]))
@@ -179,23 +154,17 @@ class _FakeQuantizeTangent(Primitive):
         f"(str op, Tensor x, {_GRID}, float factor, Tensor dx, Tensor dscale, Tensor dzero_point)"
         " -> Tensor"
     )
-    fake = _FakeQuantize.fake
+    fake = staticmethod(_fake_values)
+    saved = "x", "scale", "zero_point", "dscale", "dzero_point"
 
-    @classmethod
-    def forward(cls, op: str, *arguments: Any) -> Tensor:
+    def forward(self, op: str, *arguments: Any) -> Tensor:
         x, *grid, factor, dx, dscale, dzero_point = arguments
         changes = Gradients(dx, dscale * factor, dzero_point * factor)
         out = _allocate_like(op, x, x.dtype)
         _TANGENT.run(op, device_of(x), changes, x, Grid(*grid), out)
         return out
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        op, x, *grid, factor = inputs[:-3]
-        _save(ctx, op, x, Grid(*grid), factor, *inputs[-2:])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, grid, changes = _saved(ctx)
         by_x, *by_grid = gradients(ctx.op, x, *grid, ctx.factor, grad)
         by_changes = list(map(_as_gradient_of, changes, by_grid))
@@ -208,27 +177,20 @@ class _FakeQuantizeWithMask(Primitive):
     """For a fixed grid: keeps a byte an element for backward. The codes are empty unless wanted."""
 
     schema = f"(str op, Tensor x, {_GRID}, bool with_codes) -> (Tensor, Tensor, Tensor)"
+    saved = (1,)
+    materializes_grads = False  # The mask and codes would each get one, full size.
 
-    @classmethod
-    def forward(cls, op: str, *arguments: Any) -> tuple[Any, ...]:
+    def forward(self, op: str, *arguments: Any) -> tuple[Any, ...]:
         x, *grid, with_codes = arguments
         values, mask, codes = run_forward(op, x, Grid(*grid), mask=True, codes=with_codes)
         return values, mask, codes if with_codes else x.new_empty(0, dtype=torch.uint8)
 
-    @classmethod
-    def fake(cls, op: str, *arguments: Any) -> tuple[Tensor, ...]:
+    def fake(self, op: str, *arguments: Any) -> tuple[Tensor, ...]:
         x, *_, with_codes = arguments
         codes = _fake_like(x if with_codes else x.new_empty(0), torch.uint8)
         return _fake_like(x, x.dtype), _fake_like(x, torch.bool), codes
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        ctx.op = inputs[0]
-        ctx.set_materialize_grads(False)  # The mask and codes would each get one, full size.
-        ctx.save_for_backward(output[1])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, *others: None) -> tuple[Tensor | None, ...]:
+    def backward(self, ctx: Any, grad: Tensor | None, *others: None) -> tuple[Tensor | None, ...]:
         if grad is not None:
             grad = _apply_mask(f"{ctx.op}_backward", grad, *ctx.saved_tensors)
         return None, grad, *[None] * 6
@@ -236,31 +198,22 @@ class _FakeQuantizeWithMask(Primitive):
 
 class _ApplyMask(Primitive):
     schema = "(str op, Tensor grad, Tensor mask) -> Tensor"
+    saved = ("mask",)
 
-    @classmethod
-    def forward(cls, op: str, *arguments: Any) -> Tensor:
-        grad, mask = arguments
+    def forward(self, op: str, grad: Tensor, mask: Tensor) -> Tensor:
         out = _allocate_like(op, mask, grad.dtype)
         _APPLY_MASK.run(op, device_of(mask), grad, mask, out)
         return out
 
-    @classmethod
-    def fake(cls, op: str, *arguments: Any) -> Tensor:
-        grad, mask = arguments
+    def fake(self, op: str, grad: Tensor, mask: Tensor) -> Tensor:
         return _fake_like(mask, grad.dtype)
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.op = inputs[0]
-        ctx.save_for_backward(inputs[2])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return None, _apply_mask(ctx.op, grad, *ctx.saved_tensors), None
 
 
-quantize = define(_FakeQuantize)
-quantize_with_mask = define(_FakeQuantizeWithMask)
-gradients = define(_FakeQuantizeGradients)
-_tangent = define(_FakeQuantizeTangent)
-_apply_mask = define(_ApplyMask)
+quantize = Operator(_FakeQuantize)
+quantize_with_mask = Operator(_FakeQuantizeWithMask)
+gradients = Operator(_FakeQuantizeGradients)
+_tangent = Operator(_FakeQuantizeTangent)
+_apply_mask = Operator(_ApplyMask)

@@ -17,7 +17,7 @@ from torch_tiled.backends.shared.binning import Bins, FloatBins, IntegerBins, ro
 from torch_tiled.backends.shared.histograms import ready_to_round
 from torch_tiled.ops import checks, destination
 from torch_tiled.ops.extremes import Range, range_of
-from torch_tiled.ops.primitive import Primitive, Result, define
+from torch_tiled.ops.primitive import Operator, Primitive, Result
 from torch_tiled.ops.repeats import replayed
 from torch_tiled.ops.sums import sum_to
 from torch_tiled.tiling import aliasing, allocate, device_of, inside_op, layout, ranks
@@ -66,14 +66,11 @@ class _Histc(Primitive):
     )
     takes_out = True
 
-    @staticmethod
-    def result(op: str, input: Tensor, bins: int, low: float, high: float, dtype: Any) -> Result:
-        return Result((bins,), dtype)
+    def result(self, op: str, input: Tensor, bins: int, *others: Any) -> Result:
+        return Result((bins,), others[-1])
 
-    @staticmethod
-    def compute(
-        op: str, input: Tensor, bins: int, low: float, high: float, dtype: Any, out: Tensor
-    ) -> None:
+    def compute(self, op: str, input: Tensor, *others: Any, out: Tensor) -> None:
+        bins, low, high, dtype = others
         span = (range_of(op, input) if low == high else None) or (low, high)
         binning = _bins_over(op, span, bins, input.dtype)
         if dtype.is_floating_point or input.numel() <= torch.iinfo(dtype).max:
@@ -82,7 +79,7 @@ class _Histc(Primitive):
             _store(op, _exact_counts(op, input, binning), out)
 
 
-_histc = define(_Histc)
+_histc = Operator(_Histc)
 
 
 def _histc_on_ranks(

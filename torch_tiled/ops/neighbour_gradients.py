@@ -15,7 +15,7 @@ from torch_tiled.backends.portable import neighbour_gradients as portable
 from torch_tiled.backends.portable import neighbour_metrics as metrics
 from torch_tiled.backends.portable import sums
 from torch_tiled.backends.routes import Routes
-from torch_tiled.ops.primitive import Primitive, Result, define
+from torch_tiled.ops.primitive import Operator, Primitive, Result
 from torch_tiled.tiling import device_of, run
 
 _GRADIENT = Routes(portable=portable.gradient, cpu=cpu.gradient)
@@ -33,12 +33,10 @@ class Matches(NamedTuple):
 
     def gradients(self, op: str, wanted: Sequence[bool], grad: Tensor) -> list[Tensor | None]:
         """Of the queries and of the points."""
-        sides = [(self.queries, self.points), (self.points, self.queries)]
+        name, (queries, points, *lists) = f"{op}_backward", self
         return [
-            _gradient(f"{op}_backward", own, other, grad, *self[2:], side == 0)
-            if is_wanted
-            else None
-            for side, ((own, other), is_wanted) in enumerate(zip(sides, wanted, strict=True))
+            _gradient(name, queries, points, grad, *lists, True) if wanted[0] else None,
+            _gradient(name, points, queries, grad, *lists, False) if wanted[1] else None,
         ]
 
     def slopes(self, of_queries: Tensor, of_points: Tensor) -> Tensor:
@@ -69,14 +67,13 @@ class _NeighbourGradient(Primitive):
         "(str op, Tensor own, Tensor other, Tensor grad, Tensor indices, Tensor? offsets, "
         "str metric, int first_index, bool of_queries) -> Tensor"
     )
+    saved = "own", "other", "grad", "indices", "offsets"
 
-    @staticmethod
-    def result(op: str, own: Tensor, *others: Any) -> Result:
+    def result(self, op: str, own: Tensor, *others: Any) -> Result:
         return Result(own.shape, own.dtype)
 
-    @staticmethod
-    def compute(op: str, own: Tensor, other: Tensor, grad: Tensor, *rest: Any, out: Tensor) -> None:
-        indices, offsets, metric, first_index, of_queries = rest
+    def compute(self, op: str, own: Tensor, other: Tensor, *rest: Any, out: Tensor) -> None:
+        grad, indices, offsets, metric, first_index, of_queries = rest
         if out.numel() == 0:
             return
         if indices.numel() == 0 or other.numel() == 0:
@@ -88,19 +85,12 @@ class _NeighbourGradient(Primitive):
         found = portable.Found(queries, points, metric, indices, grad, offsets, first_index)
         _GRADIENT.run(op, device_of(queries), found, of_queries, out)
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.op, *tensors, ctx.metric, _, ctx.of_queries = inputs
-        ctx.save_for_backward(*tensors)
-        ctx.save_for_forward(*tensors)
-
-    @staticmethod
-    def backward(ctx: Any, direction: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(self, ctx: Any, direction: Tensor) -> tuple[Tensor | None, ...]:
         still = torch.zeros_like(ctx.saved_tensors[1])
         return None, *_second_derivatives(ctx, direction, still), *[None] * 5
 
-    @staticmethod
-    def jvp(ctx: Any, _: None, of_own: Tensor, of_other: Tensor, of_grad: Tensor, *__: Any) -> Any:
+    def jvp(self, ctx: Any, *tangents: Any) -> Tensor:
+        of_own, of_other, of_grad = tangents[1:4]
         own, other, _grad, *lists = ctx.saved_tensors
         linear = _gradient(ctx.op, own, other, of_grad, *lists, ctx.metric, 0, ctx.of_queries)
         return linear + _second_derivatives(ctx, of_own, of_other)[0]
@@ -119,4 +109,4 @@ def _second_derivatives(ctx: Any, of_own: Tensor, of_other: Tensor) -> tuple[Ten
     return torch.func.grad(slope, argnums=(0, 1, 2))(own, other, grad)
 
 
-_gradient = define(_NeighbourGradient)
+_gradient = Operator(_NeighbourGradient)

@@ -27,7 +27,7 @@ from torch_tiled.errors import ResultTooLargeError
 from torch_tiled.ops import checks
 from torch_tiled.ops.extremes import range_of
 from torch_tiled.ops.neighbour_gradients import Matches
-from torch_tiled.ops.primitive import Primitive, Result, define, samples_first
+from torch_tiled.ops.primitive import Operator, Primitive, Result, or_zeros, samples_first
 from torch_tiled.tiling import allocate, device_of, layout, limits_for
 
 _NEAREST = Routes(portable=portable.nearest, cpu=cpu.nearest, gpu=gpu.nearest)
@@ -124,80 +124,70 @@ def _with_default(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     return (*arguments, None)[:7]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], indices: Tensor, offsets: Tensor | None) -> None:
-    ctx.op, queries, points, _, ctx.metric, _, ctx.dtype = inputs[:7]
-    ctx.save_for_backward(queries, points, indices, offsets)
-    ctx.save_for_forward(queries, points, indices, offsets)
-    ctx.set_materialize_grads(False)  # Or the indices get a gradient of zeros, as large as they.
-
-
 def _matches(ctx: Any) -> Matches:
-    queries, points, indices, offsets = ctx.saved_tensors
-    return Matches(queries, points, indices, offsets, ctx.metric)
-
-
-def _gradients(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-    if grad is None:
-        return (None,) * 8
-    return None, *_matches(ctx).gradients(ctx.op, ctx.needs_input_grad[1:3], grad), *[None] * 5
+    queries, points, indices, *offsets = ctx.saved_tensors
+    return Matches(queries, points, indices, offsets[0] if offsets else None, ctx.metric)
 
 
 def _slopes(ctx: Any, of_queries: Tensor | None, of_points: Tensor | None) -> Tensor:
     matches = _matches(ctx)
-    return matches.slopes(
-        torch.zeros_like(matches.queries) if of_queries is None else of_queries,
-        torch.zeros_like(matches.points) if of_points is None else of_points,
-    ).to(ctx.dtype)
+    moves = or_zeros(of_queries, matches.queries), or_zeros(of_points, matches.points)
+    return matches.slopes(*moves).to(ctx.dtype)
 
 
-class _Nearest(Primitive):
+class _Searching(Primitive):
+    """Only the distances among its results have a gradient."""
+
+    materializes_grads = False  # Or the indices get a gradient of zeros, as large as they.
+    distances_at: int
+
+    def backward(self, ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if (grad := grads[self.distances_at]) is None:
+            return (None,) * 8
+        return None, *_matches(ctx).gradients(ctx.op, ctx.needs_input_grad[1:3], grad), *[None] * 5
+
+
+class _Nearest(_Searching):
     schema = (
         "(str op, Tensor queries, Tensor points, SymInt k, str metric, bool exclude_self, "
         "ScalarType dtype, Tensor? prepared=None) -> (Tensor, Tensor)"
     )
+    saved = "queries", "points", 1
+    distances_at = 0
 
-    @staticmethod
-    def result(op: str, queries: Tensor, points: Tensor, k: int, *others: Any) -> list[Result]:
+    def result(self, op: str, queries: Tensor, points: Tensor, *others: Any) -> list[Result]:
+        k, _, _, dtype = others[:4]
         shape = [*checks.broadcast(op, queries.shape[:-2], points.shape[:-2]), queries.shape[-2], k]
-        return [Result(shape, others[2]), Result(shape, torch.int64)]
+        return [Result(shape, dtype), Result(shape, torch.int64)]
 
-    @classmethod
-    def forward(cls, op: str, *arguments: Any) -> tuple[Tensor, Tensor]:
+    def forward(self, op: str, *arguments: Any) -> tuple[Tensor, Tensor]:
         queries, points, _, metric, exclude_self, _, prepared = _with_default(arguments)
-        out = allocate_pairs(op, *_Nearest.result(op, *arguments)[0], device_of(queries))
+        out = allocate_pairs(op, *self.result(op, *arguments)[0], device_of(queries))
         find_nearest(op, queries, points, metric, exclude_self, out, prepared=prepared)
         return out
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        _save(ctx, inputs, output[1], None)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        return _gradients(ctx, grad)
-
-    @staticmethod
-    def jvp(ctx: Any, _: None, of_queries: Tensor, of_points: Tensor, *others: None) -> Any:
+    def jvp(self, ctx: Any, _: None, of_queries: Tensor, of_points: Tensor, *__: None) -> Any:
         return _slopes(ctx, of_queries, of_points), None
 
-    @staticmethod
-    def vmap(info: Any, in_dims: Sequence[Any], op: str, *arguments: Any) -> Any:
+    def vmap(self, info: Any, in_dims: Sequence[Any], op: str, *arguments: Any) -> Any:
+        """Unlike `as_batch` it expands nothing, so shared points get one gradient for all."""
         inputs = list(zip(arguments[:2], in_dims[1:3], strict=True))
         ndim = max(tensor.dim() - (dim is not None) for tensor, dim in inputs)
         queries, points = (samples_first(tensor, dim, ndim) for tensor, dim in inputs)
-        return nearest(op, queries, points, *arguments[2:6]), (0, 0)
+        return nearest(op, queries, points, *arguments[2:6]), 0
 
 
-class _Within(Primitive):
+class _Within(_Searching):
     """Counts, allocates, then lists: a result that cannot fit is refused before it is built."""
 
     schema = (
         "(str op, Tensor queries, Tensor points, float r, str metric, bool exclude_self, "
         "ScalarType dtype, Tensor? prepared=None) -> (Tensor, Tensor, Tensor)"
     )
+    saved = "queries", "points", 1, 0
+    distances_at = 2
 
-    @classmethod
-    def forward(cls, op: str, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, op: str, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
         queries, points, r, metric, exclude_self, dtype, prepared = _with_default(arguments)
         inputs = (_with_a_dimension(each)[None] for each in (queries, points))
         search = Search(next(inputs), next(inputs), metric, exclude_self, prepared=prepared)
@@ -217,8 +207,7 @@ class _Within(Primitive):
             _order_overflows(op, search, found)
         return offsets.to(queries.device), indices, distances
 
-    @classmethod
-    def fake(cls, op: str, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def fake(self, op: str, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
         queries, total = arguments[0], torch.library.get_ctx().new_dynamic_size()
         return (
             queries.new_empty(queries.shape[0] + 1, dtype=torch.int64),
@@ -226,20 +215,10 @@ class _Within(Primitive):
             queries.new_empty(total, dtype=arguments[5]),
         )
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        _save(ctx, inputs, output[1], output[0])
-
-    @staticmethod
-    def backward(ctx: Any, _: None, __: None, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        return _gradients(ctx, grad)
-
-    @staticmethod
-    def jvp(ctx: Any, _: None, of_queries: Tensor, of_points: Tensor, *others: None) -> Any:
+    def jvp(self, ctx: Any, _: None, of_queries: Tensor, of_points: Tensor, *__: None) -> Any:
         return None, None, _slopes(ctx, of_queries, of_points)
 
-    @staticmethod
-    def vmap(info: Any, in_dims: Sequence[Any], op: str, *arguments: Any) -> Any:
+    def vmap(self, info: Any, in_dims: Sequence[Any], op: str, *arguments: Any) -> Any:
         if all(dim is None for dim in in_dims):
             return within(op, *arguments[:6]), (None, None, None)
         raise RuntimeError(
@@ -248,5 +227,5 @@ class _Within(Primitive):
         )
 
 
-nearest = define(_Nearest)
-within = define(_Within)
+nearest = Operator(_Nearest)
+within = Operator(_Within)

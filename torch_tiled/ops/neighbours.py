@@ -247,19 +247,11 @@ def _checked_mask(allowed: Rows, points: Tensor, k: int) -> tuple[Tensor, int]:
 
 def _check_inputs(op: str, queries: Tensor, points: Tensor, metric: str) -> torch.dtype:
     """Returns the dtype of the distances."""
-    checks.dense_tensors(op, queries=queries, points=points)
-    checks.least_ndim(op, 2, queries=queries, points=points)
+    checks.point_sets(op, queries=queries, points=points)
     if metric not in METRICS:
         raise ValueError(f"{op}: unknown metric {metric!r}. Use one of {', '.join(METRICS)}.")
-    if queries.shape[-1] != points.shape[-1]:
-        raise RuntimeError(
-            f"{op}: queries and points must have the same number of columns, but their shapes are "
-            f"{list(queries.shape)} and {list(points.shape)}. Put one point in each row."
-        )
-    checks.broadcast(op, queries.shape[:-2], points.shape[:-2])
     if points.device.type != "cpu":
         checks.same_device(op, queries=queries, points=points)
-    checks.float_dtypes(op, queries=queries, points=points)
     # Autocast runs distances in float32. Tiles are widened as they are read, so nothing is copied.
     kind = queries.device.type
     is_autocast = kind != "meta" and torch.is_autocast_enabled(kind)

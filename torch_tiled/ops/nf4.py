@@ -14,7 +14,7 @@ from torch_tiled.backends.portable import nf4 as portable
 from torch_tiled.backends.routes import Routes
 from torch_tiled.backends.shared.nf4 import EXPONENTS
 from torch_tiled.backends.shared.nf4_layout import ZERO_BYTE, Packed, divide_up, lay_out
-from torch_tiled.ops.primitive import Primitive, Result, define
+from torch_tiled.ops.primitive import Operator, Primitive, Result
 from torch_tiled.tiling import (
     Axis,
     Job,
@@ -222,33 +222,28 @@ class _Nf4Quantize(Primitive):
         " Device device) -> (Tensor, Tensor, Tensor, Tensor)"
     )
 
-    @classmethod
-    def forward(cls, op: str, weight: Tensor, dtype: torch.dtype, *arguments: Any) -> Any:
+    def forward(self, op: str, weight: Tensor, dtype: torch.dtype, *arguments: Any) -> Any:
         block_size, double_quant, device = arguments
         packed = lay_out(
-            weight.numel(),
-            block_size,
-            double_quant,
-            lambda n, kind: allocate(op, [n], kind, device),
+            weight.numel(), block_size, double_quant, lambda n, dt: allocate(op, [n], dt, device)
         )
         quantize_into(op, weight, dtype, packed)
-        return cls._four_tensors(packed)
+        return _four_tensors(packed)
 
-    @classmethod
-    def fake(cls, op: str, weight: Tensor, dtype: torch.dtype, *arguments: Any) -> Any:
+    def fake(self, op: str, weight: Tensor, dtype: torch.dtype, *arguments: Any) -> Any:
         block_size, double_quant, device = arguments
 
         def make(length: int, kind: torch.dtype) -> Tensor:
             return weight.new_empty(length, dtype=kind, device=device)
 
-        return cls._four_tensors(lay_out(weight.numel(), block_size, double_quant, make))
-
-    @staticmethod
-    def _four_tensors(packed: Packed) -> tuple[Tensor, ...]:
-        return tuple(packed.scales.new_empty(0) if each is None else each for each in packed[:4])
+        return _four_tensors(lay_out(weight.numel(), block_size, double_quant, make))
 
 
-_quantize = define(_Nf4Quantize)
+def _four_tensors(packed: Packed) -> tuple[Tensor, ...]:
+    return tuple(packed.scales.new_empty(0) if each is None else each for each in packed[:4])
+
+
+_quantize = Operator(_Nf4Quantize)
 
 
 def quantize(
@@ -271,13 +266,11 @@ def quantize(
 class _Nf4Dequantize(Primitive):
     schema = f"(str op, {PACKED_SCHEMA}, SymInt[] shape, ScalarType dtype) -> Tensor"
 
-    @staticmethod
-    def result(op: str, *arguments: Any) -> Result:
+    def result(self, op: str, *arguments: Any) -> Result:
         return Result(*arguments[-2:])
 
-    @staticmethod
-    def compute(op: str, *arguments: Any, out: Tensor) -> None:
+    def compute(self, op: str, *arguments: Any, out: Tensor) -> None:
         decode_into(op, Packed(*arguments[:-2]), out.view(-1))
 
 
-dequantize = define(_Nf4Dequantize)
+dequantize = Operator(_Nf4Dequantize)

@@ -14,7 +14,7 @@ from torch_tiled.backends.shared.nf4 import Product
 from torch_tiled.backends.shared.nf4_layout import Packed
 from torch_tiled.ops import checks
 from torch_tiled.ops.nf4 import PACKED_SCHEMA
-from torch_tiled.ops.primitive import Primitive, Result, define, samples_first
+from torch_tiled.ops.primitive import Operator, Primitive, Result, backward_name, samples_first
 from torch_tiled.ops.repeats import replayed
 from torch_tiled.ops.sums import autocast, sum_to
 from torch_tiled.tiling import device_of, layout
@@ -37,12 +37,10 @@ class _Nf4Linear(Primitive):
         " -> Tensor"
     )
 
-    @staticmethod
-    def result(op: str, x: Tensor, bias: Tensor | None, width: int, *others: Any) -> Result:
+    def result(self, op: str, x: Tensor, bias: Tensor | None, width: int, *others: Any) -> Result:
         return Result([*x.shape[:-1], width], x.dtype)
 
-    @staticmethod
-    def compute(op: str, x: Tensor, bias: Tensor | None, *others: Any, out: Tensor) -> None:
+    def compute(self, op: str, x: Tensor, bias: Tensor | None, *others: Any, out: Tensor) -> None:
         _, is_reversed, *weight = others
         if x.numel() and out.numel():
             x, out = _as_rows(x, out)
@@ -52,16 +50,14 @@ class _Nf4Linear(Primitive):
         else:
             out.copy_(bias)
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def setup_context(self, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.op, x, _, ctx.width, ctx.is_reversed, *tensors, block_size, first = inputs
         ctx.depth, ctx.layout = x.shape[-1], (block_size, first)
         ctx.save_for_backward(*tensors)
         ctx.save_for_forward(*tensors)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        op, weight = ctx.op.removesuffix("_backward") + "_backward", ctx.saved_tensors + ctx.layout
+    def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        op, weight = backward_name(ctx.op), ctx.saved_tensors + ctx.layout
         grad_x = grad_bias = None
         if ctx.needs_input_grad[1]:
             grad_x = multiply(op, grad, None, ctx.depth, not ctx.is_reversed, *weight)
@@ -69,13 +65,11 @@ class _Nf4Linear(Primitive):
             grad_bias = sum_to(op, grad, [ctx.width], 1, grad.dtype)
         return None, grad_x, grad_bias, *[None] * (2 + len(weight))
 
-    @staticmethod
-    def jvp(ctx: Any, _: None, dx: Tensor, d_bias: Tensor | None, *others: Any) -> Tensor:
+    def jvp(self, ctx: Any, _: None, dx: Tensor, d_bias: Tensor | None, *others: Any) -> Tensor:
         weight = ctx.saved_tensors + ctx.layout
         return multiply(ctx.op, dx, d_bias, ctx.width, ctx.is_reversed, *weight)
 
-    @staticmethod
-    def vmap(info: Any, in_dims: Sequence[Any], op: str, *arguments: Any) -> tuple[Tensor, int]:
+    def vmap(self, info: Any, in_dims: Sequence[Any], op: str, *arguments: Any) -> Any:
         x, bias, *others = arguments
         x_dim, bias_dim, *other_dims = in_dims[1:]
         if any(dim is not None for dim in other_dims):
@@ -85,12 +79,10 @@ class _Nf4Linear(Primitive):
         x = samples_first(x, x_dim, x.dim() - (x_dim is not None))
         if bias_dim is None:
             return multiply(op, x, bias, *others), 0
-        return torch.add(
-            multiply(op, x, None, *others), samples_first(bias, bias_dim, x.dim() - 1)
-        ), 0
+        return multiply(op, x, None, *others) + samples_first(bias, bias_dim, x.dim() - 1), 0
 
 
-multiply = define(_Nf4Linear)
+multiply = Operator(_Nf4Linear)
 
 
 @replayed

@@ -23,11 +23,12 @@ class Result(NamedTuple):
 
 
 class Primitive:
-    """Describes an op whose arguments are already checked. `define` makes it callable.
+    """Describes an op whose arguments are already checked. An `Operator` makes it callable.
 
     The first argument is always `op`, the name that messages and `stats()` use. Results live on
-    the device of the first tensor. `setup_context`, `backward` and `jvp` are optional, and mean
-    what they do in a `torch.autograd.Function`.
+    the device of the first tensor. `backward` and `jvp` are optional, and mean what they do in a
+    `torch.autograd.Function`. Their `ctx` has the `saved` tensors, and the arguments that are no
+    tensors as attributes.
     """
 
     schema: str  # Such as "(str op, Tensor x) -> Tensor", with no default values.
@@ -35,27 +36,53 @@ class Primitive:
     in_place_argument: int | None = None  # The position, after `op`, of one that may be `out`.
     result: Callable[..., Result | list[Result]]  # From the arguments' shapes alone.
     compute: Callable[..., None]  # Takes the arguments and `out`, one tensor or a tuple.
+    saved: Sequence[str | int] = ()  # The names of arguments, and the numbers of results.
+    materializes_grads = True  # Or a gradient or tangent of zeros arrives as None.
     backward: Callable[..., Any]
     jvp: Callable[..., Any]
-    # Takes (info, in_dims, *arguments). Without it, vmap loops over the samples.
-    vmap: Callable[..., Any]
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.mark_non_differentiable(*(output if isinstance(output, tuple) else (output,)))
+    def __init__(self, call: Callable[..., Any]) -> None:
+        self.call = call  # The op as a whole, with autograd.
+        self.parameters = self.schema[1 : self.schema.rindex(") ->")]
+        kinds, names = zip(*map(str.split, self.parameters.split(", ")), strict=True)
+        self._constants = [(n, at) for at, n in enumerate(names) if "Tensor" not in kinds[at]]
+        # Positions in the arguments followed by the results, which are in reverse.
+        self._saved = [names.index(n) if isinstance(n, str) else -1 - n for n in self.saved]
 
-    @classmethod
-    def forward(cls, op: str, *arguments: Any) -> Any:
+    def setup_context(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        results = output if isinstance(output, tuple) else (output,)
+        if not hasattr(self, "backward"):
+            ctx.mark_non_differentiable(*results)
+            return
+        for name, position in self._constants:
+            setattr(ctx, name, inputs[position])
+        values = (*inputs, *results[::-1])
+        ctx.save_for_backward(*(tensors := [values[position] for position in self._saved]))
+        ctx.save_for_forward(*tensors)
+        if not self.materializes_grads:
+            ctx.set_materialize_grads(False)
+
+    def vmap(self, info: Any, in_dims: Sequence[Any], *arguments: Any, **_: Any) -> Any:
+        """Loops over the samples. A primitive that can take them in one call overrides this."""
+        pairs = list(zip(arguments, in_dims, strict=True))
+        results = [
+            self.call(*(x.select(dim, index) if isinstance(dim, int) else x for x, dim in pairs))
+            for index in range(info.batch_size)
+        ]
+        if isinstance(results[0], Tensor):
+            return torch.stack(results), 0
+        return tuple(map(torch.stack, zip(*results, strict=True))), 0
+
+    def forward(self, *arguments: Any, **_: Any) -> Any:
         """Override this and `fake` if a result's shape depends on the data."""
         device = device_of(_first_tensor(arguments))
-        out = _each(cls.result(op, *arguments), lambda result: allocate(op, *result, device))
-        cls.compute(op, *arguments, out=out)
+        out = _each(self.result(*arguments), lambda result: allocate(arguments[0], *result, device))
+        self.compute(*arguments, out=out)
         return out
 
-    @classmethod
-    def fake(cls, op: str, *arguments: Any) -> Any:
+    def fake(self, *arguments: Any, **_: Any) -> Any:
         like = _first_tensor(arguments)
-        return _each(cls.result(op, *arguments), lambda r: like.new_empty(r.shape, dtype=r.dtype))
+        return _each(self.result(*arguments), lambda r: like.new_empty(r.shape, dtype=r.dtype))
 
 
 def _first_tensor(arguments: Sequence[Any]) -> Tensor:
@@ -69,12 +96,12 @@ def _each(results: Result | list[Result], make: Callable[[Result], Tensor]) -> A
 class Operator:
     """Registers a primitive as `torch.ops.torch_tiled.<snake_case_name>`, and calls it."""
 
-    def __init__(self, primitive: type[Primitive]) -> None:
-        self.primitive = primitive
+    def __init__(self, kind: type[Primitive]) -> None:
+        self.primitive = primitive = kind(self)
         self._has_gradient = hasattr(primitive, "backward")
-        name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", primitive.__name__.lstrip("_")).lower()
+        name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", kind.__name__.lstrip("_")).lower()
         self.registered = _register(name, primitive.schema, self.compute, primitive.fake)
-        torch.library.register_vmap(self.registered, self.vmap, lib=_library)
+        torch.library.register_vmap(self.registered, primitive.vmap, lib=_library)
         if self._has_gradient:
             backward, setup = primitive.backward, primitive.setup_context
             torch.library.register_autograd(
@@ -83,8 +110,7 @@ class Operator:
         else:
             _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         if primitive.takes_out:
-            parameters = primitive.schema[1 : primitive.schema.rindex(") ->")]
-            schema = f"(Tensor(a!) out, {parameters}) -> ()"
+            schema = f"(Tensor(a!) out, {primitive.parameters}) -> ()"
             self._registered_into = _register(f"{name}_into", schema, self._fill, lambda *_: None)
 
     def __call__(self, *arguments: Any, out: Tensor | None = None) -> Any:
@@ -126,11 +152,6 @@ class Operator:
         with inside_op():
             return self.primitive.forward(*arguments)
 
-    def vmap(self, info: Any, in_dims: Sequence[Any], *arguments: Any) -> Any:
-        if hasattr(self.primitive, "vmap"):
-            return self.primitive.vmap(info, in_dims, *arguments)
-        return loop_over_samples(self, info.batch_size, in_dims, arguments)
-
     def _write_into(self, out: Tensor, op: str, *arguments: Any) -> Tensor:
         result = self.primitive.result(op, *arguments)
         assert isinstance(result, Result)
@@ -151,11 +172,6 @@ class Operator:
         with inside_op():
             self.primitive.compute(op, *arguments, out=out)
         torch.autograd.graph.increment_version(out)
-
-
-def define(primitive: type[Primitive]) -> Callable[..., Any]:
-    """The function to call."""
-    return Operator(primitive)
 
 
 def _register(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -206,7 +222,7 @@ class _Transformed(_Differentiated):
 
     @staticmethod
     def vmap(info: Any, in_dims: Sequence[Any], *arguments: Any) -> Any:
-        return arguments[-1].vmap(info, in_dims[:-1], *arguments[:-1])
+        return arguments[-1].primitive.vmap(info, in_dims[:-1], *arguments[:-1])
 
 
 @internals.never_compiled
@@ -227,20 +243,27 @@ class _WithoutTangents:
         return getattr(self._ctx, name)
 
 
-def loop_over_samples(
-    call: Callable[..., Any], count: int, in_dims: Sequence[Any], arguments: Sequence[Any]
-) -> tuple[Any, Any]:
-    def sample(index: int) -> list[Any]:
-        pairs = zip(arguments, in_dims, strict=True)
-        return [each.select(dim, index) if isinstance(dim, int) else each for each, dim in pairs]
-
-    results = [call(*sample(index)) for index in range(count)]
-    if isinstance(results[0], Tensor):
-        return torch.stack(results), 0
-    return tuple(map(torch.stack, zip(*results, strict=True))), (0,) * len(results[0])
-
-
 def samples_first(tensor: Tensor, dim: int | None, ndim: int) -> Tensor:
     """For vmap rules: the mapped dimension first, then the sample padded to `ndim` dimensions."""
     tensor = tensor[None] if dim is None else tensor.movedim(dim, 0)
     return tensor[(slice(None), *[None] * (ndim + 1 - tensor.dim()))]
+
+
+def as_batch(info: Any, in_dims: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
+    """For vmap rules: the arguments, with the samples as a first batch dimension of each tensor."""
+    given = list(zip(arguments, in_dims, strict=True))
+    ndim = max(each.dim() - (dim is not None) for each, dim in given if isinstance(each, Tensor))
+    shape = [info.batch_size, *[-1] * ndim]
+    return [
+        samples_first(each, dim, ndim).expand(shape) if isinstance(each, Tensor) else each
+        for each, dim in given
+    ]
+
+
+def or_zeros(tangent: Tensor | None, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """The tangent, or zeros that take no memory in the place of None."""
+    return like.new_zeros((), dtype=dtype).expand(like.shape) if tangent is None else tangent
+
+
+def backward_name(op: str) -> str:
+    return op.removesuffix("_backward") + "_backward"

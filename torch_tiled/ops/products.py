@@ -1,6 +1,6 @@
 """Matrix products with torch's signatures, all through one broadcasting primitive."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch_tiled.backends.portable import products as portable
 from torch_tiled.backends.routes import Routes
 from torch_tiled.backends.shared.products import Scalar, contract
 from torch_tiled.ops import checks, destination
-from torch_tiled.ops.primitive import Primitive, Result, define, samples_first
+from torch_tiled.ops.primitive import Operator, Primitive, Result, backward_name, samples_first
 from torch_tiled.ops.repeats import replayed
 from torch_tiled.ops.streaming import Index, iter_matrices
 from torch_tiled.ops.sums import autocast, sum_to
@@ -35,30 +35,26 @@ class _Product(Primitive):
     takes_out = True
     in_place_argument = 2
 
-    @staticmethod
-    def result(op: str, a: Tensor, b: Tensor, *others: Any) -> Result:
+    def result(self, op: str, a: Tensor, b: Tensor, *others: Any) -> Result:
         *_, batch, dtype = others
         return Result([*batch, a.shape[-2], b.shape[-1]], dtype)
 
-    @staticmethod
-    def compute(op: str, a: Tensor, b: Tensor, *others: Any, out: Tensor) -> None:
+    def compute(self, op: str, a: Tensor, b: Tensor, *others: Any, out: Tensor) -> None:
         addend, alpha, beta, *_ = others
         if alpha == 0:  # As in BLAS, the operands are then not read.
             a, b = a[..., :0], b[..., :0, :]
         product = contract(a, b, None if beta == 0 else addend, out, alpha, beta)
         _MULTIPLY.run(op, device_of(a), product)
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def setup_context(self, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.op, a, b, addend, ctx.alpha, ctx.beta, ctx.batch, ctx.dtype = inputs
         ctx.addend = None if addend is None else Result(addend.shape, addend.dtype)
         ctx.save_for_backward(a, b)
         ctx.save_for_forward(a, b)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         a, b = ctx.saved_tensors
-        op, alpha = ctx.op.removesuffix("_backward") + "_backward", ctx.alpha.conjugate()
+        op, alpha = backward_name(ctx.op), ctx.alpha.conjugate()
         grad_a = grad_b = grad_addend = None
         if ctx.needs_input_grad[1]:
             grad_a = _product(op, grad, b.mH, None, alpha, 0, a.shape[:-2], a.dtype)
@@ -71,14 +67,12 @@ class _Product(Primitive):
                 grad_addend = sum_to(op, grad, shape, ctx.beta.conjugate(), dtype)
         return None, grad_a, grad_b, grad_addend, None, None, None, None
 
-    @staticmethod
-    def jvp(ctx: Any, _: None, da: Tensor, db: Tensor, d_addend: Tensor | None, *rest: None) -> Any:
+    def jvp(self, ctx: Any, _: None, da: Tensor, db: Tensor, d_addend: Any, *rest: None) -> Any:
         a, b = ctx.saved_tensors
         partial = _product(ctx.op, da, b, d_addend, ctx.alpha, ctx.beta, ctx.batch, ctx.dtype)
         return _product(ctx.op, a, db, partial, ctx.alpha, 1, ctx.batch, ctx.dtype)
 
-    @staticmethod
-    def vmap(info: Any, in_dims: Sequence[Any], op: str, *arguments: Any) -> tuple[Tensor, int]:
+    def vmap(self, info: Any, in_dims: Sequence[Any], op: str, *arguments: Any) -> Any:
         a, b, addend, alpha, beta, batch, dtype = arguments
         a_dim, b_dim, addend_dim = in_dims[1:4]
         ndim = max(a.dim() - (a_dim is not None), b.dim() - (b_dim is not None), len(batch) + 2)
@@ -89,7 +83,7 @@ class _Product(Primitive):
         return result.view(info.batch_size, *batch, *result.shape[-2:]), 0
 
 
-_product: Callable[..., Tensor] = define(_Product)
+_product = Operator(_Product)
 
 
 def _gradient_of_right(op: str, a: Tensor, b: Tensor, grad: Tensor, alpha: Scalar) -> Tensor:
@@ -182,20 +176,16 @@ def _scalar(op: str, name: str, value: Any, dtype: torch.dtype) -> Scalar:
     return value if dtype.is_floating_point or dtype.is_complex else int(value)
 
 
-def _check_batches(op: str, **operands: Tensor) -> None:
+def _check_factors(op: str, ndim: int, **operands: Tensor) -> None:
+    """Two matrices, or with an `ndim` of 3 two batches of as many."""
     checks.dense_tensors(op, **operands)
-    checks.ndim(op, 3, **operands)
+    checks.ndim(op, ndim, **operands)
     first, second = operands.values()
-    if first.shape[0] != second.shape[0]:
+    if ndim == 3 and first.shape[0] != second.shape[0]:
         raise RuntimeError(
             f"{op}: batch sizes must be equal, but the shapes are {list(first.shape)} and "
             f"{list(second.shape)}. To broadcast them, use matmul."
         )
-
-
-def _check_matrices(op: str, **operands: Tensor) -> None:
-    checks.dense_tensors(op, **operands)
-    checks.ndim(op, 2, **operands)
 
 
 @replayed
@@ -203,7 +193,7 @@ def bmm(
     input: Tensor, mat2: Tensor, out_dtype: torch.dtype | None = None, *, out: Tensor | None = None
 ) -> Tensor:
     """`torch.bmm` at any size. `out` may be on another device, or a mapped file."""
-    _check_batches("bmm", input=input, mat2=mat2)
+    _check_factors("bmm", 3, input=input, mat2=mat2)
     return multiply("bmm", input, mat2, out_dtype=out_dtype, out=out)
 
 
@@ -212,7 +202,7 @@ def mm(
     input: Tensor, mat2: Tensor, out_dtype: torch.dtype | None = None, *, out: Tensor | None = None
 ) -> Tensor:
     """`torch.mm` at any size. `out` may be on another device, or a mapped file."""
-    _check_matrices("mm", input=input, mat2=mat2)
+    _check_factors("mm", 2, input=input, mat2=mat2)
     return multiply("mm", input, mat2, out_dtype=out_dtype, out=out)
 
 
@@ -236,7 +226,7 @@ def baddbmm(
     out: Tensor | None = None,
 ) -> Tensor:
     """`torch.baddbmm` at any size. With `beta=0`, `input` is never read."""
-    _check_batches("baddbmm", batch1=batch1, batch2=batch2)
+    _check_factors("baddbmm", 3, batch1=batch1, batch2=batch2)
     return multiply(
         "baddbmm", batch1, batch2, input, alpha=alpha, beta=beta, out_dtype=out_dtype, out=out
     )
@@ -254,7 +244,7 @@ def addmm(
     out: Tensor | None = None,
 ) -> Tensor:
     """`torch.addmm` at any size. With `beta=0`, `input` is never read."""
-    _check_matrices("addmm", mat1=mat1, mat2=mat2)
+    _check_factors("addmm", 2, mat1=mat1, mat2=mat2)
     return multiply(
         "addmm", mat1, mat2, input, alpha=alpha, beta=beta, out_dtype=out_dtype, out=out
     )
@@ -279,7 +269,7 @@ def iter_bmm(a: Tensor, b: Tensor) -> Iterator[tuple[Index, Tensor]]:
 
     The caller owns each tile. Tiles hold whole rows if one row fits the limits.
     """
-    _check_batches("iter_bmm", a=a, b=b)
+    _check_factors("iter_bmm", 3, a=a, b=b)
     a, b = autocast(a), autocast(b)
     dtype = _check_operands("iter_bmm", a, b, None, None)
 

@@ -6,11 +6,11 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
+from torch_tiled.backends.dtypes import FLOAT_TYPES
 from torch_tiled.backends.shared.fake_quant import Grid
 from torch_tiled.common import tape
 from torch_tiled.ops import checks
 
-_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 # NumPy's scalars are only of the abstract types, which are slow to test for.
 _WHOLE, _NUMBER = (int, Integral), (int, float, Real)
 _SMALLEST_SCALE = torch.finfo(torch.float32).tiny  # Its reciprocal is still finite.
@@ -39,7 +39,7 @@ def make_grid(
 
 def check_input(op: str, x: Tensor) -> None:
     checks.dense_tensors(op, x=x)
-    if x.dtype not in _DTYPES:
+    if x.dtype not in FLOAT_TYPES:
         raise NotImplementedError(
             f"{op}: x must be floating point, but is {x.dtype}. Cast it with .float()."
         )

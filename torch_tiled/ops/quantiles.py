@@ -6,6 +6,7 @@ the other its transpose, so that each is the other's derivative.
 
 from collections.abc import Sequence
 from numbers import Integral, Real
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from torch_tiled.backends.routes import Routes
 from torch_tiled.backends.shared.quantile_ordinals import INTERPOLATIONS, Quantiles
 from torch_tiled.backends.shared.quantiles import Rows
 from torch_tiled.ops import checks, destination
-from torch_tiled.ops.primitive import Primitive, Result, define, loop_over_samples
+from torch_tiled.ops.primitive import Operator, Primitive, Result, as_batch, backward_name
 from torch_tiled.ops.repeats import replayed
 from torch_tiled.ops.sums import sum_to
 from torch_tiled.tiling import device_of, layout
@@ -174,133 +175,102 @@ class _Selecting(Primitive):
         "(str op, Tensor input, Tensor q, Tensor? operand, int[] dims, str interpolation, "
         "bool ignore_nan, bool slope, ScalarType dtype) -> Tensor"
     )
+    saved = "input", "q", "operand"
+    materializes_grads = False
+    samples_in_operand: int  # Under vmap, they are dimension 1 of what has quantiles first, or 0.
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.op, input, q, operand, *ctx.rule, ctx.slope, ctx.dtype = inputs
-        ctx.save_for_backward(input, q, operand)
-        ctx.save_for_forward(input, q, operand)
-        ctx.set_materialize_grads(False)
+    def vmap(self, info: Any, in_dims: Any, *arguments: Any) -> tuple[Tensor, int]:
+        """Samples become rows."""
+        if in_dims[2] is not None:
+            return super().vmap(info, in_dims, *arguments)
+        op, input, q, operand, dims, *rule = arguments
+        (input,), place = as_batch(info, in_dims[1:2], [input]), self.samples_in_operand
+        if operand is not None:
+            operand = as_batch(info, in_dims[3:4], [operand])[0].movedim(0, place)
+        return self.call(op, input, q, operand, [dim + 1 for dim in dims], *rule), 1 - place
 
 
 class _PickQuantiles(_Selecting):
     """The quantiles of `input`, or those of `operand` in its order."""
 
     takes_out = True
+    samples_in_operand = 0
 
-    @staticmethod
-    def result(op: str, input: Tensor, q: Tensor, _: Any, dims: list[int], *rule: Any) -> Result:
+    def result(self, op: str, input: Tensor, q: Tensor, _: Any, dims: Any, *rule: Any) -> Result:
         return Result([q.shape[0], *_kept_shape(input, dims)], rule[-1])
 
-    @staticmethod
-    def compute(
-        op: str, input: Tensor, q: Tensor, operand: Any, dims: list[int], *rule: Any, out: Tensor
-    ) -> None:
+    def compute(self, op: str, input: Tensor, q: Tensor, *others: Any, out: Tensor) -> None:
+        operand, dims, *rule, _ = others
         if operand is None:  # The order of equal values does not matter.
             dims = [dim for dim in layout.storage_order(input) if dim in dims]
         other = None if operand is None else _rows(operand, dims).tensor
-        arguments = _rows(input, dims), _quantiles(op, q, *rule[:-1]), other, out.movedim(0, -1)
+        arguments = _rows(input, dims), _quantiles(op, q, *rule), other, out.movedim(0, -1)
         _PICK.run(op, device_of(input), *arguments)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(self, ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         input, q, operand = ctx.saved_tensors
         grads: list[Tensor | None] = [None] * 9
-        op, position = _backward_name(ctx.op), 1 if operand is None else 3
+        op, position = backward_name(ctx.op), 1 if operand is None else 3
         if grad is not None and ctx.needs_input_grad[position]:
             dtype = (input if operand is None else operand).dtype
-            grads[position] = _spread(op, input, q, grad, *ctx.rule, ctx.slope, dtype)
+            grads[position] = _spread(op, input, q, grad, *_rule(ctx), ctx.slope, dtype)
         if grad is not None and ctx.needs_input_grad[2] and not ctx.slope:
-            grads[2] = _grad_of_q(op, input, q, operand, grad, ctx.rule)
+            grads[2] = _grad_of_q(op, input, q, operand, grad, ctx)
         return tuple(grads)
 
-    @staticmethod
-    def jvp(ctx: Any, _: None, of_input: Any, of_q: Any, of_operand: Any, *others: None) -> Tensor:
+    def jvp(self, ctx: Any, _: None, of_input: Any, of_q: Any, of_operand: Any, *__: None) -> Any:
         input, q, operand = ctx.saved_tensors
         tangent = of_input if operand is None else of_operand
-        total = input.new_zeros(q.shape[0], *_kept_shape(input, ctx.rule[0]), dtype=ctx.dtype)
+        total = input.new_zeros(q.shape[0], *_kept_shape(input, ctx.dims), dtype=ctx.dtype)
         if tangent is not None:
-            total = _pick(ctx.op, input, q, tangent, *ctx.rule, ctx.slope, ctx.dtype)
+            total = _pick(ctx.op, input, q, tangent, *_rule(ctx), ctx.slope, ctx.dtype)
         if of_q is not None and not ctx.slope:
-            slopes = _pick(ctx.op, input, q, operand, *ctx.rule, True, ctx.dtype)
+            slopes = _pick(ctx.op, input, q, operand, *_rule(ctx), True, ctx.dtype)
             total = total + (slopes * _along_quantiles(of_q, slopes)).to(ctx.dtype)
         return total
-
-    @staticmethod
-    def vmap(info: Any, in_dims: Any, *arguments: Any) -> Any:
-        return _vmap(_pick, info.batch_size, in_dims, arguments, operand_at=0), 1
 
 
 class _SpreadQuantiles(_Selecting):
     """Gives each quantile's `operand` to the values that it came from, and zero to the others."""
 
-    @staticmethod
-    def result(op: str, input: Tensor, *others: Any) -> Result:
+    samples_in_operand = 1
+
+    def result(self, op: str, input: Tensor, *others: Any) -> Result:
         return Result(input.shape, others[-1])
 
-    @staticmethod
-    def compute(
-        op: str, input: Tensor, q: Tensor, operand: Tensor, dims: list[int], *rule: Any, out: Tensor
-    ) -> None:
+    def compute(self, op: str, input: Tensor, q: Tensor, *others: Any, out: Tensor) -> None:
+        operand, dims, *rule, _ = others
         tensors = operand.movedim(0, -1), _rows(out, dims).tensor
-        quantiles = _quantiles(op, q, *rule[:-1])
-        _SPREAD.run(op, device_of(input), _rows(input, dims), quantiles, *tensors)
+        _SPREAD.run(op, device_of(input), _rows(input, dims), _quantiles(op, q, *rule), *tensors)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(self, ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         input, q, operand = ctx.saved_tensors
         grads: list[Tensor | None] = [None] * 9
         if grad is not None and ctx.needs_input_grad[3]:
-            grads[3] = _pick(ctx.op, input, q, grad, *ctx.rule, ctx.slope, operand.dtype)
+            grads[3] = _pick(ctx.op, input, q, grad, *_rule(ctx), ctx.slope, operand.dtype)
         if grad is not None and ctx.needs_input_grad[2] and not ctx.slope:
-            grads[2] = _grad_of_q(ctx.op, input, q, grad, operand, ctx.rule)
+            grads[2] = _grad_of_q(ctx.op, input, q, grad, operand, ctx)
         return tuple(grads)
 
-    @staticmethod
-    def jvp(ctx: Any, _: None, of_input: Any, of_q: Any, of_operand: Any, *others: None) -> Tensor:
+    def jvp(self, ctx: Any, _: None, of_input: Any, of_q: Any, of_operand: Any, *__: None) -> Any:
         input, q, operand = ctx.saved_tensors
         tangent = torch.zeros_like(operand) if of_operand is None else of_operand
-        total = _spread(ctx.op, input, q, tangent, *ctx.rule, ctx.slope, ctx.dtype)
+        total = _spread(ctx.op, input, q, tangent, *_rule(ctx), ctx.slope, ctx.dtype)
         if of_q is not None and not ctx.slope:
             moved = operand * _along_quantiles(of_q, operand)
-            total = total + _spread(ctx.op, input, q, moved, *ctx.rule, True, ctx.dtype)
+            total = total + _spread(ctx.op, input, q, moved, *_rule(ctx), True, ctx.dtype)
         return total
 
-    @staticmethod
-    def vmap(info: Any, in_dims: Any, *arguments: Any) -> Any:
-        return _vmap(_spread, info.batch_size, in_dims, arguments, operand_at=1), 0
 
-
-_pick, _spread = define(_PickQuantiles), define(_SpreadQuantiles)
-
-
-def _backward_name(op: str) -> str:
-    return op.removesuffix("_backward") + "_backward"
+_pick, _spread = Operator(_PickQuantiles), Operator(_SpreadQuantiles)
+_rule = attrgetter("dims", "interpolation", "ignore_nan")  # Of a context.
 
 
 def _along_quantiles(vector: Tensor, like: Tensor) -> Tensor:
     return vector[(slice(None), *[None] * (like.dim() - 1))]
 
 
-def _grad_of_q(
-    op: str, input: Tensor, q: Tensor, values: Tensor | None, grad: Tensor, rule: Sequence[Any]
-) -> Tensor:
+def _grad_of_q(op: str, input: Tensor, q: Tensor, values: Any, grad: Tensor, ctx: Any) -> Tensor:
     dtype = accumulation_dtype(input.dtype if input.is_floating_point() else grad.dtype)
-    terms = _pick(op, input, q, values, *rule, True, dtype) * grad
+    terms = _pick(op, input, q, values, *_rule(ctx), True, dtype) * grad
     return sum_to(op, terms, _along_quantiles(q, terms).shape, 1, q.dtype).view(q.shape)
-
-
-def _vmap(call: Any, count: int, in_dims: Any, arguments: Sequence[Any], operand_at: int) -> Tensor:
-    """Samples become rows. They are dimension 1 of what has quantiles first, and else 0."""
-    op, input, q, operand, dims, *rule = arguments
-    if in_dims[2] is not None:
-        return loop_over_samples(call, count, in_dims, arguments)[0].movedim(0, 1 - operand_at)
-
-    def with_samples(tensor: Tensor, dim: int | None, place: int) -> Tensor:
-        if dim is None:
-            tensor, dim = tensor.expand(count, *tensor.shape), 0
-        return tensor.movedim(dim, place)
-
-    if operand is not None:
-        operand = with_samples(operand, in_dims[3], operand_at)
-    return call(op, with_samples(input, in_dims[1], 0), q, operand, [d + 1 for d in dims], *rule)

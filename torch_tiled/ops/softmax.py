@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_tiled.backends.portable import softmax as portable
 from torch_tiled.backends.routes import Routes
 from torch_tiled.ops import checks
-from torch_tiled.ops.primitive import Primitive, Result, define, samples_first
+from torch_tiled.ops.primitive import Operator, Primitive, Result, as_batch
 from torch_tiled.ops.repeats import replayed
 from torch_tiled.ops.sums import cast, sum_to
 from torch_tiled.tiling import device_of
@@ -20,33 +20,34 @@ _DIFFERENTIATE = Routes(portable=portable.differentiate)
 _AUTOCAST_TO_FLOAT32 = ("mps", "cuda")
 
 
-class _Normalize(Primitive):
+class _AlongDim(Primitive):
+    """Its arguments are tensors of one shape, then `dim` and the result's dtype."""
+
+    takes_out = True
+    is_log = False
+
+    def result(self, op: str, *arguments: Any) -> Result:
+        return Result(arguments[-3].shape, arguments[-1])
+
+    def vmap(self, info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[Tensor, int]:
+        op, *tensors, dim, dtype = as_batch(info, in_dims, arguments)
+        rows = [each if each.dim() > 1 else each[:, None] for each in tensors]  # Of scalars.
+        return self.call(op, *rows, dim + 1, dtype).view(tensors[0].shape), 0
+
+
+class _Normalize(_AlongDim):
     schema = "(str op, Tensor values, int dim, ScalarType dtype) -> Tensor"
-    takes_out = True
     in_place_argument = 0
-    is_log: bool
 
-    @staticmethod
-    def result(op: str, values: Tensor, dim: int, dtype: torch.dtype) -> Result:
-        return Result(values.shape, dtype)
-
-    @classmethod
-    def compute(cls, op: str, values: Tensor, dim: int, _: torch.dtype, out: Tensor) -> None:
-        _NORMALIZE.run(op, device_of(values), values, out, dim, cls.is_log)
+    def compute(self, op: str, values: Tensor, dim: int, _: torch.dtype, out: Tensor) -> None:
+        _NORMALIZE.run(op, device_of(values), values, out, dim, self.is_log)
 
 
-class _Gradient(Primitive):
+class _Gradient(_AlongDim):
     schema = "(str op, Tensor grad, Tensor result, int dim, ScalarType dtype) -> Tensor"
-    takes_out = True
-    is_log: bool
 
-    @staticmethod
-    def result(op: str, grad: Tensor, result: Tensor, dim: int, dtype: torch.dtype) -> Result:
-        return Result(result.shape, dtype)
-
-    @classmethod
-    def compute(cls, op: str, grad: Tensor, result: Tensor, dim: int, _: Any, out: Tensor) -> None:
-        _DIFFERENTIATE.run(op, device_of(result), grad, result, out, dim, cls.is_log)
+    def compute(self, op: str, grad: Tensor, result: Tensor, *rest: Any, out: Tensor) -> None:
+        _DIFFERENTIATE.run(op, device_of(result), grad, result, out, rest[0], self.is_log)
 
 
 class _LogSoftmax(_Normalize):
@@ -58,70 +59,40 @@ class _LogSoftmaxGradient(_Gradient):
 
 
 class _Softmax(_Normalize):
-    is_log = False
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def setup_context(self, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         _, values, ctx.dim, _ = inputs
         ctx.input_dtype = values.dtype
         ctx.save_for_backward(output)
         ctx.save_for_forward(output)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (result,) = ctx.saved_tensors
         return None, _gradient(grad, result, ctx.dim, ctx.input_dtype), None, None
 
-    @staticmethod
-    def jvp(ctx: Any, _: None, tangent: Tensor, *others: None) -> Tensor:
+    def jvp(self, ctx: Any, _: None, tangent: Tensor, *others: None) -> Tensor:
         (result,) = ctx.saved_tensors
         return _gradient(tangent, result, ctx.dim, result.dtype)  # The Jacobian is symmetric.
-
-    @staticmethod
-    def vmap(info: Any, in_dims: Sequence[Any], op: str, values: Tensor, *others: Any) -> Any:
-        dim, dtype = others
-        values = values.movedim(in_dims[1], 0)
-        rows = samples_first(values, 0, max(values.dim() - 1, 1))
-        return normalize(op, rows, dim + 1, dtype).view(values.shape), 0
 
 
 class _SoftmaxGradient(_Gradient):
     """`result * (grad - (grad * result).sum(dim))`."""
 
-    is_log = False
+    saved = "grad", "result"
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.op, grad, result, ctx.dim, ctx.dtype = inputs
-        ctx.save_for_backward(grad, result)
-        ctx.save_for_forward(grad, result)
-
-    @staticmethod
-    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(self, ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
         grad, result = ctx.saved_tensors
         of_result = outer * (grad - _dot(ctx, grad, result)) - grad * _dot(ctx, outer, result)
         of_grad = _gradient(outer, result, ctx.dim, grad.dtype)
         return None, of_grad, cast(of_result, result.dtype), None, None
 
-    @staticmethod
-    def jvp(ctx: Any, _: None, d_grad: Tensor, d_result: Tensor, *others: None) -> Tensor:
+    def jvp(self, ctx: Any, _: None, d_grad: Tensor, d_result: Tensor, *others: None) -> Tensor:
         grad, result = ctx.saved_tensors
         moved = d_result * (grad - _dot(ctx, grad, result)) - result * _dot(ctx, grad, d_result)
         return _gradient(d_grad, result, ctx.dim, ctx.dtype) + cast(moved, ctx.dtype)
 
-    @staticmethod
-    def vmap(info: Any, in_dims: Sequence[Any], op: str, *arguments: Any) -> Any:
-        grad, result, dim, dtype = arguments
-        shape = [n for position, n in enumerate(result.shape) if position != in_dims[2]]
-        grad, result = (
-            samples_first(tensor, mapped, max(len(shape), 1)).expand(info.batch_size, *shape or [1])
-            for tensor, mapped in zip((grad, result), in_dims[1:3], strict=True)
-        )
-        return differentiate(op, grad, result, dim + 1, dtype).view(info.batch_size, *shape), 0
 
-
-normalize, differentiate = define(_Softmax), define(_SoftmaxGradient)
-normalize_log, differentiate_log = define(_LogSoftmax), define(_LogSoftmaxGradient)
+normalize, differentiate = Operator(_Softmax), Operator(_SoftmaxGradient)
+normalize_log, differentiate_log = Operator(_LogSoftmax), Operator(_LogSoftmaxGradient)
 
 
 def _gradient(grad: Tensor, result: Tensor, dim: int, dtype: torch.dtype) -> Tensor:

@@ -1,6 +1,5 @@
 """Tiled sums and casts: what gradients of broadcast arguments, and autocast, are made of."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from torch_tiled.backends.portable import sums as portable
 from torch_tiled.backends.routes import Routes
-from torch_tiled.ops.primitive import Primitive, Result, define, samples_first
+from torch_tiled.ops.primitive import Operator, Primitive, Result, samples_first
 from torch_tiled.tiling import device_of
 
 _SUM_TO = Routes(portable=portable.sum_to)
@@ -20,40 +19,34 @@ class _SumTo(Primitive):
     schema = "(str op, Tensor tensor, SymInt[] shape, Scalar scale, ScalarType dtype) -> Tensor"
     takes_out = True
 
-    @staticmethod
-    def result(
-        op: str, tensor: Tensor, shape: Sequence[int], scale: complex, dtype: torch.dtype
-    ) -> Result:
+    def result(self, op: str, tensor: Tensor, shape: Any, scale: complex, dtype: Any) -> Result:
         return Result(shape, dtype)
 
-    @staticmethod
-    def compute(op: str, tensor: Tensor, shape: Any, scale: complex, _: Any, out: Tensor) -> None:
+    def compute(
+        self, op: str, tensor: Tensor, _: Any, scale: complex, *__: Any, out: Tensor
+    ) -> None:
         out = out[(None,) * (tensor.dim() - out.dim())]
         _SUM_TO.run(op, device_of(tensor), tensor, out, scale)
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def setup_context(self, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.op, tensor, ctx.shape, ctx.scale, ctx.dtype = inputs
         ctx.input_shape, ctx.input_dtype = tensor.shape, tensor.dtype
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad = sum_to(ctx.op, grad, grad.shape, ctx.scale.conjugate(), ctx.input_dtype)
         return None, grad.expand(ctx.input_shape), None, None, None
 
-    @staticmethod
-    def jvp(ctx: Any, _: None, tangent: Tensor, *others: None) -> Tensor:
+    def jvp(self, ctx: Any, _: None, tangent: Tensor, *others: None) -> Tensor:
         return sum_to(ctx.op, tangent, ctx.shape, ctx.scale, ctx.dtype)
 
-    @staticmethod
-    def vmap(info: Any, in_dims: Any, op: str, tensor: Tensor, shape: Any, *others: Any) -> Any:
+    def vmap(self, info: Any, in_dims: Any, op: str, tensor: Tensor, shape: Any, *rest: Any) -> Any:
         ndim = tensor.dim() - 1
         padded = [info.batch_size, *[1] * (ndim - len(shape)), *shape]
-        total = sum_to(op, samples_first(tensor, in_dims[1], ndim), padded, *others)
+        total = sum_to(op, samples_first(tensor, in_dims[1], ndim), padded, *rest)
         return total.view(info.batch_size, *shape), 0
 
 
-sum_to = define(_SumTo)
+sum_to = Operator(_SumTo)
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
