@@ -11,7 +11,6 @@ from torch_tiled.backends.cpu import distances as cpu
 from torch_tiled.backends.dtypes import HALF_TYPES
 from torch_tiled.backends.gpu import distances as gpu
 from torch_tiled.backends.portable import distances as portable
-from torch_tiled.backends.portable import sums
 from torch_tiled.backends.routes import Routes
 from torch_tiled.backends.shared.distances import (
     AUTOMATIC,
@@ -24,36 +23,10 @@ from torch_tiled.ops import checks
 from torch_tiled.ops.primitive import Operator, Primitive, Result, as_batch, or_zeros
 from torch_tiled.ops.repeats import replayed
 from torch_tiled.ops.streaming import Index, iter_matrices
-from torch_tiled.ops.sums import autocast
-from torch_tiled.tiling import device_of, run
-
-_DISTANCES = Routes(portable=portable.distances, cpu=cpu.distances, gpu=gpu.distances)
-_GRADIENT = Routes(portable=portable.gradient, cpu=cpu.gradient, gpu=gpu.gradient)
-_SLOPES = Routes(portable=portable.slopes)
-_CURVATURE = Routes(portable=portable.curvature)
+from torch_tiled.ops.sums import autocast, write_zeros
+from torch_tiled.tiling import device_of
 
 _BACKWARD = "cdist_backward"
-
-
-def _compute(
-    routes: Routes,
-    op: str,
-    x1: Tensor,
-    x2: Tensor,
-    p: float,
-    others: Sequence[Tensor | None],
-    out: Tensor,
-    *,
-    compute_mode: str = AUTOMATIC,
-    is_zero: bool = False,
-) -> None:
-    device = device_of(x1)
-    if is_zero or x1.numel() == 0 or x2.numel() == 0:
-        if out.numel():
-            run(op, sums.sum_to(x1.new_zeros(()).expand(out.shape), out, 1))
-        return
-    x1, x2, *rest = align_batches([x1, x2, *others], out)
-    routes.run(op, device, Pairs(x1, x2, p, compute_mode), *rest)
 
 
 def _gradients(
@@ -81,14 +54,28 @@ def _one_for_each_pair(op: str, x1: Tensor, x2: Tensor, *others: Any) -> Result:
     return Result([*batch, x1.shape[-2], x2.shape[-2]], x1.dtype)
 
 
-class _ForEachPair(Primitive):
+class _OfPairs(Primitive):
+    """Its arguments are `op`, x1, x2 and p, and then either more tensors or the compute mode."""
+
+    routes: Routes
+    zero_if_p_in: Sequence[float] = ()
+
+    def compute(self, op: str, x1: Tensor, x2: Tensor, p: float, *rest: Any, out: Tensor) -> None:
+        if p in self.zero_if_p_in or x1.numel() == 0 or x2.numel() == 0:
+            return write_zeros(op, out, x1)
+        mode, tensors = (rest[0], ()) if isinstance(rest[0], str) else (AUTOMATIC, rest)
+        x1, x2, *others = align_batches([x1, x2, *tensors], out)
+        self.routes.run(op, device_of(x1), Pairs(x1, x2, p, mode), *others)
+
+
+class _ForEachPair(_OfPairs):
     result = staticmethod(_one_for_each_pair)
 
     def vmap(self, info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[Tensor, int]:
         return self.call(*as_batch(info, in_dims, arguments)), 0
 
 
-class _LikeX1(Primitive):
+class _LikeX1(_OfPairs):
     """Its result has the shape of x1, and so is summed where x1 is broadcast."""
 
     def result(self, op: str, x1: Tensor, *others: Any) -> Result:
@@ -102,9 +89,7 @@ class _LikeX1(Primitive):
 class _Distances(_ForEachPair):
     schema = "(str op, Tensor x1, Tensor x2, float p, str compute_mode) -> Tensor"
     takes_out = True
-
-    def compute(self, op: str, x1: Tensor, x2: Tensor, p: float, mode: str, out: Tensor) -> None:
-        _compute(_DISTANCES, op, x1, x2, p, [], out, compute_mode=mode)
+    routes = Routes(portable=portable.distances, cpu=cpu.distances, gpu=gpu.distances)
 
     def setup_context(self, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.op, x1, x2, ctx.p, mode = inputs
@@ -127,9 +112,8 @@ class _DistanceGradient(_LikeX1):
 
     schema = "(str op, Tensor x1, Tensor x2, float p, Tensor grad, Tensor? known) -> Tensor"
     saved = "x1", "x2", "grad"
-
-    def compute(self, op: str, x1: Tensor, x2: Tensor, p: float, *rest: Any, out: Tensor) -> None:
-        _compute(_GRADIENT, op, x1, x2, p, rest, out, is_zero=p == 0)
+    routes = Routes(portable=portable.gradient, cpu=cpu.gradient, gpu=gpu.gradient)
+    zero_if_p_in = (0,)
 
     def backward(self, ctx: Any, v1: Tensor) -> tuple[Tensor | None, ...]:
         x1, x2, grad = ctx.saved_tensors
@@ -148,9 +132,8 @@ class _DistanceSlopes(_ForEachPair):
 
     schema = "(str op, Tensor x1, Tensor x2, float p, Tensor v1, Tensor v2) -> Tensor"
     saved = "x1", "x2", "v1", "v2"
-
-    def compute(self, op: str, x1: Tensor, x2: Tensor, p: float, *rest: Any, out: Tensor) -> None:
-        _compute(_SLOPES, op, x1, x2, p, rest, out, is_zero=p == 0)
+    routes = Routes(portable=portable.slopes)
+    zero_if_p_in = (0,)
 
     def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x1, x2, v1, v2 = ctx.saved_tensors
@@ -164,9 +147,8 @@ class _DistanceCurvature(_LikeX1):
 
     schema = "(str op, Tensor x1, Tensor x2, float p, Tensor grad, Tensor v1, Tensor v2) -> Tensor"
     saved = "x1", "x2", "grad"
-
-    def compute(self, op: str, x1: Tensor, x2: Tensor, p: float, *rest: Any, out: Tensor) -> None:
-        _compute(_CURVATURE, op, x1, x2, p, rest, out, is_zero=p in (0, 1, math.inf))
+    routes = Routes(portable=portable.curvature)
+    zero_if_p_in = 0, 1, math.inf
 
     def backward(self, ctx: Any, w1: Tensor) -> tuple[Tensor | None, ...]:
         """It is linear in the directions. `_curvature` bars the way to the other arguments."""

@@ -13,10 +13,10 @@ from torch_tiled.backends.cpu import neighbours as cpu
 from torch_tiled.backends.dtypes import accumulation_dtype
 from torch_tiled.backends.portable import neighbour_gradients as portable
 from torch_tiled.backends.portable import neighbour_metrics as metrics
-from torch_tiled.backends.portable import sums
 from torch_tiled.backends.routes import Routes
 from torch_tiled.ops.primitive import Operator, Primitive, Result
-from torch_tiled.tiling import device_of, run
+from torch_tiled.ops.sums import write_zeros
+from torch_tiled.tiling import device_of
 
 _GRADIENT = Routes(portable=portable.gradient, cpu=cpu.gradient)
 
@@ -74,11 +74,8 @@ class _NeighbourGradient(Primitive):
 
     def compute(self, op: str, own: Tensor, other: Tensor, *rest: Any, out: Tensor) -> None:
         grad, indices, offsets, metric, first_index, of_queries = rest
-        if out.numel() == 0:
-            return
-        if indices.numel() == 0 or other.numel() == 0:
-            run(op, sums.sum_to(own.new_zeros(()).expand(out.shape), out, 1))
-            return
+        if 0 in (out.numel(), indices.numel(), other.numel()):
+            return write_zeros(op, out, own)
         own, other, out = (x[(None,) * (indices.dim() - x.dim())] for x in (own, other, out))
         queries, points = (own, other) if of_queries else (other, own)
         offsets = None if offsets is None else offsets.cpu()

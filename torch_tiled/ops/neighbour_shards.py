@@ -1,6 +1,7 @@
 """`knn` over points that are shared out among the ranks of a `torch.distributed` group."""
 
 import zlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +13,9 @@ from torch_tiled.backends.dtypes import accumulation_dtype
 from torch_tiled.backends.shared.best import Best, best_of
 from torch_tiled.backends.shared.keys import floats_of, keys_of
 from torch_tiled.backends.shared.neighbours import NO_POINT, empty_key, signed
-from torch_tiled.ops import checks, neighbour_primitives
+from torch_tiled.ops import checks
 from torch_tiled.ops.neighbour_gradients import Matches
+from torch_tiled.ops.neighbour_primitives import allocate_pairs, find_nearest
 from torch_tiled.ops.sums import cast
 from torch_tiled.tiling import Axis, Job, Output, Temporary, Tile, inside_op, plan_job, ranks, run
 from torch_tiled.tiling.ranks import Group
@@ -66,20 +68,15 @@ class ShardedNearest(torch.autograd.Function):
     def forward(ctx: Any, op: str, queries: Tensor, points: Tensor, *others: Any) -> Any:
         k, metric, exclude_self, dtype, shard, group = others
         shape = [*checks.broadcast(op, queries.shape[:-2], points.shape[:-2]), queries.shape[-2], k]
+        has_points = points.shape[-2] > 0
         with inside_op():
             with ranks.failing_together(group):
                 # Rounded to a half type, distinct distances would tie between ranks.
-                out = neighbour_primitives.allocate_pairs(
-                    op, shape, accumulation_dtype(dtype), queries.device
-                )
-                has_points = points.shape[-2] > 0
+                out = allocate_pairs(op, shape, accumulation_dtype(dtype), queries.device)
                 if has_points:
-                    first = shard.first_index
-                    neighbour_primitives.find_nearest(
-                        op, queries, points, metric, exclude_self, out, first
-                    )
+                    find_nearest(op, queries, points, metric, exclude_self, out, shard.first_index)
             if out[0].numel():
-                _Merge(*out, metric, has_points, group).run(op)
+                _merge(op, out, metric, has_points, group)
             distances, indices = cast(out[0], dtype), out[1]
         ctx.op, ctx.metric, ctx.shard, ctx.group = op, metric, shard, group
         ctx.save_for_backward(queries, points, indices)
@@ -101,44 +98,36 @@ class ShardedNearest(torch.autograd.Function):
         return None, of_queries, of_points, *[None] * 6
 
 
-class _Merge:
+def _merge(op: str, out: Sequence[Tensor], metric: str, has_points: bool, group: Group) -> None:
     """Replaces each rank's own nearest by the group's."""
+    k = out[0].shape[-1]
+    rows = Axis("queries", out[0].numel() // k)
+    gathered = k * torch.distributed.get_world_size(group)
+    outputs = [Output(each.view(-1, k), [rows, None]) for each in out]
 
-    def __init__(
-        self, distances: Tensor, indices: Tensor, metric: str, has_points: bool, group: Group
-    ) -> None:
-        self._k = k = indices.shape[-1]
-        self._metric, self._has_points, self._group = metric, has_points, group
-        self._rows = Axis("queries", indices.numel() // k)
-        self._outputs = [
-            Output(each.view(-1, k), [self._rows, None]) for each in (distances, indices)
-        ]
-
-    def run(self, op: str) -> None:
-        """Each tile is a collective, so all ranks take the tiles of the one with least room."""
-        gathered = self._k * torch.distributed.get_world_size(self._group)
-        job = Job(
-            route="portable",
-            device=self._outputs[0].tensor.device,
-            axes=[self._rows],
-            operands=self._outputs,
-            temporaries=[Temporary([self._rows, gathered], torch.int64, copies=9)],
-            kernel=self._kernel,
-            cost=SORT * self._k,  # The gathered lists are sorted.
-            preparatory=True,
-        )
-        with ranks.failing_together(self._group):
-            longest = plan_job(op, job).tile_shape[0]
-        self._rows.least = self._rows.most = min(ranks.gather_objects(longest, self._group))
-        run(op, job)
-
-    def _kernel(self, tile: Tile) -> None:
-        distances, indices = (tile.update(each) for each in self._outputs)
-        if not self._has_points:
+    def kernel(tile: Tile) -> None:
+        distances, indices = map(tile.update, outputs)
+        if not has_points:
             indices.fill_(NO_POINT)
-        own = keys_of(signed(distances, self._metric))
+        own = keys_of(signed(distances, metric))
         own.masked_fill_(indices == NO_POINT, empty_key(own.dtype))
-        gathered = (ranks.gather_tensors(each, self._group) for each in (own, indices))
-        best = best_of([Best(*parts) for parts in zip(*gathered, strict=True)], self._k)
-        distances.copy_(signed(floats_of(best.values), self._metric))
+        lists = (ranks.gather_tensors(each, group) for each in (own, indices))
+        best = best_of([Best(*parts) for parts in zip(*lists, strict=True)], k)
+        distances.copy_(signed(floats_of(best.values), metric))
         indices.copy_(best.indices)
+
+    job = Job(
+        route="portable",
+        device=out[0].device,
+        axes=[rows],
+        operands=outputs,
+        temporaries=[Temporary([rows, gathered], torch.int64, copies=9)],
+        kernel=kernel,
+        cost=SORT * k,  # The gathered lists are sorted.
+        preparatory=True,
+    )
+    # Each tile is a collective, so all ranks take the tiles of the one with least room.
+    with ranks.failing_together(group):
+        longest = plan_job(op, job).tile_shape[0]
+    rows.least = rows.most = min(ranks.gather_objects(longest, group))
+    run(op, job)

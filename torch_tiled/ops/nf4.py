@@ -60,10 +60,6 @@ class ScaleSum(NamedTuple):
     is_near_overflow: bool  # A scale is over half the largest value of the dtype.
 
 
-def length_of(source: Source) -> int:
-    return source.length if isinstance(source, Quantized) else source.numel()
-
-
 def _copy_range(buffer: Tensor, source: Tensor, start: int) -> None:
     """`buffer.copy_(source.flatten()[start : start + len(buffer)])`, without flattening."""
     row = math.prod(source.shape[1:])
@@ -96,7 +92,7 @@ def _in_pieces(
     if isinstance(source, Tensor) and source.is_contiguous():
         visit(0, source.view(-1))
         return
-    count = length_of(source)
+    count = source.length if isinstance(source, Quantized) else source.numel()
     axis = Axis("blocks", divide_up(count, unit))
     shape: list[Axis | int] = [axis, min(unit, count)]
     piece = Temporary(shape, source.dtype)
@@ -193,12 +189,6 @@ def uninterrupted(write: Callable[..., None], *arguments: Any) -> None:
         raise
 
 
-def quantize_into(op: str, source: Source, dtype: torch.dtype, packed: Packed) -> None:
-    """Writes nothing unless every value is finite."""
-    total, is_near_overflow = sum_scales(op, source, dtype, packed.block_size)
-    encode_into(op, source, dtype, packed, total / max(len(packed.scales), 1), is_near_overflow)
-
-
 def decode_into(op: str, packed: Packed, out: Tensor) -> None:
     _DECODE.run(op, device_of(packed.codes), packed, out)
 
@@ -227,7 +217,8 @@ class _Nf4Quantize(Primitive):
         packed = lay_out(
             weight.numel(), block_size, double_quant, lambda n, dt: allocate(op, [n], dt, device)
         )
-        quantize_into(op, weight, dtype, packed)
+        total, is_near_overflow = sum_scales(op, weight, dtype, block_size)
+        encode_into(op, weight, dtype, packed, total / max(len(packed.scales), 1), is_near_overflow)
         return _four_tensors(packed)
 
     def fake(self, op: str, weight: Tensor, dtype: torch.dtype, *arguments: Any) -> Any:
@@ -255,12 +246,9 @@ def quantize(
     device: torch.device,
 ) -> Packed:
     """New packed tensors on `device`, for the weight cast to `dtype`."""
-    codes, scales, group_scales, offset = _quantize(
-        op, weight.detach(), dtype, block_size, double_quant, device
-    )
-    if double_quant:
-        return Packed(codes, scales, group_scales, offset, block_size)
-    return Packed(codes, scales, None, None, block_size)
+    codes, scales, *nested = _quantize(op, weight.detach(), dtype, block_size, double_quant, device)
+    group_scales, offset = nested if double_quant else (None, None)
+    return Packed(codes, scales, group_scales, offset, block_size)
 
 
 class _Nf4Dequantize(Primitive):

@@ -163,10 +163,8 @@ class Operator:
         return out
 
     def _fill(self, out: Tensor, op: str, *arguments: Any) -> None:
-        inputs = list(arguments)
-        position = self.primitive.in_place_argument
-        in_place = None if position is None else inputs[position]
-        if position is not None and in_place is not None:
+        inputs, position = list(arguments), self.primitive.in_place_argument
+        if position is not None and (in_place := inputs[position]) is not None:
             inputs[position] = None if layout.is_same_view(in_place, out) else in_place
         aliasing.check_memory(op, out, inputs)
         with inside_op():

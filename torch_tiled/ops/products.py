@@ -59,7 +59,11 @@ class _Product(Primitive):
         if ctx.needs_input_grad[1]:
             grad_a = _product(op, grad, b.mH, None, alpha, 0, a.shape[:-2], a.dtype)
         if ctx.needs_input_grad[2]:
-            grad_b = _gradient_of_right(op, a, b, grad, alpha)
+            # In b's own layout, or autograd would copy the gradient of `k.mT` or a linear weight.
+            is_transposed = b.stride(-2) == 1 and b.stride(-1) != 1
+            factors = (grad.mT, a.conj()) if is_transposed else (a.mH, grad)
+            grad_b = _product(op, *factors, None, alpha, 0, b.shape[:-2], b.dtype)
+            grad_b = grad_b.mT if is_transposed else grad_b
         if ctx.needs_input_grad[3]:
             grad_addend = grad
             if ctx.beta != 1 or ctx.addend != (grad.shape, grad.dtype):
@@ -84,13 +88,6 @@ class _Product(Primitive):
 
 
 _product = Operator(_Product)
-
-
-def _gradient_of_right(op: str, a: Tensor, b: Tensor, grad: Tensor, alpha: Scalar) -> Tensor:
-    # In b's own layout, or autograd would copy the gradient of `k.mT` or of a linear weight.
-    if b.stride(-2) == 1 and b.stride(-1) != 1:
-        return _product(op, grad.mT, a.conj(), None, alpha, 0, b.shape[:-2], b.dtype).mT
-    return _product(op, a.mH, grad, None, alpha, 0, b.shape[:-2], b.dtype)
 
 
 def multiply(

@@ -1,6 +1,7 @@
 """Softmax along any dimension of a tensor of any size, and log-softmax for the patch."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -93,10 +94,7 @@ class _SoftmaxGradient(_Gradient):
 
 normalize, differentiate = Operator(_Softmax), Operator(_SoftmaxGradient)
 normalize_log, differentiate_log = Operator(_LogSoftmax), Operator(_LogSoftmaxGradient)
-
-
-def _gradient(grad: Tensor, result: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    return differentiate("softmax_backward", grad, result, dim, dtype)
+_gradient = partial(differentiate, "softmax_backward")
 
 
 def _dot(ctx: Any, first: Tensor, second: Tensor) -> Tensor:

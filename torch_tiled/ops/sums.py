@@ -49,6 +49,12 @@ class _SumTo(Primitive):
 sum_to = Operator(_SumTo)
 
 
+def write_zeros(op: str, out: Tensor, like: Tensor) -> None:
+    """`out.zero_()` for a tensor of any size, as a job on the device of `like`."""
+    if out.numel():
+        _SUM_TO.run_portable(op, like.new_zeros(()).expand(out.shape), out, 1)
+
+
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """`tensor.to(dtype)`, for a tensor of any size."""
     if tensor.dtype == dtype:
