@@ -5,6 +5,7 @@ import os
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal
 
 from torch_tiled.common.locks import fork_safe_lock
@@ -39,34 +40,26 @@ def _limit(value: Any, parse_text: Callable[[str], int] = parse_count) -> int | 
     return number
 
 
-def _one_of(*words: str) -> tuple[Callable[[Any], str], str]:
-    choices = {word: word for word in words}
-    return lambda value: choices[str(value).strip().lower()], " or ".join(f'"{w}"' for w in words)
+def _one_of(*words: str, **others: bool) -> Callable[[Any], Any]:
+    choices = {word: word for word in words} | others
+    return lambda value: choices[str(value).strip().lower()]
 
 
-def _progress(value: Any) -> str | bool:
-    choices: dict[str, str | bool] = {"auto": "auto"}
-    choices |= dict.fromkeys(("true", "1", "on", "yes"), True)
-    choices |= dict.fromkeys(("false", "0", "off", "no"), False)
-    return choices[str(value).strip().lower()]
+def _threshold(value: Any) -> int | str | None:
+    return "never" if str(value).strip().lower() == "never" else _size(value)
 
 
+_size = partial(_limit, parse_text=parse_bytes)
+_SWITCHES = dict.fromkeys(("true", "1", "on", "yes"), True)
+_SWITCHES |= dict.fromkeys(("false", "0", "off", "no"), False)
 _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "max_elements": (_limit, "a positive integer"),
     "max_inner": (_limit, "a positive integer"),
-    "memory_budget": (
-        lambda value: _limit(value, parse_bytes),
-        'a positive number of bytes, or a size such as "512MB" or "1.5 GiB"',
-    ),
-    "defer_above": (
-        lambda value: (
-            "never" if str(value).strip().lower() == "never" else _limit(value, parse_bytes)
-        ),
-        'a positive number of bytes, a size such as "4 GiB", or "never"',
-    ),
-    "backend": _one_of("auto", "portable"),
-    "progress": (_progress, '"auto", True or False'),
-    "fallback": _one_of("host", "error"),
+    "memory_budget": (_size, 'a positive number of bytes, or a size such as "512MB" or "1.5 GiB"'),
+    "defer_above": (_threshold, 'a positive number of bytes, a size such as "4 GiB", or "never"'),
+    "backend": (_one_of("auto", "portable"), '"auto" or "portable"'),
+    "progress": (_one_of("auto", **_SWITCHES), '"auto", True or False'),
+    "fallback": (_one_of("host", "error"), '"host" or "error"'),
 }
 
 
@@ -119,30 +112,6 @@ def _set(values: dict[str, Any]) -> None:
         listener()
 
 
-def _apply(values: dict[str, Any]) -> dict[str, _Change]:
-    with _lock:
-        changes = {name: _Change(getattr(_current, name)) for name in values}
-        for name, change in changes.items():
-            _changes[name] = [*(ref for ref in _changes[name] if ref()), weakref.ref(change)]
-        _set(values)
-    return changes
-
-
-def _undo(changes: dict[str, _Change]) -> None:
-    """Blocks of different threads may end in any order. The latest open one stays in force."""
-    with _lock:
-        values = {}
-        for name, change in changes.items():
-            still_open = [each for ref in _changes[name] if (each := ref()) and each.is_open]
-            later = still_open[still_open.index(change) + 1 :] if change in still_open else []
-            change.is_open = False
-            if later:
-                later[0].earlier = change.earlier
-            else:
-                values[name] = change.earlier
-        _set(values)
-
-
 class config:
     """Changes settings at once, for every thread. In a `with`, restores them on exit.
 
@@ -161,7 +130,11 @@ class config:
 
     def __init__(self, **changes: int | float | str | None) -> None:
         parsed = {name: _parse(name, value, f"config: {name}") for name, value in changes.items()}
-        self._changes = _apply(parsed)
+        with _lock:
+            self._changes = {name: _Change(getattr(_current, name)) for name in parsed}
+            for name, change in self._changes.items():
+                _changes[name] = [*(ref for ref in _changes[name] if ref()), weakref.ref(change)]
+            _set(parsed)
 
     def __enter__(self) -> "config":
         for change in self._changes.values():
@@ -169,7 +142,18 @@ class config:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _undo(self._changes)
+        """Blocks of different threads may end in any order. The latest open one stays in force."""
+        with _lock:
+            values = {}
+            for name, change in self._changes.items():
+                still_open = [each for ref in _changes[name] if (each := ref()) and each.is_open]
+                later = still_open[still_open.index(change) + 1 :] if change in still_open else []
+                change.is_open = False
+                if later:
+                    later[0].earlier = change.earlier
+                else:
+                    values[name] = change.earlier
+            _set(values)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(_current, name)

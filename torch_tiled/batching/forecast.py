@@ -107,10 +107,6 @@ def _differences(x1: Tensor, x2: Tensor, *others: Any) -> int:
     return _pairs(x1, x2) * x1.shape[-1] * x1.itemsize
 
 
-def _differences_in_backward(grad: Tensor, x1: Tensor, x2: Tensor, *others: Any) -> int:
-    return _differences(x1, x2)
-
-
 def _scores(query: Tensor, key: Tensor, *others: Any) -> int:
     return 2 * _pairs(query, key) * torch.float32.itemsize  # Before the softmax, and after.
 
@@ -122,8 +118,8 @@ def _sorted_copies(tensor: Tensor, *others: Any) -> int:
 # What stock kernels allocate beside their results, in bytes, from their positional arguments.
 _TEMPORARIES: dict[tuple[str, str], Callable[..., int]] = {
     ("aten::_cdist_forward", "mps"): _differences,
-    ("aten::_cdist_backward", "mps"): _differences_in_backward,
-    ("aten::_cdist_backward", "cuda"): _differences_in_backward,
+    ("aten::_cdist_backward", "mps"): lambda grad, *others: _differences(*others),
+    ("aten::_cdist_backward", "cuda"): lambda grad, *others: _differences(*others),
     ("aten::_scaled_dot_product_attention_math_for_mps", "mps"): _scores,
     ("aten::sort", "mps"): _sorted_copies,
     ("aten::topk", "mps"): _sorted_copies,
