@@ -34,7 +34,8 @@ def explain(
         an `Explanation`: a row for each oversize op that it would run.
     """
     tensors = [each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-    target = torch.device(device or _home_of(tensors))
+    homes = (tensor.device for tensor in tensors if not tensor.is_meta)
+    target = torch.device(device or next(homes, default_device()))
     ours = names.our_op(op)
     if ours is None:
         return list_steps(op if callable(op) else names.torchs_op(str(op)), args, kwargs, target)
@@ -52,7 +53,3 @@ def _plan(function: Callable[..., Any], args: Any, kwargs: Any, device: torch.de
     except Planned as planned:
         return planned.plan
     raise ValueError(f"explain: {function.__name__} has no tiles to plan for these arguments.")
-
-
-def _home_of(tensors: list[Tensor]) -> torch.device:
-    return next((tensor.device for tensor in tensors if not tensor.is_meta), default_device())

@@ -17,15 +17,10 @@ _COMPOSITE_KEYS = IMPLICIT, EXPLICIT, f"{EXPLICIT}NonFunctional"
 _ATTENTION, _LINEAR = aten.scaled_dot_product_attention.default, aten.linear.default
 
 
-@cache
-def _named() -> set[str]:
-    """The overloads that the table guards whether or not they have a kernel on the device."""
-    return {op.removesuffix(".default") for r in table.ROWS for op in r.dotted_ops}
-
-
-def guarded() -> list[str]:
+def guarded() -> list[OpOverload]:
     """The composite ops that the patch sees whole."""
-    return [each for each in _named() if internals.has_kernel(internals.find_op(each), IMPLICIT)]
+    ops = map(internals.find_op, table.NAMED_OVERLOADS)
+    return [op for op in ops if internals.has_kernel(op, IMPLICIT)]
 
 
 def _composite_key(op: OpOverload) -> str | None:
@@ -43,7 +38,7 @@ def is_guarded(op: OpOverload, device: torch.device) -> bool:
     row = table.row_of(overload)
     if row is table.UNKNOWN or device.type not in row.devices:
         return False
-    return overload in _named() or _composite_key(op) is None
+    return overload in table.NAMED_OVERLOADS or _composite_key(op) is None
 
 
 @cache
@@ -79,9 +74,7 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         input, weight = ctx.saved_tensors
         grads = aten.linear_backward(input, grad, weight, wanted := ctx.needs_input_grad)
-        return tuple(
-            each if is_wanted else None for each, is_wanted in zip(grads, wanted, strict=True)
-        )
+        return tuple(each if used else None for each, used in zip(grads, wanted, strict=True))
 
 
 class _FusedAttention(torch.autograd.Function):

@@ -31,14 +31,14 @@ class Deferrals:
     def __init__(self, device: torch.device) -> None:
         self._device, self._largest = device, facts_for(device).max_buffer_bytes - 1
         self._unbuilt: dict[torch.UntypedStorage, Unbuilt] = {}
-        self._used: set[int] = set()  # Thresholds, which a backward pass goes on with.
+        self._thresholds: set[int] = set()  # Of the forward pass. Its backward pass keeps them.
 
     def _find(self, tensor: Tensor) -> Unbuilt | None:
         is_dense = tensor.is_meta and tensor.layout == torch.strided
         return self._unbuilt.get(tensor.untyped_storage()) if is_dense else None
 
     def large(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Those that are deferred, and too large to be read at once."""
+        """The tensors that are deferred, and too large to be read at once."""
         pairs = [(each, self._find(each)) for each in tensors]
         return [t for t, its in pairs if its and t.nbytes > min(its.threshold, its.nbytes - 1)]
 
@@ -48,14 +48,14 @@ class Deferrals:
             return UNLIMITED
         patched = self._device.type == "mps" or is_patched(self._device)
         terms = thresholds.in_force(self._device, is_patched=patched)
-        forward = self._used if internals.running_autograd_node() else ()
+        forward = self._thresholds if internals.running_autograd_node() else ()
         return min([min(terms.threshold, self._largest) if terms else UNLIMITED, *forward])
 
     def starts(self, call: Call, result: Tensor, threshold: int) -> bool:
         """Defers the result of plain operands if it outgrows them and the threshold."""
         if result.nbytes <= max(threshold, operand_bytes(call)):
             return False
-        self._used.add(threshold)
+        self._thresholds.add(threshold)
         self._defer(result, threshold, _rule_of(call) == "factories.filled")
         return True
 
@@ -91,7 +91,7 @@ class Deferrals:
         return (is_stored or is_drawn) and not self.large(others)
 
     def build(self, tensor: Tensor) -> Unbuilt | None:
-        """None if it is not deferred, or no longer."""
+        """Marks the tensor as built. Returns None unless it was deferred until now."""
         return self._find(tensor) and self._unbuilt.pop(tensor.untyped_storage())
 
 

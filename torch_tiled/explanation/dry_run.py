@@ -18,13 +18,12 @@ from torch_tiled.deferring.rules import distances
 from torch_tiled.errors import NoTileFits
 from torch_tiled.explanation import composites
 from torch_tiled.explanation.deferrals import Deferrals
-from torch_tiled.explanation.host_values import HostValues
+from torch_tiled.explanation.host_values import HostValues, storages_of
 from torch_tiled.explanation.rows import Action, Explanation, Step
 from torch_tiled.explanation.stand_ins import NeedsValues, StandIns, keeping_models_real, on_meta
 from torch_tiled.internals import OpOverload, TorchDispatchMode, pytree
 from torch_tiled.overrides import takeover
-from torch_tiled.overrides.guards import label_of
-from torch_tiled.overrides.hazards import Hazard, first_hazard, hazards_of
+from torch_tiled.overrides.hazards import first_hazard, hazards_of
 from torch_tiled.overrides.python_check import PythonKernels
 from torch_tiled.tiling import UNLIMITED, Plan, limits_for
 from torch_tiled.tiling.call import Call, signature_of, tensors_in, with_numbers_as_tensors
@@ -54,11 +53,11 @@ def list_steps(
             with flagged("rehearsal_device", device), stand_ins, dry_run:
                 function(*args, **kwargs)
         except NeedsValues as stop:
-            dry_run.steps.append(_last_step(stop.op, stop.shape, stop.line))
+            dry_run.steps.append(_unknown_step(stop.op, stop.shape, stop.line))
         except Planned as stream:  # `iter_bmm` and its kin hand their tiles to the program.
             plan, line = stream.plan, str(history.users_line(stream.__traceback__))
             dry_run.steps.append(_with_plan(Step(plan.op, plan.why, line, plan.shape), plan))
-            dry_run.steps.append(_last_step(plan.op, plan.shape, line))
+            dry_run.steps.append(_unknown_step(plan.op, plan.shape, line))
     return Explanation.counting(dry_run.steps)
 
 
@@ -74,19 +73,20 @@ def _intercept_composites() -> PythonKernels:
         return partial(dry_run.above_autograd, op, args, kwargs)
 
     kernels = PythonKernels()
-    for overload in composites.guarded():
-        op = internals.find_op(overload)
-        kernels.prepare(overload, "meta", "AutogradMeta", partial(judge, op))(["1"])
+    for op in composites.guarded():
+        kernels.prepare(internals.name_of(op), "meta", "AutogradMeta", partial(judge, op))(["1"])
     return kernels
 
 
 class _DryRun(TorchDispatchMode):
+    """Sees each op of the program, and collects the `steps` that `explain` returns."""
+
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.device, self.steps = device, list[Step]()
         self.host = HostValues(limits_for(device).max_elements)
         self.deferrals = Deferrals(device)
-        self._opened: list[str] = []  # The dispatch keys of the ops whose parts are running.
+        self._composite_keys: list[str] = []  # Of the ops whose parts are running.
         self._is_in_cdist = False  # Only there does one of our own ops defer its result.
         self._taken_over: list[str] = []  # The ops whose rules are running.
 
@@ -98,9 +98,9 @@ class _DryRun(TorchDispatchMode):
             with flagged("inside_op"):  # The host may be patched.
                 call = _call_of(op, args, kwargs or {})
                 if self._stays_on_host(call):
-                    self.host.computed(call, results := call.stock())
+                    self.host.note_computed(call, results := call.stock())
                     return results
-                self.host.skipped(call)
+                self.host.note_skipped(call)
                 call = _without_data(call)
             return self._follow(call) if is_listed else _results_of(call)
 
@@ -155,7 +155,7 @@ class _DryRun(TorchDispatchMode):
             self.deferrals.continues(call, results := _results_of(call))
             return results
         # A kernel, and a rule of the patch, need real memory from the ops that they call.
-        is_in_kernel = self._taken_over or set(self._opened) - {composites.IMPLICIT}
+        is_in_kernel = self._taken_over or set(self._composite_keys) - {composites.IMPLICIT}
         may_start = self._is_in_cdist if call.op.namespace == "torch_tiled" else not is_in_kernel
         if not may_start or (threshold := self.deferrals.threshold_for(call)) == UNLIMITED:
             return None
@@ -167,15 +167,12 @@ class _DryRun(TorchDispatchMode):
 
     def _deferred_composite(self, call: Call) -> Any:
         """Deferral replaces `cdist` by our own op, and follows the parts of any other."""
+        has_deferred_operand = bool(self.deferrals.large(call.tensors))
         if call.name != "cdist":
-            return (
-                call.by_kernel(composites.IMPLICIT) if self.deferrals.large(call.tensors) else None
-            )
+            return call.by_kernel(composites.IMPLICIT) if has_deferred_operand else None
         with flagged("inside_op"), torch.no_grad():
             nbytes = call.by_kernel(composites.IMPLICIT).nbytes
-        is_deferred = self.deferrals.large(call.tensors) or nbytes > self.deferrals.threshold_for(
-            call
-        )
+        is_deferred = has_deferred_operand or nbytes > self.deferrals.threshold_for(call)
         if self._taken_over or not is_deferred or not (compute := distances.whole(call)):
             return None
         self._is_in_cdist = True
@@ -185,16 +182,17 @@ class _DryRun(TorchDispatchMode):
             self._is_in_cdist = False
 
     def _descend(self, call: Call, key: str) -> Any:
-        self._opened.append(key)
+        """Follows the ops that a composite op is made of."""
+        self._composite_keys.append(key)
         try:
             with self:
                 return call.by_kernel(key)
         except NeedsValues:  # The whole may have a known shape although a part has none.
             return _results_of(call)
         finally:
-            self._opened.pop()
+            self._composite_keys.pop()
 
-    def _hazard_of(self, call: Call) -> Hazard | None:
+    def _hazard_of(self, call: Call) -> table.Fault | None:
         # A rule asks the meta kernel of its own op for the shapes of the results.
         if call.name in self._taken_over or not composites.is_guarded(call.op, self.device):
             return None
@@ -203,9 +201,9 @@ class _DryRun(TorchDispatchMode):
         with internals.without_dispatch_modes(), internals.without_function_modes():
             return first_hazard(hazards, arguments, limits_for(self.device))
 
-    def _take_over(self, call: Call, hazard: Hazard) -> tuple[Step, Any]:
+    def _take_over(self, call: Call, hazard: table.Fault) -> tuple[Step, Any]:
         """The step, and the results if its rule gets as far as those."""
-        results, step = None, _step(call, hazard.why)
+        results, step = None, _step(call, hazard.name)
         with self._parts_of(call) as parts:
             try:
                 results = takeover.by_rules(call, _row_of(call.op), hazard)
@@ -248,12 +246,11 @@ class _DryRun(TorchDispatchMode):
 
     def _finish(self, call: Call, step: Step | None, results: Any, first: int) -> None:
         """Lists the step, now that its results are known. Its parts begin at `first`."""
-        is_told = any(part.action == "too large" for part in self.steps[first:])
-        new = _storages(results) - _storages(
-            [*call.tensors, *self.deferrals.large(tensors_in(results))]
-        )
+        is_reported = any(part.action == "too large" for part in self.steps[first:])
+        unbuilt = self.deferrals.large(tensors_in(results))
+        new = storages_of(results) - storages_of([*call.tensors, *unbuilt])
         excess = self._excess(max(map(len, new), default=0))
-        if excess and (step or not (self._opened or is_told)):
+        if excess and (step or not (self._composite_keys or is_reported)):
             step = replace(step or _step(call, "large result"), action="too large", detail=excess)
         if step:
             shapes = [step.shape, *(tuple(each.shape) for each in tensors_in(results))]
@@ -267,10 +264,6 @@ class _DryRun(TorchDispatchMode):
         return f"{format_bytes(needed)}, where {whose} takes under {format_bytes(most)}"
 
 
-def _storages(value: Any) -> set[torch.UntypedStorage]:
-    return {each.untyped_storage() for each in tensors_in(value) if each.layout == torch.strided}
-
-
 def _row_of(op: OpOverload) -> table.Row:
     return table.row_of(internals.name_of(op))
 
@@ -279,7 +272,7 @@ def _call_of(op: OpOverload, args: Any, kwargs: Any) -> Call:
     arguments = signature_of(op).bind(with_numbers_as_tensors(op, args), kwargs)
     if op.namespace == "torch_tiled":
         return Call(op, arguments, arguments["op"])
-    return Call(op, arguments, label_of(internals.name_of(op), _row_of(op)))
+    return Call(op, arguments, table.label_of(internals.name_of(op), _row_of(op)))
 
 
 def _largest_shape(call: Call) -> tuple[int, ...]:
@@ -290,7 +283,7 @@ def _step(call: Call, why: str) -> Step:
     return Step(call.label, why, str(history.users_line()), _largest_shape(call))
 
 
-def _last_step(op: str, shape: tuple[int, ...], line: str) -> Step:
+def _unknown_step(op: str, shape: tuple[int, ...], line: str) -> Step:
     return Step(op, "it depends on data", line, shape, "unknown", "what follows is not listed")
 
 

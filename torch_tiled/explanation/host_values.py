@@ -15,13 +15,15 @@ class HostValues:
         self._most = min(max_elements, _MOST_ELEMENTS)
         # Torch keeps one Python object for each storage, which hashes by identity.
         self._made_here: set[torch.UntypedStorage] = set()
-        self._outdated: set[torch.UntypedStorage] = set()
+        self._outdated: set[torch.UntypedStorage] = set()  # A write to them was skipped.
 
     def are_small(self, tensors: Any) -> bool:
         return all(each.numel() <= self._most for each in tensors_in(tensors))
 
     def knows(self, tensor: Tensor) -> bool:
-        return _is_real(tensor) and tensor.untyped_storage() not in self._outdated
+        """Whether it has the values that it would have in a real run."""
+        is_real = tensor.is_cpu and tensor.layout == torch.strided
+        return is_real and tensor.untyped_storage() not in self._outdated
 
     def may_compute(self, call: Call) -> bool:
         """Nothing that the program owned before the dry run may be written."""
@@ -33,21 +35,17 @@ class HostValues:
             and self._made_here.issuperset(_written(call))
         )
 
-    def computed(self, call: Call, results: Any) -> None:
+    def note_computed(self, call: Call, results: Any) -> None:
         given = [] if call.name == "lift_fresh" else call.tensors
-        self._made_here |= _storages(results) - _storages(given)
+        self._made_here |= storages_of(results) - storages_of(given)
 
-    def skipped(self, call: Call) -> None:
+    def note_skipped(self, call: Call) -> None:
         self._outdated |= _written(call)
 
 
-def _is_real(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.layout == torch.strided
-
-
-def _storages(value: Any) -> set[torch.UntypedStorage]:
-    return {each.untyped_storage() for each in tensors_in(value) if _is_real(each)}
+def storages_of(value: Any) -> set[torch.UntypedStorage]:
+    return {each.untyped_storage() for each in tensors_in(value) if each.layout == torch.strided}
 
 
 def _written(call: Call) -> set[torch.UntypedStorage]:
-    return _storages([call[name] for name in call.signature.written])
+    return storages_of([call[name] for name in call.signature.written])

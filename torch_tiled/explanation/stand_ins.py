@@ -22,7 +22,7 @@ _DEEPEST_STATE = 3  # An optimizer's attributes, its `state`, and that of one pa
 
 
 class NeedsValues(BaseException):
-    """The program cannot go on without values. As no `Exception`, this passes its handlers."""
+    """The program cannot go on without values. Its `except Exception` cannot catch this."""
 
     def __init__(self, op: str, shape: Sequence[int]) -> None:
         self.op, self.shape, self.line = op, tuple(shape), str(history.users_line())
@@ -104,9 +104,8 @@ def keeping_models_real() -> Iterator[None]:
         yield
     finally:
         for pairs in saved:
-            if any(
-                _is_meta(v) and v is not old.get(k) for now, old in pairs for k, v in now.items()
-            ):
+            changed = (v for now, old in pairs for k, v in now.items() if v is not old.get(k))
+            if any(map(_is_meta, changed)):
                 for now, old in pairs:
                     now.clear()
                     now.update(old)

@@ -13,17 +13,18 @@ import torch
 
 from torch_tiled import internals, table
 from torch_tiled.deferring import thresholds
-from torch_tiled.internals import OpOverload
+from torch_tiled.internals import TRANSFORMS_KEY, OpOverload
 from torch_tiled.overrides import transforms
 from torch_tiled.overrides.gate import build
 from torch_tiled.overrides.gate.library import Gates
-from torch_tiled.overrides.hazards import Hazard, first_hazard
+from torch_tiled.overrides.hazards import first_hazard
 from torch_tiled.overrides.python_check import PythonKernels
+from torch_tiled.table import Fault
 from torch_tiled.tiling import Limits, limits_for
 from torch_tiled.tiling.call import Call, signature_of, with_numbers_as_tensors
 from torch_tiled.tiling.context import state
 
-# Those of the check, whose `defer_above` is the lowest that any thread may have.
+# The limits that the check has for each device. Their `defer_above` is the lowest of any thread.
 published_limits: dict[str, Limits] = {}
 
 
@@ -39,21 +40,13 @@ def kernels() -> tuple[Gates | PythonKernels, str]:
         return PythonKernels(), f"the native check could not be loaded: {error}"
 
 
-def label_of(overload: str, row: table.Row) -> str:
-    """The op's name in messages and in `stats()`."""
-    name = (
-        table.names_of(overload, row)[0] if row is not table.UNKNOWN else table.base_name(overload)
-    )
-    return name + "_backward" * ("_backward" in overload and row is not table.UNKNOWN)
-
-
 class Watch(NamedTuple):
     """What a guard looks out for."""
 
-    hazards: list[Hazard]
+    hazards: list[Fault]
     start: str | None = None  # A formula for the calls whose result may be deferred.
-    is_patched: bool = False  # Or it defers only within `deferred()`.
-    sees_refusals: bool = False  # Of MPS's allocator, which it raises as OutOfMemoryError.
+    is_patched: bool = False  # If not, it defers only within `deferred()`.
+    sees_refusals: bool = False  # It raises the refusals of MPS's allocator as OutOfMemoryError.
 
 
 class Guard:
@@ -64,27 +57,28 @@ class Guard:
         self._watch = Watch([])
         keys = [device.upper()]
         if self._row.is_composite:
-            keys += [f"Autograd{keys[0]}", internals.TRANSFORMS_KEY]
+            keys += [f"Autograd{keys[0]}", TRANSFORMS_KEY]
         # All before any is registered, which changes what a composite op's other keys resolve to.
         prepare = partial(kernels()[0].prepare, overload, device)
         self._setters = {key: prepare(key, partial(self._judge, key)) for key in keys}
 
     def watch_for(self, watch: Watch) -> None:
-        """An empty one switches the guard off."""
+        """A watch for nothing switches the guard off."""
         if watch == self._watch:
             return
         self._watch = watch
-        suspicions = [hazard.when for hazard in watch.hazards]
-        suspicions += [watch.start] if watch.start else ["0"] * watch.sees_refusals
+        formulas = [hazard.when for hazard in watch.hazards]
+        if watch.start or watch.sees_refusals:
+            formulas.append(watch.start or "0")  # One that never holds still keeps the check on.
+        # Under `torch.func` a tensor hides its real size from the check, so every call is judged.
+        always = ["1"] if watch.hazards else []
         for key, set_formulas in self._setters.items():
-            # A mapped tensor hides its real size from the gate.
-            is_mapped = key == internals.TRANSFORMS_KEY
-            set_formulas(
-                ["1"] * bool(watch.hazards) if is_mapped else suspicions, watch.sees_refusals
-            )
+            set_formulas(always if key == TRANSFORMS_KEY else formulas, watch.sees_refusals)
 
     def _judge(self, key: str, /, *args: Any, **kwargs: Any) -> Callable[[], Any] | None:
-        if key != internals.TRANSFORMS_KEY:  # That one sees the calls of every device.
+        """What computes a call that the check has referred, or None to leave it to torch."""
+        is_transformed = key == TRANSFORMS_KEY  # That key sees the calls of every device.
+        if not is_transformed:
             self._notice_use(self._device.type)
         # A check would write this machine's limits into an exported program, as bounds on sizes.
         if state.inside_op or (torch.compiler.is_exporting() and internals.is_faking_tensors()):
@@ -92,27 +86,24 @@ class Guard:
         op = internals.find_op(self._overload)
         signature = signature_of(op)
         arguments = signature.bind(with_numbers_as_tensors(op, args), kwargs)
-        found = key != internals.TRANSFORMS_KEY and self._deferral(op, arguments, args, kwargs)
-        if found not in (False, None):
-            return None if found is NotImplemented else found
+        deferral = None if is_transformed else self._deferral(op, arguments, args, kwargs)
+        if deferral is not None:
+            return None if deferral is NotImplemented else deferral
 
-        def hazard_of(arguments: dict[str, Any]) -> Hazard | None:
+        def hazard_of(arguments: dict[str, Any]) -> Fault | None:
             limits = limits_for(self._device)
             return first_hazard(self._watch.hazards, signature.for_formulas(arguments), limits)
 
-        if key == internals.TRANSFORMS_KEY:
+        if is_transformed:
             hazard = transforms.for_all_samples(hazard_of, arguments, self._device.type)
         else:
             hazard = hazard_of(arguments)
         if hazard is None:
             return None
-        call = Call(op, arguments, label_of(self._overload, self._row))
-        return partial(
-            importlib.import_module("torch_tiled.overrides.takeover").take_over,
-            call,
-            self._row,
-            hazard,
-        )
+        from torch_tiled.overrides.takeover import take_over  # Only now, to keep the import quick.
+
+        call = Call(op, arguments, table.label_of(self._overload, self._row))
+        return partial(take_over, call, self._row, hazard)
 
     def _deferral(self, op: OpOverload, arguments: dict[str, Any], args: Any, kwargs: Any) -> Any:
         """What computes the call if deferral takes it. NotImplemented leaves it to torch."""
@@ -124,7 +115,7 @@ class Guard:
         if not start or state.taken_over or state.rehearsal_device or internals.is_transforming():
             return None
         named = signature_of(op).for_formulas(arguments)
-        if not first_hazard([Hazard("", start)], named, published_limits[self._device.type]):
+        if not first_hazard([Fault("", start, "")], named, published_limits[self._device.type]):
             return None
         terms = thresholds.in_force(self._device, is_patched=self._watch.is_patched)
         return terms and _starts().of_plain_operands(op, args, kwargs, terms)

@@ -3,43 +3,35 @@
 import importlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch_tiled.errors import is_late, is_too_big
 from torch_tiled.overrides import formulas
-from torch_tiled.table import Platform, Row
+from torch_tiled.table import Fault, Platform, Row
 from torch_tiled.tiling import Limits
 
-
-class Hazard(NamedTuple):
-    why: str
-    when: str  # A formula.
-    cure: str = ""
-    confirm: str = ""
+# It holds only while the native check has no limits, which is until a device's first call.
+FIRST_CALL = Fault("first call", "max_elements == 0", "none is needed")
 
 
-FIRST_CALL = Hazard("first call", "max_elements == 0")  # Only a gate without limits meets it.
-
-
-def hazards_of(row: Row, platform: Platform) -> list[Hazard]:
-    """None at all if the op is safe there at any size."""
-    launch, hazards = row.launch(platform), []
-    if launch != "safe":
-        measure = "reach" if launch == "graph" else "span"
-        most = f"min(max_elements, max_bytes / ({row.itemsize}))"
-        hazards += [
-            Hazard("large operand", f"{measure}(operands) > max_elements"),
-            Hazard(
-                "large result", f"({row.result}) > {most if launch == 'graph' else 'max_elements'}"
-            ),
-        ]
+def hazards_of(row: Row, platform: Platform) -> list[Fault]:
+    """Each way in which a call can be unsafe: by its size, or by one of the row's faults."""
     faults = [fault for fault in row.faults if fault.affects(platform)]
-    return hazards + [Hazard(each.name, each.when, each.cure, each.confirm) for each in faults]
+    if (launch := row.launch(platform)) == "safe":
+        return faults
+    measure, most = "span", "max_elements"
+    if launch == "graph":
+        measure, most = "reach", f"min(max_elements, max_bytes / ({row.itemsize}))"
+    return [
+        Fault("large operand", f"{measure}(operands) > max_elements", row.evidence),
+        Fault("large result", f"({row.result}) > {most}", row.evidence),
+        *faults,
+    ]
 
 
 def first_hazard(
-    hazards: Sequence[Hazard], arguments: Mapping[str, Any], limits: Limits
-) -> Hazard | None:
+    hazards: Sequence[Fault], arguments: Mapping[str, Any], limits: Limits
+) -> Fault | None:
     """The first that a call meets. Those that need the op's own rule go before any with a cure."""
     for hazard in sorted(hazards, key=lambda each: bool(each.cure)):
         try:

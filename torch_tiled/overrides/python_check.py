@@ -34,9 +34,9 @@ class PythonKernels:
                     raise torch.OutOfMemoryError(*error.args) from None
                 raise
 
-        def set_formulas(suspicions: list[str], sees_refusals: bool = False) -> None:
+        def set_formulas(conditions: list[str], sees_refusals: bool = False) -> None:
             nonlocal is_on, is_registered, translates
-            is_on, translates = bool(suspicions), sees_refusals
+            is_on, translates = bool(conditions), sees_refusals
             if not is_registered:
                 is_registered = True
                 with warnings.catch_warnings():

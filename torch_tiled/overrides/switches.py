@@ -32,7 +32,7 @@ _named: dict[str, set[str]] = {}  # Those of them that `patch` was given by name
 _guards: dict[tuple[str, str], "Guard"] = {}
 # Any question about MPS starts Metal, which a forked worker then cannot use. So until its first
 # call every fault is assumed and the gate has no limits, which sends that call to `notice_use`.
-_unused = {"mps"}
+_not_yet_used = {"mps"}
 # A device's first call makes a tensor. Guards with no hazard wait for it, to keep the import quick.
 _FIRST_CALLS = "empty", "zeros", "ones", "full", "eye"
 _deferring: set[str] = set()  # The devices on which `deferred()` has ever been entered.
@@ -49,16 +49,15 @@ def patch(*devices: Device, ops: Names = None) -> None:
     """
     kinds, names = _kinds("patch", devices or ("mps",)), _names("patch", ops)
     for kind in filter(may_be_present, kinds):
-        _switch(
-            kind, on=_usual(kind) if ops is None else _called(kind, names), is_named=ops is not None
-        )
+        overloads = _by_default(kind) if ops is None else _with_names(kind, names)
+        _switch(kind, on=overloads, is_named=ops is not None)
 
 
 def unpatch(*devices: Device, ops: Names = None) -> None:
     """Gives `ops` (by default all) back to torch on `devices` (by default all)."""
     kinds, names = _kinds("unpatch", devices or EVERY_DEVICE), _names("unpatch", ops)
     for kind in _switched_on.keys() & kinds:
-        _switch(kind, off=_overloads(kind) if ops is None else _called(kind, names))
+        _switch(kind, off=_overloads(kind) if ops is None else _with_names(kind, names))
 
 
 def is_patched(device: Device = "mps") -> bool:
@@ -102,20 +101,21 @@ def patch_from_environment() -> None:
     kinds = [] if devices == ["none"] else _kinds("TORCH_TILED_DEVICES", devices)
     excluded = _names("TORCH_TILED_EXCLUDE", _listed("TORCH_TILED_EXCLUDE"))
     for kind in filter(may_be_present, kinds):
-        _switch(kind, on=_usual(kind) - _called(kind, excluded))
+        _switch(kind, on=_by_default(kind) - _with_names(kind, excluded))
 
 
 def fingerprint() -> str:
     """All that decides which calls are taken over."""
     switches = sorted((kind, sorted(overloads)) for kind, overloads in _switched_on.items())
-    facts = [facts_for(torch.device(kind)) for kind, _ in switches if kind not in _unused]
+    facts = [facts_for(torch.device(kind)) for kind, _ in switches if kind not in _not_yet_used]
     named = [sorted(each) for each in _named.values()]
     return repr([VERSION, switches, named, facts, settings.current()])
 
 
 def notice_use(kind: str) -> None:
-    if kind in _unused:
-        _unused.discard(kind)
+    """At a device's first call, its guards get the real platform and limits."""
+    if kind in _not_yet_used:
+        _not_yet_used.discard(kind)
         _switch(kind)
 
 
@@ -123,12 +123,11 @@ def _switch(
     kind: str, *, on: Iterable[str] = (), off: Iterable[str] = (), is_named: bool = False
 ) -> None:
     """Brings every guard of the device in line with the switches, the table and the platform."""
-    guards, hazards = (
-        importlib.import_module(f"{__package__}.{name}") for name in ("guards", "hazards")
-    )
+    from torch_tiled.overrides import guards, hazards  # Only if a device is ever patched.
+
     with _lock:
         platform, first_call = table.Platform(internals.TORCH_VERSION), [hazards.FIRST_CALL]
-        if kind not in _unused:
+        if kind not in _not_yet_used:
             platform, first_call = platform_of(torch.device(kind)), []
         if not _switched_on:
             settings.on_change(_publish_limits)
@@ -147,14 +146,13 @@ def _switch(
             elif kind in _deferring:
                 watch = guards.Watch([], _start_of(overload, row))
             is_on = bool(watch.hazards or watch.start or watch.sees_refusals)
-            is_due = kind not in _unused or watch.hazards or overload.startswith(_FIRST_CALLS)
+            is_due = kind not in _not_yet_used or watch.hazards or overload.startswith(_FIRST_CALLS)
             if is_on and is_due and (kind, overload) not in _guards:
                 _guards[kind, overload] = guards.Guard(overload, kind, notice_use)
+            if is_on and first_call:  # Nothing is deferred before the limits are known.
+                watch = guards.Watch(watch.hazards + first_call, sees_refusals=watch.sees_refusals)
             if guard := _guards.get((kind, overload)):
-                waiting = guards.Watch(
-                    watch.hazards + first_call, sees_refusals=watch.sees_refusals
-                )
-                guard.watch_for(waiting if first_call and is_on else watch)
+                guard.watch_for(watch)
 
 
 def _start_of(overload: str, row: table.Row) -> str | None:
@@ -163,8 +161,9 @@ def _start_of(overload: str, row: table.Row) -> str | None:
 
 
 def _publish_limits() -> None:
-    guards = importlib.import_module(f"{__package__}.guards")
-    for kind in _switched_on.keys() - _unused:
+    from torch_tiled.overrides import guards
+
+    for kind in _switched_on.keys() - _not_yet_used:
         limits = limits_for(torch.device(kind), settings.current())
         lowest = [thresholds.lowest_remembered, limits.budget if kind in _deferring else UNLIMITED]
         if _switched_on[kind] and limits.defers:
@@ -175,7 +174,7 @@ def _publish_limits() -> None:
 
 @cache
 def _overloads(kind: str) -> dict[str, table.Row]:
-    """All that could be guarded on a device."""
+    """The overloads that could be guarded on a device, for their hazards or for deferral."""
     keys = kind.upper(), "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
     kernels = [op for key in keys for op in internals.overloads_with_kernel(key)]
     return {op: table.row_of(op) for op in kernels if start_of(op)} | _tiled(kind)
@@ -183,26 +182,25 @@ def _overloads(kind: str) -> dict[str, table.Row]:
 
 @cache
 def _tiled(kind: str) -> dict[str, table.Row]:
-    """Those whose hazards are watched for."""
+    """The overloads whose unsafe calls can be taken over on a device."""
     own = internals.overloads_with_kernel(kind.upper())
     # A kernel in front of an op that torch takes apart on this device would cut off its gradient.
     taken_apart = set(internals.overloads_with_kernel("CompositeImplicitAutograd"))
-    named = [(op.removesuffix(".default"), r) for r in table.ROWS for op in r.dotted_ops]
+    named = table.NAMED_OVERLOADS.items()
     rows = {op: row for op, row in named if row.is_composite or op not in taken_apart}
     rows |= {op: table.row_of(op) for op in own}
+    known = {op for op, row in rows.items() if row is not table.UNKNOWN}
     if kind == "mps":
-        return {
-            op: r for op, r in rows.items() if r is not table.UNKNOWN or not internals.is_view(op)
-        }
-    return {op: row for op, row in rows.items() if row.rules and row is not table.UNKNOWN}
+        return {op: row for op, row in rows.items() if op in known or not internals.is_view(op)}
+    return {op: row for op, row in rows.items() if op in known and row.rules}
 
 
-def _usual(kind: str) -> set[str]:
+def _by_default(kind: str) -> set[str]:
     """Off MPS, an op that is patched only for deferral keeps its own kernel at every size."""
     return {op for op, row in _overloads(kind).items() if kind in row.devices or start_of(op)}
 
 
-def _called(kind: str, names: set[str]) -> set[str]:
+def _with_names(kind: str, names: set[str]) -> set[str]:
     rows = _overloads(kind).items() if names else ()
     return {op for op, row in rows if not names.isdisjoint(table.names_of(op, row))}
 

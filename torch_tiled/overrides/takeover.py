@@ -12,15 +12,15 @@ from torch_tiled.common import history, tape
 from torch_tiled.errors import NoTileFits
 from torch_tiled.ops import checks, destination
 from torch_tiled.overrides import host
-from torch_tiled.overrides.hazards import Hazard, function_named
+from torch_tiled.overrides.hazards import function_named
 from torch_tiled.overrides.rules.moves import copy, through_copy
-from torch_tiled.table import Row
+from torch_tiled.table import Fault, Row
 from torch_tiled.tiling import aliasing, layout, limits_for, statistics
 from torch_tiled.tiling.call import Call, DoubtfulCall, tensors_in
 from torch_tiled.tiling.context import flagged, plain_ops, state
 
 
-def take_over(call: Call, row: Row, hazard: Hazard) -> Any:
+def take_over(call: Call, row: Row, hazard: Fault) -> Any:
     """Rules may call unsafe ops in turn. Their work counts as that of the outermost call."""
     tape.abandon()  # A replay goes past the patch.
     outer = state.taken_over
@@ -36,14 +36,12 @@ def take_over(call: Call, row: Row, hazard: Hazard) -> Any:
             results = host.run(Call(call.op, call.arguments, call.label), row, obstacle)
     if outer is None:
         statistics.count_call(tally.op, tally.route, tally.tiles, tally.was_cut or tally.jobs > 1)
-        tensors = tensors_in([results, *call.arguments.values()])
-        history.note(
-            tally.op, hazard.why, max((t.shape for t in tensors), key=math.prod), tally.route
-        )
+        shapes = [each.shape for each in tensors_in([results, *call.arguments.values()])]
+        history.note(tally.op, hazard.name, max(shapes, key=math.prod), tally.route)
     return results
 
 
-def by_rules(call: Call, row: Row, hazard: Hazard) -> Any:
+def by_rules(call: Call, row: Row, hazard: Fault) -> Any:
     """A rule fills `call.results`, or returns results of its own. It may raise NoTileFits, but
     only before it has changed an argument."""
     if not row.is_composite and call.name != "copy" and "fake_quant" not in row.rules:
@@ -69,7 +67,7 @@ def by_rules(call: Call, row: Row, hazard: Hazard) -> Any:
 
 
 def _may_write_twice(call: Call) -> bool:
-    """Torch refuses only an expanded `self`, and in a few ops not even that."""
+    """Whether torch lets the call write an element twice. It refuses most expanded targets."""
     target = call.get("self") if call.signature.is_in_place else None
     if not isinstance(target, Tensor) or not target.numel() or call.name in ("fill", "zero"):
         return False
@@ -104,7 +102,7 @@ def _check_devices(call: Call) -> None:
 
 
 def _delivered(call: Call, found: Any) -> Any:
-    """In the form that the overload returns."""
+    """A rule's results as the overload returns them, copied into `out=` or `self` if need be."""
     results: Sequence[Any] = found if isinstance(found, (list, tuple)) else [found]
     if names := call.signature.destinations:
         for name, result in zip(names, results, strict=True):

@@ -40,7 +40,7 @@ def _prepare(module: GraphModule, kernels: Callable[[], Any]) -> None:
 
 
 def _wraps(length: Any, *, adds_guard: bool = True) -> bool:
-    """With a guard on a dynamic size, the function is compiled again when that size grows."""
+    """Whether a loop outgrows 32 bits. A guard recompiles the function once a dynamic size does."""
     from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
     fits = length <= 2 * limits_for(torch.device("mps")).max_elements + 1
@@ -74,6 +74,6 @@ def _keep_traced_layout(node: Any) -> None:
         node.replace_input_with(source, add(clone, source, memory_format=plain))
     node.meta["val"] = result.contiguous()
     stored = add(clone, add(permute, node, order), memory_format=plain)
-    restored = add(permute, stored, [order.index(dim) for dim in range(result.dim())])
+    restored = add(permute, stored, layout.inverse(order))
     for user in users:
         user.replace_input_with(node, restored)

@@ -12,6 +12,9 @@ from torch_tiled.table.rows import ROWS, UNKNOWN
 __all__ = ["ROWS", "UNKNOWN", "Fault", "Platform", "Row"]
 
 _DECORATIONS = re.compile(r"^_*(native_)?|(_forward|_backward|_backward_data|_helper|_*)$")
+_ROWS_BY_OP = {op: row for row in ROWS for op in row.ops.split()}
+# The overloads that are named in full, and so are guarded whether or not a device has a kernel.
+NAMED_OVERLOADS = {op.removesuffix(".default"): r for op, r in _ROWS_BY_OP.items() if "." in op}
 
 
 def base_name(overload: str) -> str:
@@ -20,17 +23,9 @@ def base_name(overload: str) -> str:
     return name if name.endswith("__") else name.removesuffix("_")
 
 
-@cache
-def _rows_by_op() -> dict[str, Row]:
-    return {
-        op.removesuffix(".default") + "." * ("." in op): r for r in ROWS for op in r.ops.split()
-    }
-
-
 def row_of(overload: str) -> Row:
     """The row of an aten op such as "bmm", "pow_.Tensor" or "bmm.out"."""
-    rows = _rows_by_op()
-    return rows.get(f"{overload}.") or rows.get(base_name(overload), UNKNOWN)
+    return NAMED_OVERLOADS.get(overload) or _ROWS_BY_OP.get(base_name(overload), UNKNOWN)
 
 
 def plain_name(overload: str) -> str:
@@ -45,7 +40,14 @@ def names_of(overload: str, row: Row) -> list[str]:
     return [*row.names.split(), _DECORATIONS.sub("", base_name(overload))]
 
 
+def label_of(overload: str, row: Row) -> str:
+    """The op's name in the patch's messages and in `stats()`."""
+    if row is UNKNOWN:
+        return base_name(overload)
+    return names_of(overload, row)[0] + "_backward" * ("_backward" in overload)
+
+
 @cache
 def all_names() -> list[str]:
-    names = {name for row in ROWS for op in row.ops.split() for name in names_of(op, row)}
+    names = {name for op, row in _ROWS_BY_OP.items() for name in names_of(op, row)}
     return sorted(names | {UNKNOWN.names})

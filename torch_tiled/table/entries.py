@@ -25,7 +25,7 @@ class Platform(NamedTuple):
 
 
 class Fault(NamedTuple):
-    """Calls that go wrong although their tensors keep the limits."""
+    """Calls that go wrong. Those in the table do so although their tensors keep the limits."""
 
     name: str
     when: str  # A formula: see overrides/formulas.py.
@@ -67,10 +67,6 @@ class Row(NamedTuple):
     names: str = ""  # For `patch(ops=...)`, beside each op's own. `stats()` uses the first.
     devices: Sequence[str] = ("mps",)  # Where `patch` guards it without being told its name.
     is_composite: bool = False  # It is replaced whole, above autograd, so its rule differentiates.
-
-    @property
-    def dotted_ops(self) -> list[str]:
-        return [op for op in self.ops.split() if "." in op]
 
     def launch(self, platform: Platform) -> Launch:
         if platform.device != "mps" and not self.is_composite:

@@ -131,9 +131,8 @@ def _run(arguments: list[str]) -> str:
     except subprocess.TimeoutExpired:
         raise Unavailable("its compiler hung", would_recur=True) from None
     except FileNotFoundError:
-        raise Unavailable(
-            f"there is no C++ compiler called {arguments[0]}", would_recur=True
-        ) from None
+        reason = f"there is no C++ compiler called {arguments[0]}"
+        raise Unavailable(reason, would_recur=True) from None
     except OSError as error:
         raise Unavailable(f"its compiler could not start: {error}") from None
     if done.returncode:
@@ -151,6 +150,5 @@ def _check(binary: Path) -> None:
         environment={**environment, "TORCH_TILED_DEVICES": "none"},
     )
     if outcome.failure:
-        raise Unavailable(
-            f"its self-check {outcome.failure}", would_recur=not outcome.may_be_chance
-        )
+        reason = f"its self-check {outcome.failure}"
+        raise Unavailable(reason, would_recur=not outcome.may_be_chance)

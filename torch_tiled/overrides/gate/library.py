@@ -1,4 +1,8 @@
-"""Drives the compiled gate."""
+"""Drives the compiled gate, which refers a call to Python if one of its formulas holds.
+
+It does so through the op's twin: a Python op with the same arguments, which returns whether it has
+computed the call, and then the results.
+"""
 
 import ctypes
 from collections.abc import Callable
@@ -16,7 +20,7 @@ from torch_tiled.tiling import Limits
 
 # Given an op's arguments, it returns None to leave the call to torch, or else what computes it.
 Judge = Callable[..., Callable[[], Any] | None]
-# Takes the formulas, of which none at all switch the kernel off, and `Watch.sees_refusals`.
+# Takes the formulas and `Watch.sees_refusals`. With no formula, every call goes straight to torch.
 SetFormulas = Callable[..., None]
 _SCHEMA_WORDS = {"List[Tensor]": "Tensor[]", "number": "Scalar"}  # For types, as they print.
 
@@ -38,12 +42,11 @@ class Gates:
         gate, number = ctypes.c_void_p(), ctypes.c_int64(len(self._judges))
         self._judges.append((overload, judge))
         texts = [text.encode() for text in (f"aten::{name}", variant, key)]
-        _raise(
-            self._native.make_gate(*texts, EVERY_DEVICE.index(device), number, ctypes.byref(gate))
-        )
+        place = EVERY_DEVICE.index(device)
+        _raise(self._native.make_gate(*texts, place, number, ctypes.byref(gate)))
 
-        def set_formulas(suspicions: list[str], sees_refusals: bool = False) -> None:
-            program = formulas.for_gate(suspicions) if suspicions else ""
+        def set_formulas(conditions: list[str], sees_refusals: bool = False) -> None:
+            program = formulas.for_gate(conditions) if conditions else ""
             _raise(self._native.set_formula(gate, program.encode(), int(sees_refusals)))
 
         return set_formulas
@@ -67,11 +70,10 @@ class Gates:
             count = len(schema.returns)
 
             def twin(*args: Any, **kwargs: Any) -> Any:
-                compute = judge(*args, **kwargs)
-                results = (None,) * count if compute is None else compute()
-                if compute is not None and count == 1:
-                    results = (results,)
-                return (compute is not None, *results) if count else compute is not None
+                if (compute := judge(*args, **kwargs)) is None:
+                    return (False, *[None] * count) if count else False
+                results = compute()
+                return (True, *([results] if count == 1 else results)) if count else True
 
             parameters = str(schema).partition("(")[2].rpartition(") ->")[0]
             types = [_SCHEMA_WORDS.get(str(each.type), str(each.type)) for each in schema.returns]

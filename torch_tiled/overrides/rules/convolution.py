@@ -1,4 +1,7 @@
-"""Convolutions, plain or transposed, cut along the batch, the groups, space and the channels."""
+"""Convolutions, plain or transposed, cut along the batch, the groups, space and the channels.
+
+The fine side is a plain one's input or a transposed one's output. The other side is the coarse.
+"""
 
 from typing import Any
 
@@ -15,7 +18,7 @@ from torch_tiled.errors import NoTileFits
 from torch_tiled.overrides.rules.shared import wide
 from torch_tiled.overrides.rules.sliding import Halo
 from torch_tiled.table.faults import LONGEST_CONVOLUTION
-from torch_tiled.tiling import Axis, Input, Tile
+from torch_tiled.tiling import Axis, Tile
 from torch_tiled.tiling.call import Call
 from torch_tiled.tiling.nest import Nest, with_halo
 
@@ -57,9 +60,8 @@ def _convolve(call: Call, source: Tensor, out: Tensor, bias: Tensor | None, to_f
         nest = Nest(call.device, [loops.batch, loops.groups, *halo.axes, made, taken])
         windows = nest.read_windows(loops.grouped(source), reads, dtype, loops.images(taken))
         weights = nest.read(loops.grouped(call["weight"], 0), dtype, loops.of_weight)
-        biases = (
-            None if bias is None else nest.read(loops.grouped(bias, 0), dtype, [loops.groups, made])
-        )
+        of_bias = [loops.groups, made]
+        biases = None if bias is None else nest.read(loops.grouped(bias, 0), dtype, of_bias)
         output = nest.write(loops.grouped(out), dtype, loops.images(made))
         nest.allocates(output, 2, reaches=makes)
         nest.allocates(windows, times=windows.entries_per_point)
@@ -71,7 +73,7 @@ def _convolve(call: Call, source: Tensor, out: Tensor, bias: Tensor | None, to_f
                 term = torch.convolution(
                     step.read(windows).flatten(1, 2),
                     step.read(weights).flatten(0, 1),
-                    _flat(step, biases) if number == 0 else None,
+                    step.read(biases).flatten() if biases and number == 0 else None,
                     transposed=to_fine,
                     output_padding=unread if to_fine else [0] * len(unread),
                     groups=tile.length(loops.groups),
@@ -85,10 +87,6 @@ def _convolve(call: Call, source: Tensor, out: Tensor, bias: Tensor | None, to_f
     if not source.numel():
         raise NoTileFits("its input is empty")
     with_halo(attempt)
-
-
-def _flat(tile: Tile, operand: Input | None) -> Tensor | None:
-    return tile.read(operand).flatten() if operand else None
 
 
 def _weight_gradient(call: Call, fine: Tensor, coarse: Tensor, out: Tensor) -> None:
@@ -108,10 +106,8 @@ def _weight_gradient(call: Call, fine: Tensor, coarse: Tensor, out: Tensor) -> N
             for step in tile.steps():
                 window, grad = (step.read(each).flatten(1, 2) for each in (windows, grads))
                 lengths = map(Slide.coarse_length, loops.slides, window.shape[2:])
-                padded = grad.new_zeros(
-                    *grad.shape[:2], *lengths
-                )  # The halo's gradient is another tile's.
-                padded[halo.inside(step)] = grad
+                padded = grad.new_zeros(*grad.shape[:2], *lengths)
+                padded[halo.inside(step)] = grad  # The halo's gradient is another tile's.
                 total += torch.ops.aten.convolution_backward(
                     padded,
                     window,
@@ -139,10 +135,8 @@ def convolve(call: Call) -> Tensor:
 def gradients(call: Call) -> tuple[Any, ...]:
     grad, input, weight = call.inputs[:3]
     wanted, is_transposed = call["output_mask"], call["transposed"]
-    of_input, of_weight = (
-        call.new(like.shape, input.dtype) if is_wanted else None
-        for like, is_wanted in zip((input, weight), wanted, strict=False)
-    )
+    of_input = call.new(input.shape, input.dtype) if wanted[0] else None
+    of_weight = call.new(weight.shape, input.dtype) if wanted[1] else None
     if not grad.numel():
         of_input, of_weight = (e if e is None else e.zero_() for e in (of_input, of_weight))
     if of_input is not None and grad.numel():

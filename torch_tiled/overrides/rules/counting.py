@@ -38,7 +38,7 @@ def nonzero(call: Call) -> Tensor:
 
 
 def _places(call: Call) -> tuple[Tensor, tuple[Tensor, ...]]:
-    """Tile by tile: the tensor as the mask broadcasts it, and where the mask is true."""
+    """`self` as the mask broadcasts it, and the coordinates at which the mask is true."""
     if call["mask"].dtype != torch.bool:
         raise RuntimeError(f"{call.label}: the mask must be bool, but is {call['mask'].dtype}.")
     x, mask = torch.atleast_1d(torch.broadcast_tensors(call["self"], call["mask"]))
@@ -107,23 +107,21 @@ def search(call: Call) -> Tensor:
 
 
 def isin(call: Call) -> Tensor:
-    elements, tested = call.inputs[:2]
+    (elements, tested), invert = call.inputs[:2], call["invert"]
     if not isinstance(tested, Tensor):
-        return copy(
-            new(elements.shape, elements, torch.bool), (elements == tested) != call["invert"]
-        )
+        return copy(new(elements.shape, elements, torch.bool), (elements == tested) != invert)
     if not isinstance(elements, Tensor):
         sought = _as_tensor(elements, tested)
         is_held = sought.is_floating_point() or sought.item() == elements
-        return ((tested == sought).any() & is_held) != call["invert"]
+        return ((tested == sought).any() & is_held) != invert
     result, tested = new(elements.shape, elements, torch.bool), tested.reshape(-1)
     if tested.numel() > 1:  # Sorted, each element needs one comparison and not all.
         tested = tested.to(torch.result_type(elements, tested))
         tested = tested[tested == tested].sort().values
     if not tested.numel():
-        return result.fill_(call["invert"])
+        return result.fill_(invert)
     places = torch.searchsorted(tested, elements).clamp_(max=len(tested) - 1)
-    return copy(result, (tested[places] == elements) != call["invert"])
+    return copy(result, (tested[places] == elements) != invert)
 
 
 def is_too_long(arguments: Mapping[str, Any], limits: Limits) -> bool:
@@ -147,7 +145,7 @@ def bincount(call: Call) -> Tensor:
     if call["weights"] is not None and dtype != torch.float32 and not x.is_mps:
         dtype = torch.float64  # As torch does where it has that type.
     counts = new([max(int(x.max()) + 1 if x.numel() else 0, least)], x, dtype).zero_()
-    indexing.put(counts, 0, x, weights, "sum")
+    indexing.combine(counts, 0, x, weights)
     return counts
 
 

@@ -1,5 +1,7 @@
 """Torch's fake-quant ops, which have no MPS kernels. Their autograd formulas stay torch's."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -15,13 +17,9 @@ def _grid(call: Call, zero_point: Tensor | int, axis: int | None) -> Grid:
     return make_grid(call.label, call["self"], call["scale"], zero_point, *bounds, axis)
 
 
-def _run(
-    call: Call, grid: Grid, enabled: Tensor | None, fractional: bool = False
-) -> tuple[Tensor, Tensor | None]:
-    switch = None if enabled is None else enabled.view(1)
-    options = {"mask": True, "enabled": switch, "fractional": fractional}
-    out = fake_quant.run_forward(call.label, call["self"], grid, **options)  # type: ignore[arg-type]
-    return out.values, out.mask
+def _run(call: Call, grid: Grid, enabled: Tensor | None, **options: Any) -> tuple[Any, ...]:
+    options["enabled"] = None if enabled is None else enabled.view(1)
+    return fake_quant.run_forward(call.label, call["self"], grid, mask=True, **options)[:2]
 
 
 def with_mask(call: Call) -> tuple[Tensor, Tensor | None]:
@@ -30,7 +28,7 @@ def with_mask(call: Call) -> tuple[Tensor, Tensor | None]:
         if enabled is not None:
             zero_point = zero_point.int()  # Here torch truncates.
         fractional = axis is not None and zero_point.is_floating_point()
-        return _run(call, _grid(call, zero_point, axis), enabled, fractional)
+        return _run(call, _grid(call, zero_point, axis), enabled, fractional=fractional)
 
 
 def learnable(call: Call) -> Tensor:

@@ -108,9 +108,8 @@ def scatter(call: Call) -> None:
     index, shape = _as_index(call, table, dim)
     values = next(call[name] for name in ("src", "source", "value") if name in call.arguments)
     if "value" in call.arguments:
-        values = (
-            torch.as_tensor(values, device="cpu", dtype=table.dtype).to(table.device).expand(shape)
-        )
+        number = torch.as_tensor(values, device="cpu", dtype=table.dtype)
+        values = number.to(table.device).expand(shape)
     values = torch.atleast_1d(values)
     if call.name.startswith("index") and list(values.shape) != shape:
         raise RuntimeError(
@@ -128,28 +127,15 @@ def scatter(call: Call) -> None:
     if how is None or reached.shape != table.shape or aliasing.overlap(result, call["self"]):
         copy(result, call["self"])
         start = None
+    values = values[tuple(map(slice, shape))]
+    if how is None:
+        return put(reached, dim, index, values)
     options = call.get("alpha", 1), call.get("include_self", True), start
-    put(reached, dim, index, values[tuple(map(slice, shape))], _REDUCTIONS.get(how, how), *options)
+    combine(reached, dim, index, values, _REDUCTIONS.get(how, how), *options)
 
 
-def put(
-    table: Tensor,
-    dim: int,
-    index: Tensor,
-    values: Tensor,
-    how: str | None,
-    scale: Any = 1,
-    includes_self: bool = True,
-    start: Tensor | None = None,
-) -> None:
-    """Writes `values` into `table`, or combines them with it as `scatter_reduce_` does.
-
-    To combine, `start` may hold the table's earlier values, which spares a pass over them.
-    """
-    if not values.numel():
-        return
-    if how is not None:
-        return _combine(table, dim, index, values, how, scale, includes_self, start)
+def put(table: Tensor, dim: int, index: Tensor, values: Tensor) -> None:
+    """Writes `values` into `table`, as `scatter_` does."""
     nest = Nest(device_of(table), axes := loops(values.shape))
     picks, source = nest.read(index, torch.int64), nest.read(values)
     nest.allocates(picks, values.dim())
@@ -158,7 +144,8 @@ def put(
         part = tile.read(source)
         table.index_put_(coordinates(tile, axes, tile.read(picks), dim, part), part)
 
-    nest.run(kernel, passes=4)
+    if values.numel():
+        nest.run(kernel, passes=4)
 
 
 def _neutral(how: str, dtype: torch.dtype) -> Any:
@@ -171,16 +158,22 @@ def _neutral(how: str, dtype: torch.dtype) -> Any:
     return torch.iinfo(dtype).max if how == "amin" else torch.iinfo(dtype).min
 
 
-def _combine(
+def combine(
     table: Tensor,
     dim: int,
     index: Tensor,
     values: Tensor,
-    how: str,
-    scale: Any,
-    keeps: bool,
-    start: Tensor | None,
+    how: str = "sum",
+    scale: Any = 1,
+    keeps: bool = True,
+    start: Tensor | None = None,
 ) -> None:
+    """Combines `values` with `table` as `scatter_reduce_` does. `keeps` is its `include_self`.
+
+    `start` may hold the table's earlier values, which spares a pass over them.
+    """
+    if not values.numel():
+        return
     of_values, window = loops(values.shape), Axis("window", table.shape[dim], most=2**31)
     picked = of_values[dim] = Axis("positions", values.shape[dim], efficient=2**16)
     if (last := of_values[-1]) and last is not picked:
@@ -210,10 +203,8 @@ def _combine(
             part = step.read(source)
             part = part if scale == 1 else (part * scale).to(dtype)
             if is_outside.any():
-                local, part = (
-                    local.masked_fill_(is_outside, 0),
-                    part.masked_fill(is_outside, neutral),
-                )
+                local.masked_fill_(is_outside, 0)
+                part = part.masked_fill(is_outside, neutral)
             rows, local = local.flatten(), local.expand(part.shape)
             if how == "sum" and dtype.is_floating_point and len(rows) == part.shape[dim]:
                 # Many times faster than a scatter, which the CPU makes of int64 and strided rows.
@@ -239,7 +230,7 @@ def embedding_gradient(call: Call) -> Tensor:
     table = new((rows, grad.shape[-1]), grad).zero_()
     index = indices.reshape(-1, 1)
     check_range(call, index, table, 0)
-    put(table, 0, index, grad.reshape(len(index), table.shape[1]), "sum")
+    combine(table, 0, index, grad.reshape(len(index), table.shape[1]))
     if scales_by_frequency:
         table /= index.view(-1).bincount(minlength=rows).clamp_(min=1)[:, None]
     if padding >= 0:

@@ -1,5 +1,7 @@
 """Losses, which are pointwise or pick one class, and then perhaps reduce."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -13,25 +15,19 @@ from torch_tiled.tiling.nest import Nest, loops, new, start_of
 _NONE, _MEAN, _SUM = range(3)  # Torch's codes for `reduction`.
 
 
-def _tensors(call: Call) -> dict[str, Tensor]:
-    return {n: call[n] for n, _ in call.signature.inputs if isinstance(call[n], Tensor)}
-
-
-def _unreduced(call: Call, names: list[str], tiles: tuple[Tensor, ...]) -> Tensor:
-    changes = dict(zip(names, torch.broadcast_tensors(*tiles), strict=True))
+def _unreduced(call: Call, *tiles: Tensor) -> Tensor:
+    changes = dict(zip(call.inputs_that_are_tensors, torch.broadcast_tensors(*tiles), strict=True))
     return call.functional(**changes, reduction=_NONE)
 
 
 def pointwise(call: Call) -> Tensor:
-    names, tensors = [*_tensors(call)], torch.broadcast_tensors(*_tensors(call).values())
+    tensors = torch.broadcast_tensors(*call.inputs_that_are_tensors.values())
     dtype = torch.result_type(*tensors[:2])
     if call["reduction"] == _NONE:
-        result = call.new(tensors[0].shape, dtype)
-        apply(lambda *tiles: _unreduced(call, names, tiles), tensors, result)
-        return result
+        return apply(partial(_unreduced, call), tensors, call.new(tensors[0].shape, dtype))
     result, count = new([], tensors[0], dtype), tensors[0].numel()
     reducer = Reducer(
-        lambda _, *tiles: (_unreduced(call, names, tiles).sum(),),
+        lambda _, *tiles: (_unreduced(call, *tiles).sum(),),
         finish=lambda total: (total / count if call["reduction"] == _MEAN else total,),
         copies=2,
     )
@@ -40,16 +36,14 @@ def pointwise(call: Call) -> Tensor:
 
 
 def pointwise_gradient(call: Call) -> Tensor:
-    names, tensors = [*_tensors(call)], [*_tensors(call).values()]
+    tensors = [*call.inputs_that_are_tensors.values()]
     whole = torch.broadcast_tensors(*tensors)[1]
-    result, count = new(whole.shape, whole), whole.numel()
 
     def compute(grad: Tensor, *others: Tensor) -> Tensor:
-        grad = grad / count if call["reduction"] == _MEAN else grad
-        return _unreduced(call, names, (grad, *others))
+        grad = grad / whole.numel() if call["reduction"] == _MEAN else grad
+        return _unreduced(call, grad, *others)
 
-    apply(compute, tensors, result)
-    return result
+    return apply(compute, tensors, new(whole.shape, whole))
 
 
 def _with_classes(call: Call, *tensors: Tensor) -> list[Tensor]:
@@ -91,9 +85,8 @@ def nll(call: Call) -> tuple[Tensor, Tensor]:
     def of_tile(tile: Tile) -> State:
         classes, weights = _weights(call, tile.read(source), dtype)
         picked = scores[indexing.coordinates(tile, axes, classes, 1)].to(dtype)
-        return (picked * -weights).masked_fill_(
-            tile.read(source) == call["ignore_index"], 0
-        ), weights
+        is_ignored = tile.read(source) == call["ignore_index"]
+        return (picked * -weights).masked_fill_(is_ignored, 0), weights
 
     def kernel(tile: Tile) -> None:
         if not is_reduced:

@@ -13,26 +13,6 @@ from torch_tiled.tiling.call import Call
 from torch_tiled.tiling.nest import Nest, loops
 
 
-def each(call: Call) -> None:
-    _run(call, reads_self=True)
-
-
-def fill(call: Call) -> None:
-    """For an op that overwrites `self` without reading it."""
-    _run(call, reads_self=False)
-
-
-def under_2_gib(call: Call) -> None:
-    """For a kernel that counts bytes, and not elements, in 32 bits."""
-    _run(call, reads_self=True, counts_bytes=True)
-
-
-def if_tagged(call: Call) -> None:
-    if torch.Tag.pointwise not in call.op.tags:
-        raise NoTileFits("it is newer than torch_tiled's table")
-    each(call)
-
-
 def _in_order_of(result: Tensor) -> Callable[[Tensor], Tensor]:
     """Views in which the result's tiles are blocks of memory. A scalar must stay one to promote."""
     order = layout.storage_order(result)
@@ -43,7 +23,7 @@ def _is_on_device(call: Call, value: object) -> bool:
     return isinstance(value, Tensor) and (value.dim() > 0 or device_of(value) == call.device)
 
 
-def _run(call: Call, *, reads_self: bool, counts_bytes: bool = False) -> None:
+def each(call: Call, *, reads_self: bool = True, counts_bytes: bool = False) -> None:
     results, signature = call.results, call.signature
     is_constant = call.name in ("fill", "zero")  # Torch lets these write an element many times.
     results = [layout.unexpanded(results[0])] if is_constant else results
@@ -73,10 +53,19 @@ def _run(call: Call, *, reads_self: bool, counts_bytes: bool = False) -> None:
         nest.run(kernel, passes=4)
 
 
+fill = partial(each, reads_self=False)  # For an op that overwrites `self` without reading it.
+under_2_gib = partial(each, counts_bytes=True)  # For a kernel that counts bytes in 32 bits.
+
+
+def if_tagged(call: Call) -> None:
+    if torch.Tag.pointwise not in call.op.tags:
+        raise NoTileFits("it is newer than torch_tiled's table")
+    each(call)
+
+
 def each_parameter(call: Call) -> None:
     """For fused optimizers, which take lists with an entry for each parameter."""
-    lists = {name: value for name, value in call.arguments.items() if isinstance(value, list)}
-    lists = {name: tensors for name, tensors in lists.items() if tensors}
+    lists = {name: x for name, x in call.arguments.items() if isinstance(x, list) and x}
     most = limits_for(call.device).max_elements
     small = []
     for index, tensors in enumerate(zip(*lists.values(), strict=True)):
@@ -102,16 +91,14 @@ def _update_parameter(call: Call, tensors: dict[str, Tensor]) -> None:
 
 def log_sigmoid(call: Call) -> Sequence[Tensor]:
     x = call["self"]
-    result, buffer = (call.allocate(x) for _ in range(2))
-    apply(torch.nn.functional.logsigmoid, [x], result)
-    apply(lambda x: x.abs().neg_().exp_(), [x], buffer)  # What the CPU's gradient reads.
-    return result, buffer
+    result = apply(torch.nn.functional.logsigmoid, [x], call.allocate(x))
+    # The second result is what the CPU's gradient reads.
+    return result, apply(lambda x: x.abs().neg_().exp_(), [x], call.allocate(x))
 
 
 def log_sigmoid_gradient(call: Call) -> Tensor:
     grad, x, _ = call.inputs
-    apply(lambda grad, x: x.neg().sigmoid_().mul_(grad), [grad, x], result := call.allocate(x))
-    return result
+    return apply(lambda grad, x: x.neg().sigmoid_().mul_(grad), [grad, x], call.allocate(x))
 
 
 def glu(call: Call) -> None:

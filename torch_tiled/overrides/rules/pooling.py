@@ -8,7 +8,7 @@ from torch_tiled.overrides.rules import indexing
 from torch_tiled.overrides.rules.shared import wide
 from torch_tiled.overrides.rules.sliding import Halo
 from torch_tiled.tiling import Tile
-from torch_tiled.tiling.call import Call
+from torch_tiled.tiling.call import Call, tensors_in
 from torch_tiled.tiling.nest import Nest, loops, with_halo
 
 
@@ -23,11 +23,8 @@ def pool(call: Call) -> None:
         nest.allocates(outputs[-1], 4, reaches=halo.coarse)
 
         def kernel(tile: Tile) -> None:
-            window = tile.read(source)
-            found = call.functional(self=window)
-            values, *indices = [
-                each[halo.inside(tile)] for each in (found if outputs[1:] else [found])
-            ]
+            found = tensors_in(call.functional(self=tile.read(source)))
+            values, *indices = [each[halo.inside(tile)] for each in found]
             tile.write(outputs[0]).copy_(values)
             for local in indices:
                 fine = [each for each, _ in halo.windows(tile)]
@@ -74,5 +71,5 @@ def to_indices(call: Call) -> Tensor:
     result = call.new(shape, values.dtype).zero_()
     table, index, values = (each.flatten(-ndim) for each in (result, call["indices"], values))
     indexing.check_range(call, index, table, table.dim() - 1)
-    indexing.put(table, table.dim() - 1, index, values, "sum" if is_gradient else None)
+    (indexing.combine if is_gradient else indexing.put)(table, table.dim() - 1, index, values)
     return result

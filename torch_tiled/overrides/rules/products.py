@@ -1,7 +1,5 @@
 """The ops that `@`, matmul, einsum, mv and F.linear reach, and cures for their small faults."""
 
-from typing import Any
-
 from torch import Tensor
 
 from torch_tiled.errors import NoTileFits
@@ -10,14 +8,13 @@ from torch_tiled.ops.sums import sum_to
 from torch_tiled.tiling import inside_op, layout, limits_for
 from torch_tiled.tiling.call import Call
 
+_OPTIONS = "alpha", "beta", "out_dtype"
 _NDIMS = {"addbmm": (3, 3), "addmv": (2, 1), "dot": (1, 1), "vdot": (1, 1)}  # Of the factors.
 
 
 def multiply(call: Call) -> Tensor:
     tensors = [call[name] for name in call.signature.tensors]
-    options: dict[str, Any] = {
-        name: call[name] for name in ("alpha", "beta", "out_dtype") if name in call.arguments
-    }
+    options = {name: value for name, value in call.arguments.items() if name in _OPTIONS}
     if call.signature.destinations:
         options["out"] = call[call.signature.destinations[0]]
     with inside_op():

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from torch_tiled.backends.portable import topk as portable
 from torch_tiled.backends.shared import reducers
+from torch_tiled.backends.shared.reducers import Reducer
 from torch_tiled.ops import checks
 from torch_tiled.overrides.rules.shared import apply, fold
 from torch_tiled.tiling import layout, run
@@ -16,7 +17,8 @@ def reduce(call: Call, reducer: str) -> None:
     """`reducer` names a function of backends/shared/reducers.py."""
     x, dims = call["self"], call.get("dim")
     if reducer == "logical" and dims == []:  # Only any and all take [] for no dims.
-        return apply(lambda x: x.ne(0), [x], call.results[0])
+        apply(lambda x: x.ne(0), [x], call.results[0])
+        return
     if call.name == "nansum" and dims == []:  # Its meta kernel takes [] for no reduction.
         call.arguments["dim"] = None
     dims = sorted(checks.reduced_dimensions(call.label, [dims] if type(dims) is int else dims, x))
@@ -40,9 +42,7 @@ def equal(call: Call) -> bool:
     if first.shape != second.shape:
         return False
     same, dims = new([1] * (first.dim() + 1), first, torch.bool), range(first.dim() + 1)
-    reducer = reducers.Reducer(
-        lambda _, a, b: (a.eq(b).all(),), lambda a, b: (a[0] * b[0],), copies=1
-    )
+    reducer = Reducer(lambda _, a, b: (a.eq(b).all(),), lambda a, b: (a[0] * b[0],), copies=1)
     fold(reducer, [first[None], second[None]], dims, [same])
     return bool(same)
 

@@ -27,13 +27,14 @@ def _tiles(tile: Tile, inputs: Sequence[Input | None]) -> Iterator[Tensor | None
 
 def apply(
     compute: Callable[..., Tensor], inputs: Sequence[Tensor | None], out: Tensor, copies: int = 2
-) -> None:
-    """out = compute(*inputs), element by element, with half types in float32."""
+) -> Tensor:
+    """out = compute(*inputs), element by element, with half types in float32. Returns `out`."""
     nest = Nest(device_of(out), loops(out.shape))
     sources = [None if each is None else nest.read(each, wide(each)) for each in inputs]
     target = nest.write(out)
     nest.allocates(target, copies, wide(out))
     nest.run(lambda tile: tile.write(target).copy_(compute(*_tiles(tile, sources))), passes=copies)
+    return out
 
 
 def fold(
@@ -60,6 +61,5 @@ def fold(
             tile.write(target).copy_(values)
 
     if outs[0].numel():
-        nest.run(
-            kernel, walked=[axes[dim] for dim in dims], passes=1 + copies, is_copied=copies > 0
-        )
+        walked = [axes[dim] for dim in dims]
+        nest.run(kernel, walked=walked, passes=1 + copies, is_copied=copies > 0)

@@ -31,19 +31,14 @@ def _run(
     adjust: Callable[[Tensor], dict[str, Any]] = lambda first: {},
     **replaced: Any,
 ) -> None:
-    """`adjust` gives the arguments that depend on the first input's tile."""
+    """`axes_of` places each tensor by its name. `adjust` gives the arguments that depend on the
+    first input's tile."""
     nest, signature = Nest(call.device, axes), call.signature
-    arguments = {name: replaced.get(name, call[name]) for name, _ in signature.inputs}
-    inputs = {
-        name: nest.read(value, axes=axes_of(name, value))
-        for name, value in arguments.items()
-        if isinstance(value, Tensor)
-    }
+    tensors = {name: replaced.get(name, x) for name, x in call.inputs_that_are_tensors.items()}
+    inputs = {name: nest.read(x, axes=axes_of(name, x)) for name, x in tensors.items()}
     outputs = [
-        nest.write(result, axes=axes_of(name, result))
-        if result is not None and result.numel()
-        else None
-        for name, result in zip(signature.result_names, results or call.results, strict=True)
+        nest.write(out, axes=axes_of(name, out)) if out is not None and out.numel() else None
+        for name, out in zip(signature.result_names, results or call.results, strict=True)
     ]
     nest.allocates(max(inputs.values(), key=lambda each: each.tensor.numel()), _WORKING_COPIES)
     for output in filter(None, outputs):
@@ -75,9 +70,7 @@ def along_dim(call: Call) -> None:
     x, dims = call.inputs[0], call.get("dim", -1 if "median" not in call.name else None)
     if dims is None:
         raise NoTileFits("it needs all values at once")
-    dims = [
-        checks.dimension(call.label, d, x) for d in (dims if isinstance(dims, list) else [dims])
-    ]
+    dims = [checks.dimension(call.label, d, x) for d in (dims if type(dims) is list else [dims])]
     if "median" in call.name:  # Its meta kernel speaks for CUDA, where it is not deterministic.
         call.results = call.results_like(layout.on_meta(x).max(dims[0], call["keepdim"]))
     if call.get("keepdim") is False and x.dim():
@@ -94,9 +87,8 @@ def across_dim(call: Call) -> None:
 
 
 def layers(call: Call) -> None:
-    _keeping_whole(
-        call, range(call["input"].dim() - len(call["normalized_shape"]), call["input"].dim())
-    )
+    ndim = call["input"].dim()
+    _keeping_whole(call, range(ndim - len(call["normalized_shape"]), ndim))
 
 
 def _leading(call: Call, count: int, **options: Any) -> None:
@@ -123,8 +115,8 @@ def planes(call: Call) -> Any:
 
 def labelled(call: Call, labels: str) -> None:
     """`labels` name the dimensions of the tensors as in einsum. A dot keeps one whole."""
-    names = [name for name, _ in call.signature.inputs if isinstance(call[name], Tensor)]
-    words = dict(zip([*names, *call.signature.result_names], re.split("[,>]", labels), strict=True))
+    names = [*call.inputs_that_are_tensors, *call.signature.result_names]
+    words = dict(zip(names, re.split("[,>]", labels), strict=True))
     letters = labels.partition(">")[2]
     axes = dict(zip(letters, loops(call.results[0].shape), strict=True))
     _run(call, [*axes.values()], lambda name, tensor: [axes.get(each) for each in words[name]])

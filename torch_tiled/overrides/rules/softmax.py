@@ -23,10 +23,9 @@ def gradient(call: Call) -> Tensor:
         raise RuntimeError(f"{call.label}: the gradient must have shape {list(result.shape)}.")
     out = next((call[name] for name in call.signature.outs), None)
     function = softmax.differentiate_log if "log" in call.name else softmax.differentiate
+    dim = checks.dimension(call.label, dim, grad)
     with inside_op():
-        return function(
-            call.label, grad, result, checks.dimension(call.label, dim, grad), dtype, out=out
-        )
+        return function(call.label, grad, result, dim, dtype, out=out)
 
 
 def cast_and_normalize(call: Call) -> Tensor:
