@@ -10,7 +10,7 @@ from tests.support import simulated_mps
 from tests.support.processes import run_python
 from torch_tiled.backends.gpu import route, verdicts
 from torch_tiled.backends.gpu.launching import RouteError
-from torch_tiled.cli import probes, trials
+from torch_tiled.cli import cases, probes, trials
 from torch_tiled.cli.probes import PROBES
 from torch_tiled.cli.trials import SMALL_TRIAL, TRIALS
 from torch_tiled.common import native
@@ -26,8 +26,7 @@ CPU = torch.device("cpu")
 def without_children(monkeypatch, mps):
     monkeypatch.setattr(verdicts, "_known", {})
     monkeypatch.setattr(verdicts, "_ask_child", lambda route, device: verdicts._PASSED)
-    monkeypatch.setattr(trials, "attempt", trials.measure)
-    monkeypatch.setattr(probes, "attempt", probes.measure)
+    monkeypatch.setattr(cases, "attempt", cases.measure)
     monkeypatch.setattr(probes, "PROBES", [])
     yield
     torch_tiled.patch()
@@ -72,12 +71,12 @@ def test_a_new_route_is_listed_and_its_failure_sets_the_exit_code(
 def test_full_times_and_checks_every_case(command, without_children, monkeypatch):
     monkeypatch.setattr(trials, "TRIALS", [shrunk(trial) for trial in TRIALS])
     code, out, _ = command("doctor --full --json")
-    cases = json.loads(out)["cases"]
-    assert [(case["name"], case["backend"]) for case in cases] == [
+    listed = json.loads(out)["cases"]
+    assert [(case["name"], case["backend"]) for case in listed] == [
         (trial.name, backend) for trial in TRIALS for backend in trial.backends
     ]
-    assert [case for case in cases if case["status"] != "passed" or not case["seconds"]] == []
-    assert {case["route"] for case in cases if case["backend"] == "portable"} == {"portable"}
+    assert [case for case in listed if case["status"] != "passed" or not case["seconds"]] == []
+    assert {case["route"] for case in listed if case["backend"] == "portable"} == {"portable"}
     assert code == 0
 
 
@@ -102,27 +101,27 @@ def test_the_cases_in_plain_torch_are_deferred(trial, mps, without_children):
     torch_tiled.unpatch()  # As in the child.
     shapes = [(min(batch, 2), rows // 100, 8) for batch, rows, _ in trial.shapes]
     with torch_tiled.config(defer_above="100 KiB"):
-        found = trials.measure(replace(trial, shapes=shapes), mps, "auto")
+        found = cases.measure(replace(trial, shapes=shapes), mps, "auto")
     assert found.status == "passed" and "deferred" in found.route, found
     assert "materialized" not in found.route
 
 
 def test_a_case_that_does_not_fit_is_skipped():
     huge = replace(SMALL_TRIAL, shapes=[(1, 2**24, 1)] * 2, result_columns=2**24)
-    assert trials.attempt(huge, CPU, "auto") == trials.Measurement(
+    assert cases.attempt(huge, CPU, "auto") == cases.Measurement(
         "skipped", "its tensors need 1.0 PiB"
     )
 
 
 def test_a_case_that_aborts_is_a_result(monkeypatch):
-    monkeypatch.setattr(trials, "_CHILD_PROGRAM", "import os; os.abort()")
-    found = trials.attempt(SMALL_TRIAL, CPU, "auto")
+    monkeypatch.setattr(cases, "_CHILD_PROGRAM", "import os; os.abort()")
+    found = cases.attempt(SMALL_TRIAL, CPU, "auto")
     assert found.status == "failed" and "died (Abort" in found.reason
 
 
 def test_no_two_chunks_of_an_input_are_alike(monkeypatch):
-    monkeypatch.setattr(trials, "_CHUNK", 100)
-    values = trials.random_tensor((3, 10, 10), torch.float32, CPU)
+    monkeypatch.setattr(cases, "_CHUNK", 100)
+    values = cases.random_tensor((3, 10, 10), torch.float32, CPU)
     assert len(values[:, 0, 0].unique()) == 3 and values.isfinite().all()
 
 
@@ -159,8 +158,8 @@ def cases_of(command, monkeypatch, chosen):
     monkeypatch.setattr(trials, "TRIALS", [])
     monkeypatch.setattr(probes, "PROBES", chosen)
     code, out, _ = command("doctor --full --json")
-    cases = json.loads(out)["cases"]
-    return code, *([each for each in cases if each["backend"] == b] for b in ("patch", "torch"))
+    listed = json.loads(out)["cases"]
+    return code, *([each for each in listed if each["backend"] == b] for b in ("patch", "torch"))
 
 
 @pytest.mark.filterwarnings("ignore:Using padding=")
@@ -182,7 +181,7 @@ def test_each_probe_meets_its_fault(probe, mps, without_children):
     limit = 2**19 - 1 if probe.large_tensors else None
     with simulated_mps.playing(version, (15, 0)), simulated_mps.limits(max_elements=limit):
         simulated_mps.forget_violations()
-        assert probes.measure(narrowed(probe), mps, "torch").status == "failed"
+        assert cases.measure(narrowed(probe), mps, "torch").status == "failed"
         assert simulated_mps.violations()
 
 
@@ -217,13 +216,13 @@ def test_a_wrong_last_row_fails_a_probe(command, without_children, monkeypatch):
 
 def test_a_probe_runs_in_a_child():
     (probe,) = (each for each in PROBES if each.name == "histc with many bins")
-    assert probes.attempt(probe, CPU, "torch").status == "passed"
+    assert cases.attempt(probe, CPU, "torch").status == "passed"
 
 
 @pytest.mark.slow
 def test_the_cross_entropy_of_a_language_model_at_real_size(mps):
     """Over 2**31 logits, at the default settings. It takes 9 GB."""
-    found = probes.measure(probes.CROSS_ENTROPY, mps, "patch")
+    found = cases.measure(probes.CROSS_ENTROPY, mps, "patch")
     assert found.status == "passed" and found.tiles > 1, found
     assert {"log_softmax", "nll_loss"} <= torch_tiled.stats().keys()
     assert not any(each.calls_on_host for each in torch_tiled.stats().values())

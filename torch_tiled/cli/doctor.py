@@ -24,7 +24,7 @@ import torch_tiled
 from torch_tiled import _C, table
 from torch_tiled.backends.gpu import verdicts
 from torch_tiled.backends.gpu.route import all_routes
-from torch_tiled.cli import enable, probes, trials
+from torch_tiled.cli import cases, enable, probes, trials
 from torch_tiled.common import native
 from torch_tiled.common.units import format_bytes
 from torch_tiled.overrides import guards
@@ -111,15 +111,11 @@ def _facts(device: torch.device) -> dict[str, Facts]:
         },
         "patch": _check_in_use(),
     }
+    if device.type != "cpu":
+        sections["device"]["name"] = facts.name
     if device.type == "mps":
         macos = ".".join(map(str, facts.macos)) if facts.macos else None
-        sections["device"] |= {
-            "name": facts.name,
-            "macos": macos,
-            "apple_gpu_family": facts.apple_gpu_family,
-        }
-    elif device.type == "cuda":
-        sections["device"]["name"] = facts.name
+        sections["device"] |= {"macos": macos, "apple_gpu_family": facts.apple_gpu_family}
     variables = {k: v for k, v in sorted(os.environ.items()) if k.startswith(_VARIABLE_PREFIXES)}
     return sections | {"environment": variables}
 
@@ -149,7 +145,7 @@ def _bounded(limit: int) -> int | None:
 def _routes(device: torch.device) -> Iterator[Facts]:
     cpu = torch.device("cpu")
     for name, where, backend in (("portable", device, "portable"), ("cpu", cpu, "auto")):
-        found = trials.attempt(trials.SMALL_TRIAL, where, backend)
+        found = cases.attempt(trials.SMALL_TRIAL, where, backend)
         yield {"name": name, "status": found.status, "reason": found.reason}
     gpu = torch.device("mps") if device.type == "cpu" else device
     for name, route in all_routes().items():
@@ -158,17 +154,13 @@ def _routes(device: torch.device) -> Iterator[Facts]:
 
 
 def _cases(device: torch.device) -> Iterator[Facts]:
-    for trial in trials.TRIALS:
-        for backend in trial.backends:
-            found = trials.attempt(trial, device, backend)
-            yield {"name": trial.name, "backend": backend, **dataclasses.asdict(found)}
-            if found.status == "skipped":
-                break
-    for probe in probes.PROBES if device.type == "mps" else ():
-        for backend in probes.BACKENDS:
-            found = probes.attempt(probe, device, backend)
-            forecast = {"fault_expected": probe.is_expected_to_fail(device)}
-            yield {"name": probe.name, "backend": backend, **dataclasses.asdict(found), **forecast}
+    chosen: list[Any] = [*trials.TRIALS, *(probes.PROBES if device.type == "mps" else ())]
+    for case in chosen:
+        is_probe = isinstance(case, probes.Probe)
+        forecast = {"fault_expected": case.is_expected_to_fail(device)} if is_probe else {}
+        for backend in case.backends:
+            found = cases.attempt(case, device, backend)
+            yield {"name": case.name, "backend": backend, **dataclasses.asdict(found), **forecast}
             if found.status == "skipped":
                 break
 
@@ -191,8 +183,6 @@ def _result_line(result: Facts) -> str:
     if result.get("tiles"):
         details.append(f"{result['route']} route, {result['tiles']:,} tiles")
     if result.get("backend") == "torch" and "fault_expected" in result:
-        details.append(
-            "a fault is expected" if result["fault_expected"] else "no fault is expected"
-        )
+        details.append(f"{'a' if result['fault_expected'] else 'no'} fault is expected")
     text = "; ".join([*details, result["reason"]])
     return f"  {result['name']:{_NAME_WIDTH}} {result['status']:12} {text}"

@@ -1,31 +1,24 @@
 """The table's faults, each as one call that `doctor` makes with stock torch and under the patch."""
 
-import json
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 import torch_tiled
-from torch_tiled.cli import trials
-from torch_tiled.cli.trials import Measurement
+from torch_tiled.cli.cases import Case
 from torch_tiled.table import Fault, faults
 from torch_tiled.tiling.limits import platform_of
 from torch_tiled.tiling.sampling import fetch
 
-BACKENDS = "patch", "torch"
-
-_CHILD_PROGRAM = "from torch_tiled.cli import probes; probes.main({})"
-_TOLERANCES = {torch.bfloat16: 2**-6, torch.float16: 2**-9}  # Of the largest value.
-_USUAL_TOLERANCE = 1e-3
-
 
 @dataclass(frozen=True)
-class Probe:
+class Probe(Case):
     """A call whose result on the device must be what it is on the CPU."""
 
     name: str
@@ -38,15 +31,33 @@ class Probe:
     large_tensors: int = 0
     max_elements: int | None = None  # For a case that tests our tiles, which small ones show.
 
+    backends = "patch", "torch"
+
     def is_expected_to_fail(self, device: torch.device) -> bool:
         """With stock torch, by the table."""
         if not self.faults:
             return self.large_tensors > 0
         return any(fault.affects(platform_of(device)) for fault in self.faults)
 
-    def obstacle(self, device: torch.device) -> str | None:
-        size = math.prod(self.shapes[0]) * self.dtype.itemsize
-        return trials.lack_of_memory([size] * max(self.large_tensors, 1), device)
+    def sizes(self) -> list[int]:
+        return [math.prod(self.shapes[0])] * max(self.large_tensors, 1)
+
+    def prepare(self, device: torch.device, backend: str) -> tuple[Any, dict[str, Any]]:
+        (torch_tiled.patch if backend == "patch" else torch_tiled.unpatch)(device)
+        return self.call, {"max_elements": self.max_elements} if self.max_elements else {}
+
+    def tolerance(self, result: Tensor) -> float:
+        return {torch.bfloat16: 2**-6, torch.float16: 2**-9}.get(result.dtype, 1e-3)
+
+    def samples(self, inputs: Sequence[Tensor], result: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        rows = _sampled_rows(len(result)) if self.large_tensors else []
+        for part in [slice(row, row + 1) for row in rows] or [slice(None)]:
+            expected = self.call(*(fetch(each[part]).float() for each in inputs))
+            yield fetch(result[part]).double(), expected.double()
+
+
+def _sampled_rows(count: int) -> set[int]:
+    return {0, count // 2, count - 1 - count // 100, count - 1}
 
 
 def _cross_entropy(logits: Tensor, draws: Tensor) -> Tensor:
@@ -78,6 +89,7 @@ def _ignoring_nan(multiply: Callable[..., Tensor], a: Tensor, b: Tensor) -> Tens
 
 
 def _gradient(call: Callable[..., Tensor], x: Tensor, *others: Tensor) -> Tensor:
+    """Of a sum, so that backward starts from an expanded tensor."""
     x = x.detach().requires_grad_()
     return torch.autograd.grad(call(x, *others).sum(), x)[0]
 
@@ -98,8 +110,12 @@ def _add_nothing(x: Tensor, source: Tensor) -> Tensor:
     return (x > 0).index_add_(0, torch.arange(len(x), device=x.device), source > 0, alpha=0)
 
 
-_pad = functional.pad
-_FRAME, _SQUARE, _SQUARES = (1, 1, 2, 256, 256), (64, 64), (4, 64, 64)
+def _padding(mode: str, fault: Fault) -> Probe:
+    call = partial(functional.pad, pad=(0, 0, 0, 0, 1, 0), mode=mode)
+    return Probe(f"5-D {mode} padding", call, [(1, 1, 2, 256, 256)], [fault])
+
+
+_SQUARE, _SQUARES = (64, 64), (4, 64, 64)
 _OVER_2_GIB = [(8200, 2**16), (8200, 1), (8200, 1)]
 _LONG = (1, 1, 70000)
 
@@ -123,19 +139,12 @@ PROBES = [
     Probe(
         "cast to the host", _cast_by_rows, [(16400, 2**16)], [faults.CAST_TO_HOST], large_tensors=1
     ),
-    *(
-        Probe(
-            f"5-D {mode} padding", partial(_pad, pad=(0, 0, 0, 0, 1, 0), mode=mode), [_FRAME], [f]
-        )
-        for mode, f in [
-            ("constant", faults.CONSTANT_PADDING_5D),
-            ("reflect", faults.EDGE_PADDING_5D),
-            ("replicate", faults.EDGE_PADDING_5D),
-        ]
-    ),
+    _padding("constant", faults.CONSTANT_PADDING_5D),
+    _padding("reflect", faults.EDGE_PADDING_5D),
+    _padding("replicate", faults.EDGE_PADDING_5D),
     Probe(
         "long replication padding",
-        partial(_pad, pad=(2, 3), mode="replicate"),
+        partial(functional.pad, pad=(2, 3), mode="replicate"),
         [_LONG],
         [faults.LONG_REPLICATION],
     ),
@@ -203,7 +212,10 @@ PROBES = [
         max_elements=11,
     ),
     Probe(
-        "tiles of scatter's gradient", partial(_gradient, _scatter), [_SQUARE] * 2, max_elements=999
+        "tiles of scatter's gradient",
+        partial(_gradient, _scatter),
+        [_SQUARE] * 2,
+        max_elements=999,
     ),
     Probe("tiles of traced batch norm", _traced_batch_norm, [_SQUARES, (64,)], max_elements=999),
     Probe(
@@ -214,47 +226,3 @@ PROBES = [
     ),
     Probe("tiles of booleans", _add_nothing, [_SQUARE] * 2, max_elements=999),
 ]
-
-
-def attempt(probe: Probe, device: torch.device, backend: str) -> Measurement:
-    """`measure` in a child, so that an abort or a hang is one more result."""
-    if obstacle := probe.obstacle(device):
-        return Measurement("skipped", obstacle)
-    return trials.in_a_child(_CHILD_PROGRAM.format(f"{probe.name!r}, {str(device)!r}, {backend!r}"))
-
-
-def main(name: str, device: str, backend: str) -> None:
-    """What the child process runs."""
-    (probe,) = (each for each in PROBES if each.name == name)
-    print(json.dumps(asdict(measure(probe, torch.device(device), backend))))
-
-
-def measure(probe: Probe, device: torch.device, backend: str) -> Measurement:
-    """`backend` is "patch", or "torch" for the stock ops. The device is left that way."""
-    (torch_tiled.patch if backend == "patch" else torch_tiled.unpatch)(device)
-    torch.manual_seed(0)
-    inputs = [trials.random_tensor(shape, probe.dtype, device) for shape in probe.shapes]
-    limit = {"max_elements": probe.max_elements} if probe.max_elements else {}
-    try:
-        with torch_tiled.config(**limit):
-            result, seconds = trials.timed(probe.call, inputs)
-    except RuntimeError as refusal:
-        return Measurement("failed", " ".join(str(refusal).split()))
-    route, tiles = trials.work_done()
-    error = _worst_error(probe, inputs, result)
-    is_right = error <= _TOLERANCES.get(result.dtype, _USUAL_TOLERANCE)
-    reason = f"{error:.1e} from the CPU"
-    return Measurement("passed" if is_right else "failed", reason, route, tiles, seconds)
-
-
-def _sampled_rows(count: int) -> set[int]:
-    return {0, count // 2, count - 1 - count // 100, count - 1}
-
-
-def _worst_error(probe: Probe, inputs: Sequence[Tensor], result: Tensor) -> float:
-    rows = _sampled_rows(len(result)) if probe.large_tensors else []
-    errors = []
-    for part in [slice(row, row + 1) for row in rows] or [slice(None)]:
-        expected = probe.call(*(fetch(each[part]).float() for each in inputs)).double()
-        errors.append((fetch(result[part]).double() - expected).abs().max() / expected.abs().max())
-    return torch.stack(errors).max().item()  # Torch's max keeps a NaN.

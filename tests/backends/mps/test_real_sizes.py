@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import simulated_mps
-from torch_tiled.cli import trials
+from torch_tiled.cli import cases, trials
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(simulated_mps.is_loaded(), reason="needs a Mac")]
 
@@ -11,7 +11,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(simulated_mps.is_loaded(), re
 @pytest.mark.parametrize("backend", ["auto", "portable"])
 @pytest.mark.parametrize("trial", trials.TRIALS, ids=lambda trial: trial.name)
 def test_case(mps, trial, backend):
-    found = trials.attempt(trial, mps, backend)
+    found = cases.attempt(trial, mps, backend)
     if found.status == "skipped":
         pytest.skip(found.reason)
     assert found.status == "passed", found.reason
