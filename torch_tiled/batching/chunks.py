@@ -98,15 +98,12 @@ class _Gathered:
         for leaf in leaves:
             self._check_length(leaf, count)
         self._models = [None if leaf is None else self._model(leaf, length) for leaf in leaves]
-        self._wholes: list[Tensor | None] = []
-
-    @property
-    def is_allocated(self) -> bool:
-        return len(self._wholes) == len(self._models)
+        self.is_allocated = False
 
     def allocate(self) -> None:
         if not self.is_allocated:
             self._wholes = [None if each is None else _allocate(*each) for each in self._models]
+            self.is_allocated = True
 
     def store(self, piece: Any, start: int, count: int) -> None:
         leaves, structure = pytree.tree_flatten(piece)

@@ -68,13 +68,20 @@ def _refuse_derivative(*_: Any) -> NoReturn:
     )
 
 
-class _Attend(Primitive):
+class _OfAttention(Primitive):
+    materializes_grads = False
+
+    def vmap(self, info: Any, in_dims: Sequence[Any], *arguments: Any) -> Any:
+        found = self.call(*as_batch(info, in_dims, arguments))
+        return found, tuple(0 if each.dim() > 1 else None for each in found)  # Or it is unwanted.
+
+
+class _Attend(_OfAttention):
     """The result, and each row's log-sum-exp."""
 
     schema = f"({_INPUTS}) -> (Tensor, Tensor, Tensor)"
     result = staticmethod(_attended)
     saved = (*_TENSORS, 0, 1, 2)
-    materializes_grads = False
 
     def compute(self, op: str, *inputs: Any, out: Sequence[Tensor]) -> None:
         call = _describe(Attention, [*inputs, *out])
@@ -95,17 +102,13 @@ class _Attend(Primitive):
         d_out, *_ = _move(_TANGENT, *_saved(ctx)[0], *tangents[:4], None, None, _NONE_WANTED)
         return d_out, None, None
 
-    def vmap(self, info: Any, in_dims: Sequence[Any], *arguments: Any) -> Any:
-        return self.call(*as_batch(info, in_dims, arguments)), 0
 
-
-class _AttendBackward(Primitive):
+class _AttendBackward(_OfAttention):
     """The gradients of query, key, value and mask. Those that are not wanted are empty."""
 
     schema = f"({_SAVED}, Tensor grad, bool[] wanted) -> (Tensor, Tensor, Tensor, Tensor)"
     result = staticmethod(_gradient_results)
     saved = (*_TENSORS, "result", "peaks", "totals", "grad")
-    materializes_grads = False
 
     def compute(self, op: str, *arguments: Any, out: Sequence[Tensor]) -> None:
         *saved, grad, wanted = arguments
@@ -126,12 +129,8 @@ class _AttendBackward(Primitive):
         saved, (grad,) = _saved(ctx)
         return _move(_TANGENT, *saved, *tangents[:4], grad, tangents[-2], ctx.wanted)[1:]
 
-    def vmap(self, info: Any, in_dims: Sequence[Any], *arguments: Any) -> Any:
-        grads = _attend_backward(*as_batch(info, in_dims, arguments))
-        return grads, tuple(0 if is_wanted else None for is_wanted in arguments[-1])
 
-
-class _AttendTangent(Primitive):
+class _AttendTangent(_OfAttention):
     """The tangent of the result, then those of the wanted gradients. None stands for zeros."""
 
     schema = (
@@ -140,7 +139,6 @@ class _AttendTangent(Primitive):
     )
     jvp = staticmethod(_refuse_derivative)
     saved = (*_AttendBackward.saved, "d_query", "d_key", "d_value", "d_mask")
-    materializes_grads = False
 
     def result(self, op: str, *arguments: Any) -> list[Result]:
         return [_attended(op, *arguments)[0], *_gradient_results(op, *arguments)]
@@ -177,10 +175,6 @@ class _AttendTangent(Primitive):
         if grad is not None and any(of_tangents):
             grads[4:] = _only(of_tangents, _attend_backward(_BACKWARD, *saved, grad, of_tangents))
         return None, *grads[:4], *[None] * 7, *grads[4:], *[None] * 3
-
-    def vmap(self, info: Any, in_dims: Sequence[Any], *arguments: Any) -> Any:
-        found = _move(*as_batch(info, in_dims, arguments))
-        return found, (0, *(0 if is_wanted else None for is_wanted in arguments[-1]))
 
 
 attend_in_tiles = Operator(_Attend)

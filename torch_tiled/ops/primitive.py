@@ -37,7 +37,7 @@ class Primitive:
     result: Callable[..., Result | list[Result]]  # From the arguments' shapes alone.
     compute: Callable[..., None]  # Takes the arguments and `out`, one tensor or a tuple.
     saved: Sequence[str | int] = ()  # The names of arguments, and the numbers of results.
-    materializes_grads = True  # Or a gradient or tangent of zeros arrives as None.
+    materializes_grads = True  # If not, a gradient or tangent of zeros arrives as None.
     backward: Callable[..., Any]
     jvp: Callable[..., Any]
 
@@ -62,6 +62,7 @@ class Primitive:
         if not self.materializes_grads:
             ctx.set_materialize_grads(False)
 
+    # These take `**_` only so that mypy lets an override name its arguments.
     def vmap(self, info: Any, in_dims: Sequence[Any], *arguments: Any, **_: Any) -> Any:
         """Loops over the samples. A primitive that can take them in one call overrides this."""
         pairs = list(zip(arguments, in_dims, strict=True))

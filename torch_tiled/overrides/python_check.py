@@ -1,7 +1,7 @@
 """Puts Python kernels in front of torch's, where the native gate cannot be had."""
 
+import contextlib
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,12 +21,16 @@ class PythonKernels:
         self._library = torch.library.Library("aten", "IMPL")
 
     def prepare(self, overload: str, device: str, key: str, judge: Judge) -> SetFormulas:
-        op, stock = internals.find_op(overload), _kernel_at(overload, key)
+        op, stock = internals.find_op(overload), None
+        with contextlib.suppress(RuntimeError):
+            stock = torch.library.get_kernel(f"aten::{overload}", key).call_boxed
         is_on = is_registered = translates = False
 
         def guarded_kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
             if is_on and (compute := judge(*args, **kwargs)):
                 return compute()
+            if stock is None:
+                raise NotImplementedError(f"The operator 'aten::{overload}' has no {key} kernel.")
             try:
                 return stock(keyset, *with_numbers_as_tensors(op, args), **kwargs)
             except RuntimeError as error:
@@ -50,14 +54,3 @@ class PythonKernels:
 
     def set_limits(self, device: str, limits: Limits) -> None:
         """The judge reads them itself."""
-
-
-def _kernel_at(overload: str, key: str) -> Callable[..., Any]:
-    try:
-        return torch.library.get_kernel(f"aten::{overload}", key).call_boxed
-    except RuntimeError:
-
-        def missing(*args: Any, **kwargs: Any) -> Any:
-            raise NotImplementedError(f"The operator 'aten::{overload}' has no {key} kernel.")
-
-        return missing

@@ -48,7 +48,7 @@ def by_rules(call: Call, row: Row, hazard: Fault) -> Any:
         _check_devices(call)
     if _may_write_twice(call):
         return through_copy(call)
-    obstacle = "it has no rule"
+    obstacle = "it has no rule"  # Or else why the last one gave up.
     for rule in f"{hazard.cure} {row.rules}".split():
         name, _, option = rule.partition(":")
         try:

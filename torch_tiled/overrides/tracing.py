@@ -26,6 +26,7 @@ def install() -> None:
 
 
 def _prepare(module: GraphModule, kernels: Callable[[], Any]) -> None:
+    """Marks huge ops as fallbacks, until a trial lowering has no kernel that would wrap."""
     graphs = [each.graph for each in module.modules() if isinstance(each, GraphModule)]
     if not is_patched() or not any(_may_be_huge(node) for graph in graphs for node in graph.nodes):
         return

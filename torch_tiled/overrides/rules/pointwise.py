@@ -14,7 +14,7 @@ from torch_tiled.tiling.nest import Nest, loops
 
 
 def _in_order_of(result: Tensor) -> Callable[[Tensor], Tensor]:
-    """Views in which the result's tiles are blocks of memory. A scalar must stay one to promote."""
+    """Permutes tensors so that the result's tiles are dense. A scalar stays one, for promotion."""
     order = layout.storage_order(result)
     return lambda t: t[(None,) * (len(order) - t.dim())].permute(order) if t.dim() else t
 
