@@ -177,8 +177,6 @@ class _FakeQuantizeWithMask(Primitive):
     """For a fixed grid: keeps a byte an element for backward. The codes are empty unless wanted."""
 
     schema = f"(str op, Tensor x, {_GRID}, bool with_codes) -> (Tensor, Tensor, Tensor)"
-    saved = (1,)
-    materializes_grads = False  # The mask and codes would each get one, full size.
 
     def forward(self, op: str, *arguments: Any) -> tuple[Any, ...]:
         x, *grid, with_codes = arguments
@@ -189,6 +187,11 @@ class _FakeQuantizeWithMask(Primitive):
         x, *_, with_codes = arguments
         codes = _fake_like(x if with_codes else x.new_empty(0), torch.uint8)
         return _fake_like(x, x.dtype), _fake_like(x, torch.bool), codes
+
+    def setup_context(self, ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.op = inputs[0]  # It needs none of the grid, which the default would take time to keep.
+        ctx.set_materialize_grads(False)  # The mask and codes would each get one, full size.
+        ctx.save_for_backward(output[1])
 
     def backward(self, ctx: Any, grad: Tensor | None, *others: None) -> tuple[Tensor | None, ...]:
         if grad is not None:

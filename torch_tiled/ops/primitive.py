@@ -43,6 +43,7 @@ class Primitive:
 
     def __init__(self, call: Callable[..., Any]) -> None:
         self.call = call  # The op as a whole, with autograd.
+        self.has_gradient = hasattr(self, "backward")
         self.parameters = self.schema[1 : self.schema.rindex(") ->")]
         kinds, names = zip(*map(str.split, self.parameters.split(", ")), strict=True)
         self._constants = [(n, at) for at, n in enumerate(names) if "Tensor" not in kinds[at]]
@@ -51,14 +52,15 @@ class Primitive:
 
     def setup_context(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         results = output if isinstance(output, tuple) else (output,)
-        if not hasattr(self, "backward"):
+        if not self.has_gradient:
             ctx.mark_non_differentiable(*results)
             return
         for name, position in self._constants:
             setattr(ctx, name, inputs[position])
         values = (*inputs, *results[::-1])
         ctx.save_for_backward(*(tensors := [values[position] for position in self._saved]))
-        ctx.save_for_forward(*tensors)
+        if internals.is_in_forward_mode():
+            ctx.save_for_forward(*tensors)
         if not self.materializes_grads:
             ctx.set_materialize_grads(False)
 
@@ -99,11 +101,10 @@ class Operator:
 
     def __init__(self, kind: type[Primitive]) -> None:
         self.primitive = primitive = kind(self)
-        self._has_gradient = hasattr(primitive, "backward")
         name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", kind.__name__.lstrip("_")).lower()
         self.registered = _register(name, primitive.schema, self.compute, primitive.fake)
         torch.library.register_vmap(self.registered, primitive.vmap, lib=_library)
-        if self._has_gradient:
+        if primitive.has_gradient:
             backward, setup = primitive.backward, primitive.setup_context
             torch.library.register_autograd(
                 self.registered, backward, setup_context=setup, lib=_library
@@ -138,7 +139,7 @@ class Operator:
                 wants_gradient |= each.requires_grad
             elif isinstance(each, Tensor):
                 return self.registered(*arguments)
-        if wants_gradient and self._has_gradient and torch.is_grad_enabled():
+        if wants_gradient and self.primitive.has_gradient and torch.is_grad_enabled():
             return _Differentiated.apply(*arguments, self)
         return self.compute(*arguments)
 
