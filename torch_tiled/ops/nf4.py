@@ -14,7 +14,7 @@ from torch_tiled.backends.portable import nf4 as portable
 from torch_tiled.backends.routes import Routes
 from torch_tiled.backends.shared.nf4 import EXPONENTS
 from torch_tiled.backends.shared.nf4_layout import ZERO_BYTE, Packed, divide_up, lay_out
-from torch_tiled.ops.primitive import Primitive, Result, define
+from torch_tiled.ops.primitive import Operator, Primitive, Result
 from torch_tiled.tiling import (
     Axis,
     Job,
@@ -62,10 +62,6 @@ class ScaleSum(NamedTuple):
     is_near_overflow: bool  # A scale is over half the largest value of the dtype.
 
 
-def length_of(source: Source) -> int:
-    return source.length if isinstance(source, Quantized) else source.numel()
-
-
 def _copy_range(buffer: Tensor, source: Tensor, start: int) -> None:
     """`buffer.copy_(source.flatten()[start : start + len(buffer)])`, without flattening."""
     row = math.prod(source.shape[1:])
@@ -98,7 +94,7 @@ def _in_pieces(
     if isinstance(source, Tensor) and source.is_contiguous():
         visit(0, source.view(-1))
         return
-    count = length_of(source)
+    count = source.length if isinstance(source, Quantized) else source.numel()
     axis = Axis("blocks", divide_up(count, unit))
     shape: list[Axis | int] = [axis, min(unit, count)]
     piece = Temporary(shape, source.dtype)
@@ -195,12 +191,6 @@ def uninterrupted(write: Callable[..., None], *arguments: Any) -> None:
         raise
 
 
-def quantize_into(op: str, source: Source, dtype: torch.dtype, packed: Packed) -> None:
-    """Writes nothing unless every value is finite."""
-    total, is_near_overflow = sum_scales(op, source, dtype, packed.block_size)
-    encode_into(op, source, dtype, packed, total / max(len(packed.scales), 1), is_near_overflow)
-
-
 def decode_into(op: str, packed: Packed, out: Tensor) -> None:
     _DECODE.run(op, device_of(packed.codes), packed, out)
 
@@ -224,33 +214,29 @@ class _Nf4Quantize(Primitive):
         " Device device) -> (Tensor, Tensor, Tensor, Tensor)"
     )
 
-    @classmethod
-    def forward(cls, op: str, weight: Tensor, dtype: torch.dtype, *arguments: Any) -> Any:
+    def forward(self, op: str, weight: Tensor, dtype: torch.dtype, *arguments: Any) -> Any:
         block_size, double_quant, device = arguments
         packed = lay_out(
-            weight.numel(),
-            block_size,
-            double_quant,
-            lambda n, kind: allocate(op, [n], kind, device),
+            weight.numel(), block_size, double_quant, lambda n, dt: allocate(op, [n], dt, device)
         )
-        quantize_into(op, weight, dtype, packed)
-        return cls._four_tensors(packed)
+        total, is_near_overflow = sum_scales(op, weight, dtype, block_size)
+        encode_into(op, weight, dtype, packed, total / max(len(packed.scales), 1), is_near_overflow)
+        return _four_tensors(packed)
 
-    @classmethod
-    def fake(cls, op: str, weight: Tensor, dtype: torch.dtype, *arguments: Any) -> Any:
+    def fake(self, op: str, weight: Tensor, dtype: torch.dtype, *arguments: Any) -> Any:
         block_size, double_quant, device = arguments
 
         def make(length: int, kind: torch.dtype) -> Tensor:
             return weight.new_empty(length, dtype=kind, device=device)
 
-        return cls._four_tensors(lay_out(weight.numel(), block_size, double_quant, make))
-
-    @staticmethod
-    def _four_tensors(packed: Packed) -> tuple[Tensor, ...]:
-        return tuple(packed.scales.new_empty(0) if each is None else each for each in packed[:4])
+        return _four_tensors(lay_out(weight.numel(), block_size, double_quant, make))
 
 
-_quantize = define(_Nf4Quantize)
+def _four_tensors(packed: Packed) -> tuple[Tensor, ...]:
+    return tuple(packed.scales.new_empty(0) if each is None else each for each in packed[:4])
+
+
+_quantize = Operator(_Nf4Quantize)
 
 
 def quantize(
@@ -262,24 +248,19 @@ def quantize(
     device: torch.device,
 ) -> Packed:
     """New packed tensors on `device`, for the weight cast to `dtype`."""
-    codes, scales, group_scales, offset = _quantize(
-        op, weight.detach(), dtype, block_size, double_quant, device
-    )
-    if double_quant:
-        return Packed(codes, scales, group_scales, offset, block_size)
-    return Packed(codes, scales, None, None, block_size)
+    codes, scales, *nested = _quantize(op, weight.detach(), dtype, block_size, double_quant, device)
+    group_scales, offset = nested if double_quant else (None, None)
+    return Packed(codes, scales, group_scales, offset, block_size)
 
 
 class _Nf4Dequantize(Primitive):
     schema = f"(str op, {PACKED_SCHEMA}, SymInt[] shape, ScalarType dtype) -> Tensor"
 
-    @staticmethod
-    def result(op: str, *arguments: Any) -> Result:
+    def result(self, op: str, *arguments: Any) -> Result:
         return Result(*arguments[-2:])
 
-    @staticmethod
-    def compute(op: str, *arguments: Any, out: Tensor) -> None:
+    def compute(self, op: str, *arguments: Any, out: Tensor) -> None:
         decode_into(op, Packed(*arguments[:-2]), out.view(-1))
 
 
-dequantize = define(_Nf4Dequantize)
+dequantize = Operator(_Nf4Dequantize)
