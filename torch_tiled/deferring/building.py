@@ -41,6 +41,8 @@ def _is_used_as_storage(call: Call) -> bool:
     target, *others = call.tensors
     if not isinstance(target, Deferred) or not target._storage.is_blank:
         return False
+    if internals.running_autograd_node() and not torch.is_grad_enabled():
+        return False  # The backward of `max` or `topk` scatters into zeros, and passes them on.
     if not call.signature.is_in_place or any(
         is_large(t) or t.layout != torch.strided for t in others
     ):
