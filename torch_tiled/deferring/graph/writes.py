@@ -118,7 +118,8 @@ class Written(Node):
                 met += [(write, box)] if len(write.picks.within(box)[0]) else []
             elif (part := write.part_in(box)) is not None:
                 met.append((write, part))
-                if boxes.volume(part) == boxes.volume(box):
+                # A pass that sampled one element on a written diagonal would think all were free.
+                if boxes.volume(part) == boxes.volume(box) > 1:
                     return False, met[::-1]
         return True, met[::-1]
 
