@@ -224,7 +224,10 @@ def _by_torch(call: Call, terms: Terms | None = None) -> Any:
         if id(tensor) in written and storage.node is not None:
             updates.check_writable(call, tensor)
             copies.append(tensor)
-        plain[id(tensor)] = read(tensor)
+        plain[id(tensor)] = values = read(tensor)
+        # `det` and `solve` factor the transpose of a contiguous A, and backward asks the original.
+        if tensor is call.get("A") and values.dim() > 1 and not tensor.is_contiguous():
+            plain[id(tensor)] = values.mT.contiguous().mT
         return plain[id(tensor)]
 
     with handling(call.label, terms) if terms else internals.with_plain_keys():
