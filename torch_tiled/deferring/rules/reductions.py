@@ -81,7 +81,7 @@ def reduce(call: Call, reducer: str) -> Any:
     if call.name in ("min", "argmin") and len(dims) == 1 and dtypes[-1] == torch.int64:
         found = (nearest(node, 1, dims[0]) or ())[-len(likes) :]
     elif call.name == "sum" and dtypes == [x.dtype] and (entries := writes.sparse_entries(node)):
-        indices = entries[0].index_fill(0, torch.tensor(dims, device="cpu"), 0).to(x.device)
+        indices = [(row * (dim not in dims)).to(x.device) for dim, row in enumerate(entries[0])]
         kept = x.new_zeros(
             [1 if d in dims else n for d, n in enumerate(x.shape)],
             dtype=accumulation_dtype(x.dtype),
