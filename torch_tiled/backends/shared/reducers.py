@@ -18,12 +18,24 @@ Start = Sequence[int]  # Where a part starts in each dimension.
 State = tuple[Any, ...]
 Merge = Callable[[State, State], State]
 
+# Other names of the reductions that `scatter_reduce` takes.
+SPELLINGS = {"add": "sum", "multiply": "prod", "max": "amax", "min": "amin"}
 _LOG2_E = math.log2(math.e)
 
 
 def exp_(tensor: Tensor) -> Tensor:
     """As `tensor.exp_()`, which on the CPU is slower, and far slower for masked scores."""
     return tensor.mul_(_LOG2_E).exp2_() if tensor.is_cpu else tensor.exp_()
+
+
+def neutral_of(how: str, dtype: torch.dtype) -> Any:
+    if how not in ("amax", "amin"):
+        return int(how == "prod")
+    if dtype == torch.bool:
+        return how == "amin"
+    if dtype.is_floating_point:
+        return torch.inf if how == "amin" else -torch.inf
+    return torch.iinfo(dtype).max if how == "amin" else torch.iinfo(dtype).min
 
 
 def add(first: State, second: State) -> State:

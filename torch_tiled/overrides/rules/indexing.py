@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_tiled.backends.shared.reducers import SPELLINGS, neutral_of
 from torch_tiled.ops import checks
 from torch_tiled.overrides.rules.moves import copy
 from torch_tiled.overrides.rules.shared import wide
@@ -18,7 +19,6 @@ from torch_tiled.tiling.call import Call
 from torch_tiled.tiling.nest import Axes, Nest, loops, new, positions, start_of
 
 _COALESCED_RUN = 32  # Elements in a row that are worth copying together.
-_REDUCTIONS = {"add": "sum", "multiply": "prod", "max": "amax", "min": "amin"}  # Other spellings.
 
 
 def check_range(call: Call, index: Tensor, table: Tensor, dim: int) -> None:
@@ -129,7 +129,7 @@ def scatter(call: Call) -> None:
         copy(result, call["self"])
         start = None
     options = call.get("alpha", 1), call.get("include_self", True), start
-    put(reached, dim, index, values[tuple(map(slice, shape))], _REDUCTIONS.get(how, how), *options)
+    put(reached, dim, index, values[tuple(map(slice, shape))], SPELLINGS.get(how, how), *options)
 
 
 def put(
@@ -161,16 +161,6 @@ def put(
     nest.run(kernel, passes=4)
 
 
-def _neutral(how: str, dtype: torch.dtype) -> Any:
-    if how not in ("amax", "amin"):
-        return int(how == "prod")
-    if dtype == torch.bool:
-        return how == "amin"
-    if dtype.is_floating_point:
-        return torch.inf if how == "amin" else -torch.inf
-    return torch.iinfo(dtype).max if how == "amin" else torch.iinfo(dtype).min
-
-
 def _combine(
     table: Tensor,
     dim: int,
@@ -187,7 +177,7 @@ def _combine(
         last.efficient = _COALESCED_RUN
     # `picked` and `window` are split last: each cut of one repeats a pass over the other.
     nest = Nest(device_of(table), [*(a for a in of_values if a is not picked), picked, window])
-    dtype, neutral = wide(table), _neutral(how, table.dtype)
+    dtype, neutral = wide(table), neutral_of(how, table.dtype)
     picks, source = nest.read(index, torch.int64, of_values), nest.read(values, dtype, of_values)
     of_table = [window if a is picked else a for a in of_values]
     earlier = None if start is None else nest.read(start, dtype, of_table)
