@@ -570,31 +570,24 @@ INDEXING = [
 ]
 
 NORMS = [
-    Row(
-        "native_layer_norm",
-        "kernel, 2.14 safe",
-        "slices.layers norms.layer_norm",
-        KERNELS,
-    ),
-    Row(
-        "native_layer_norm_backward", "graph, 2.16 kernel", "norms.layer_norm_gradients", HOST_CODE
-    ),
+    Row("native_layer_norm", "kernel, 2.14 safe", "slices.layers norms.normalize", KERNELS),
+    Row("native_layer_norm_backward", "graph, 2.16 kernel", "norms.gradients", HOST_CODE),
     Row("_fused_rms_norm", "kernel", "norms.rms_norm", UNTESTED, names="rms_norm"),
     Row(
-        "native_group_norm", "graph, 2.13 safe", "norms.group_norm", KERNELS, faults=[f.MANY_GROUPS]
+        "native_group_norm", "graph, 2.13 safe", "norms.normalize", KERNELS, faults=[f.MANY_GROUPS]
     ),
-    Row("native_group_norm_backward", "graph, 2.13 kernel", "norms.group_norm_gradients", KERNELS),
+    Row("native_group_norm_backward", "graph, 2.13 kernel", "norms.gradients", KERNELS),
     Row(
         "native_batch_norm _native_batch_norm_legit _batch_norm_with_update",
         "graph, 2.16 kernel",
-        "norms.batch_norm",
+        "norms.normalize",
         HOST_CODE,
         names="batch_norm",
     ),
     Row(
         "native_batch_norm_backward batch_norm_backward",
         "graph, 2.16 kernel",
-        "norms.batch_norm_gradients",
+        "norms.gradients",
         HOST_CODE,
     ),
     *(
