@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from torch_tiled import table
-from torch_tiled.table.deferral import DEFERRALS, deferral_of, start_of
+from torch_tiled.table.deferral import DEFERRALS, RULES, deferral_of, start_of
 
 PAGE = Path(__file__).parents[1] / "docs" / "ops.md"
 DEFERRED = PAGE.with_name("deferred.md")
@@ -58,11 +58,10 @@ def page() -> str:
 
 def deferral_table() -> str:
     """Families of names are one pattern, and the inner forms of an op are left out."""
-    kinds = {each.rule.partition(":")[0]: each.about for each in DEFERRALS}
-    ops = [
-        op.removesuffix(".default") for each in (*table.ROWS, *DEFERRALS) for op in each.ops.split()
-    ]
-    groups = {about: dict[str, bool]() for about in kinds.values()}
+    kinds = {rule: about for about, rules in DEFERRALS.items() for rule in rules}
+    ops = [op.removesuffix(".default") for row in table.ROWS for op in row.ops.split()]
+    ops += [op for op in RULES if "." not in op]
+    groups = {about: dict[str, bool]() for about in DEFERRALS}
     for op in filter(deferral_of, ops):
         names, row = groups[kinds[deferral_of(op)[0]]], table.row_of(op)
         name = table.names_of(op, row)[row is table.UNKNOWN]

@@ -5,8 +5,11 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves
 
-from tests.deferring.comparing import assert_like_stock, points
+import torch_tiled
+from tests.deferring.comparing import assert_like_stock, materialized, outcome, points
+from tests.support.tiling import small_mac
 from torch_tiled import Deferred
 
 COUNT = 48
@@ -117,3 +120,187 @@ def smoothing_and_z_loss(x, y):
 )
 def test_programs(program):
     assert_like_stock(program, points(COUNT, 5), points(COUNT, 5))
+
+
+def places(x):
+    return torch.arange(len(x), device=x.device)
+
+
+def assigned(d, index, value):
+    d[index] = value
+    return d.softmax(1)
+
+
+def without_diagonal(d):
+    d.diagonal().fill_(0)
+    return d
+
+
+def exp_into_itself(x, y):
+    d = (x @ y.T).detach() / 9
+    return torch.exp(d, out=d)
+
+
+def merged_adapter(x, y):
+    weight = x.new_zeros(len(x), len(y)) + y[:, 0]
+    weight += x @ y.T
+    return weight
+
+
+def dropped_attention(x, y):
+    """Other numbers are drawn than in stock, so what was dropped is put back."""
+    shares = (x @ y.T).softmax(1)
+    kept = F.dropout(shares, 0.5)
+    return kept @ y / 2 + shares.masked_fill(kept != 0, 0) @ y
+
+
+def t5_attention(x, y):
+    distances = (places(y) - places(x)[:, None]).abs()
+    far = 4 + ((distances.float() / 4).log() / math.log(7.3) * 4).long()
+    buckets = torch.where(distances < 4, distances, far.minimum(torch.full_like(far, 7)))
+    scores = (x @ y.T).expand(2, -1, -1).clone()
+    scores += F.embedding(buckets, y[:8, :2]).permute(2, 0, 1)
+    return scores.softmax(-1) @ y
+
+
+def deberta_attention(x, y):
+    distances, table = places(x)[:, None] - places(y), x[:8].cos()
+    to_position = (x @ table.T).gather(-1, (distances + 4).clamp(0, 7))
+    to_content = (y @ table.T).gather(-1, (4 - distances).clamp(0, 7)).T
+    return (x @ y.T + to_position + to_content).softmax(-1) @ y
+
+
+def sam_attention(x, y):
+    """The bias of a pair of pixels is a term for their rows plus one for their columns."""
+    image, terms = x.view(1, 8, -1, x.shape[1]), []
+    for side, formula in zip(image.shape[1:3], ["bhwc,hkc->bhwk", "bhwc,wkc->bhwk"], strict=True):
+        offsets = torch.arange(side)[:, None] - torch.arange(side) + side - 1
+        terms.append(torch.einsum(formula, image, y[offsets]))
+    scores = x[None] @ y.T
+    bias = (terms[0][..., None] + terms[1][..., None, :]).reshape_as(scores)
+    return (scores + bias).softmax(-1, dtype=torch.float32) @ y
+
+
+def mutual_matches(x, y):
+    """As kornia's `match_nn` and `match_mnn`."""
+    d = torch.cdist(x, y)
+    (distances, forth), back = d.min(1), d.min(0).indices
+    return distances, forth, distances[back[forth] == places(x)]
+
+
+def ratio_matches(x, y):
+    """As kornia's `match_snn`, which for many descriptors hides each minimum to find the next."""
+    two = torch.cdist(x, y).topk(2, largest=False).values
+    squares = (x.square().sum(1, True) + y.square().sum(1) - 2 * x @ y.T).detach().nan_to_num_()
+    least, index = squares.min(1, keepdim=True)
+    following = squares.scatter_(1, index, math.inf).amin(1)
+    return two[:, 0] / two[:, 1], following, squares.scatter_(1, index, least).amin(1)
+
+
+def segmentation(x, y):
+    logits = F.interpolate(x.T.reshape(1, 5, 8, -1), scale_factor=4, mode="bilinear")
+    classes = logits.argmax(1)
+    return classes, F.cross_entropy(logits, classes.flip(1))
+
+
+def image_decoder(x, y):
+    kernel, scale = y.flatten()[:225].view(5, 5, 3, 3) / 5, y[0]
+    skip = F.interpolate(x.T.reshape(1, 5, 8, -1), scale_factor=3)
+    h = F.silu(F.group_norm(skip, 5, scale, y[1]), inplace=True)
+    h = F.leaky_relu_(F.conv2d(F.pad(h, [0, 2, 1, 1]), kernel).add_(skip), 0.2)
+    h = torch.cat([F.rms_norm(h.movedim(1, -1), [5], scale).movedim(-1, 1), h], 1)
+    return F.avg_pool2d(F.pixel_shuffle(h.split([8, 2], 1)[0], 2), 3)
+
+
+def video_decoder(x, y):
+    """Each chunk of frames hands its last two on to the next."""
+    kernel, cache, frames = y.flatten()[:75].view(5, 5, 3, 1, 1) / 3, None, []
+    for chunk in x.T.reshape(1, 5, 4, 4, -1).split(2, 2):
+        h = F.interpolate(chunk, scale_factor=(2, 4, 4))
+        h = F.pad(h, [0, 0, 0, 0, 2, 0], "replicate") if cache is None else torch.cat([cache, h], 2)
+        cache = h[:, :, -2:].clone()
+        h = F.normalize(F.conv3d(h, kernel), dim=1)
+        h = F.layer_norm(h.permute(0, 2, 3, 4, 1).contiguous().flatten(0, 1), [5], y[0])
+        frames += [each.mean(0) for each in h.unbind()]
+    return frames
+
+
+# In stock, each of these holds a tensor with an element for every pair, or for every pixel.
+MATRICES = {
+    "broadcast": lambda x, y: (x[:, None] - y[None]).pow(2).sum(2),
+    "expansions": lambda x, y: (
+        (x[:, None].expand(-1, len(y), -1) - y[None].expand(len(x), -1, -1)).pow(2).sum(2)
+    ),
+    "norms and a product": lambda x, y: x[:, 0, None] + y[:, 0] - 2 * x @ y.T,
+    "outer": lambda x, y: torch.outer(x[:, 0], y[:, 0]),
+    "pairwise_distance": lambda x, y: F.pairwise_distance(x[:, None], y),
+    "baddbmm": lambda x, y: torch.baddbmm(
+        torch.empty(1, len(x), len(y), device=x.device), x[None], y[None].mT, beta=0
+    ),
+    "eye": lambda x, y: torch.eye(len(x), device=x.device) * y[:, 0],
+    "triu": lambda x, y: torch.ones(len(x), len(y), device=x.device).triu(1) * y[:, 0],
+    "zeros_like": lambda x, y: torch.zeros_like(x @ y.T) + y[:, 0],
+    "one_hot": lambda x, y: F.one_hot(places(x).flip(0)) * y[:, 0],
+    "same labels": lambda x, y: (places(x)[:, None] % 4 == places(y) % 4) * (x @ y.T),
+    "repeat": lambda x, y: (torch.cdist(x, y) < y[:, 0].repeat(len(x), 1) + 2).sum(0),
+    "cat": lambda x, y: torch.cat([x, x @ y.T], -1),
+    "reshape": lambda x, y: (x @ y.T).T.reshape(2 * len(x), -1),
+    "out=": exp_into_itself,
+    "+=": merged_adapter,
+    "assigned entries": lambda x, y: assigned(x @ y.T, (places(x), places(y).flip(0)), -math.inf),
+    "assigned column": lambda x, y: assigned(x @ y.T, (slice(None), 0), -math.inf),
+    "assigned diagonal": lambda x, y: without_diagonal(x @ y.T),
+    "index_fill_": lambda x, y: (x @ y.T).index_fill_(1, places(y)[::7], 2),
+    "nonzero": lambda x, y: (x @ y.T > 6).nonzero(),
+    "masked": lambda x, y: (d := x @ y.T)[d > 6],
+    "entries": lambda x, y: (x @ y.T)[places(x), places(y).flip(0)],
+    "ranks": lambda x, y: ((d := x @ y.T).median(), d.quantile(0.3), d.flatten().kthvalue(9)),
+    "histc": lambda x, y: (x @ y.T).detach().round().histc(7, -3.5, 3.5),
+    "topk": lambda x, y: (x @ y.T).flatten().topk(5),
+    "argsort": lambda x, y: (x @ y.T).argsort(1)[:, :10].clone(),
+    "multinomial": lambda x, y: (x @ y.T * 1e7).softmax(1).multinomial(1),
+    "allclose": lambda x, y: torch.allclose(x @ y.T, (y @ x.T).T, atol=1e-4),
+    "einsum": lambda x, y: torch.einsum("i,ij,j->j", x[:, 0], x @ y.T, y[:, 0]),
+    "dropout": dropped_attention,
+    "T5": t5_attention,
+    "DeBERTa": deberta_attention,
+    "SAM": sam_attention,
+    "mutual matches": mutual_matches,
+    "ratio matches": ratio_matches,
+    "segmentation": segmentation,
+    "image decoder": image_decoder,
+    "video decoder": video_decoder,
+}
+
+
+def reduced(name):
+    """The program, with a sum of each large result, so that comparing it builds nothing either."""
+
+    def program(x, y):
+        results = tree_leaves(MATRICES[name](x, y))
+        is_large = [torch.is_tensor(each) and each.numel() >= len(x) * len(y) for each in results]
+        return [r.sin().sum(-1) if large else r for r, large in zip(results, is_large, strict=True)]
+
+    return program
+
+
+@pytest.mark.parametrize("name", MATRICES)
+def test_no_matrix_is_built_in_forward_or_backward(name):
+    assert_like_stock(reduced(name), points(COUNT, 5), points(COUNT, 5))
+    assert not materialized()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[] if n in ("SAM", "+=") else pytest.mark.slow) for n in MATRICES],
+)
+def test_a_bare_import_serves_a_device_with_no_room_for_the_matrix(name, mps):
+    inputs = points(160, 5), points(160, 5)
+    expected = outcome(reduced(name), inputs)[:2]
+    torch_tiled.stats(reset=True)
+    with small_mac(max_buffer_bytes=160 * 160):  # A quarter of it.
+        found = outcome(reduced(name), inputs, mps)[:2]
+    assert "deferred" in {each.route for each in torch_tiled.stats().values()}
+    for ours, stock in zip(tree_leaves(found), tree_leaves(expected), strict=True):
+        scale = max(stock.double().abs().max().item(), 0.1)
+        torch.testing.assert_close(ours, stock, rtol=1e-4, atol=1e-4 * scale)

@@ -15,6 +15,7 @@ from tests.deferring.comparing import (
     assert_like_stock,
     deferring,
     inputs,
+    materialized,
     points,
 )
 from tests.support.tiling import tiny
@@ -67,6 +68,7 @@ SOURCES = {
     ),
     "outer": lambda x, y: torch.outer(x[:, 0], y[:, 0]),
     "pairwise_distance": lambda x, y: F.pairwise_distance(x[:, None], y),
+    "addr": lambda x, y: torch.addr(y[:, 1], x[:, 0], y[:, 0], beta=2),
     "baddbmm into empty": lambda x, y: torch.baddbmm(
         x.new_empty(2, ROWS, COLUMNS), batched(x), batched(y).mT, beta=0
     ),
@@ -248,6 +250,162 @@ WITHOUT_BUILDING = {
     "radii": lambda d: (d < ramp(d, COLUMNS).repeat(ROWS, 1)).any(0),
 }
 
+
+def systems(d):
+    """A batch of well-conditioned matrices."""
+    return d.view(-1, 4, 4).tanh() + 5 * torch.eye(4, device=d.device)
+
+
+def definite(d):
+    return systems(d) @ systems(d).mT
+
+
+def image(d):
+    return d.view(1, 4, 11, COLUMNS)
+
+
+# The ops of the table in docs/deferred.md that no case above calls.
+LISTED = {
+    "products": lambda d: (
+        torch.addbmm(d[:11, :3], d.view(4, 11, -1), ramp(d, 4, COLUMNS, 3)),
+        torch.addmv(d[:, 0], d, d[0]),
+        d.flatten().dot(d.flatten()),
+        torch.addr(d, d[:, 0], d[0]),
+    ),
+    "integer products": lambda d: (
+        torch._int_mm(d.char(), d[:8].char().T),
+        torch._weight_int8pack_mm(d.detach()[:, :48].contiguous(), d[:8, :48].char(), ramp(d, 8)),
+    ),
+    "adaptive pooling": lambda d: (
+        F.adaptive_avg_pool2d(image(d), (5, 9)),
+        F.adaptive_avg_pool3d(image(d), (3, 5, 9)),
+    ),
+    "pooling of volumes": lambda d: (F.avg_pool3d(image(d), 2), F.max_pool3d(image(d), 2)),
+    "padding": lambda d: [F.pad(image(d), [2, 1, 0, 1], how) for how in ("reflect", "circular")],
+    "searches": lambda d: (
+        torch.bucketize(d, ramp(d, 5)),
+        torch.searchsorted(ramp(d, 5), d, right=True),
+        torch.isin(d.round(), d.new_tensor([1, 3])),
+    ),
+    "searches in rows": lambda d: (
+        torch.searchsorted(d.sort().values, ramp(d, ROWS, 2)),
+        torch.searchsorted(ramp(d, ROWS, 5), d),
+    ),
+    "scans": lambda d: (d.cummin(0), d.tanh().cumprod(1), d.detach().round().mode().values),
+    "cholesky": lambda d: (
+        factor := torch.linalg.cholesky(definite(d)),
+        factor.cholesky_inverse(),
+        torch.cholesky_solve(systems(d.cos()), factor),
+    ),
+    "triangular systems": lambda d: (
+        torch.linalg.solve_triangular(systems(d), d.view(-1, 4, 4), upper=True),
+        torch.triangular_solve(d.view(-1, 4, 4), systems(d)).solution,
+    ),
+    "solve": lambda d: (
+        torch.linalg.solve(systems(d), d.view(-1, 4, 4)),
+        torch.linalg.solve(systems(d), d.view(-1, 4, 4)[..., 0]),
+        torch.linalg.solve(systems(d).mT, ramp(d, 4, 2)),
+    ),
+    "lu": lambda d: (
+        torch.linalg.lu(systems(d)),
+        factors := torch.linalg.lu_factor(systems(d)),
+        torch.lu_unpack(*factors),
+        torch.linalg.lu_solve(*factors, d.view(-1, 4, 4)),
+    ),
+    "qr": lambda d: (
+        torch.linalg.qr(systems(d)),
+        torch.linalg.householder_product(*torch.geqrf(systems(d.detach()))),
+    ),
+    "det": lambda d: (systems(d).det(), systems(d).mT.slogdet()),
+    "det of a small view": lambda d: systems(d)[:, 1:, 1:].det(),
+    "inv": lambda d: torch.linalg.inv(systems(d)),
+    "spectra": lambda d: [
+        (torch.linalg.eigvalsh(each), torch.linalg.svdvals(each))
+        for each in (definite(d), definite(d.detach()))
+    ],
+    "matrix_exp": lambda d: torch.linalg.matrix_exp(systems(d) / 5),
+    "eigvals": lambda d: torch.linalg.eigvals(systems(d)).real.sum(1),
+    "reductions": lambda d: (d.relu().count_nonzero(0), d.cos().prod(1), torch.std_mean(d, 0)),
+    "index_copy": lambda d: d.index_copy(0, labels(d, 3), d[:3].sin()),
+    "in order": lambda d: (
+        d.masked_scatter(d > 3, d.cos()),
+        d.put(labels(d, 9), d[0, :9]),
+        d.take(labels(d)),
+    ),
+    "scatter_add": lambda d: (
+        d.scatter_add(1, labels(d)[:, None], d[:, :1] * 2),
+        ramp(d, 3, COLUMNS).scatter_add(0, (d > 0).long(), d),
+    ),
+    "many indices that reach a part": lambda d: (
+        d.gather(1, d[:40].argsort()),
+        d.scatter(1, d[:40].argsort(), d[:40].cos()),
+    ),
+    "scatter with reduce": lambda d: [
+        target.scatter(0, (d > 0).long(), source, reduce=how)
+        for target in (d.detach(), ramp(d, 3, COLUMNS))
+        for source, how in [(d.detach(), "add"), (1.5, "multiply")]
+    ],
+    "scatters through views": lambda d: (
+        d.diagonal_scatter(d[:, 0] * 2),
+        d.select_scatter(d[0] * 2, 0, 5),
+        d.slice_scatter(d[:3] * 2, 0, 4, 10, 2),
+    ),
+    "copies of views": lambda d: (
+        torch.t_copy(d) + torch.permute_copy(d, [1, 0]) + torch.transpose_copy(d, 0, 1),
+        torch.squeeze_copy(torch.unsqueeze_copy(torch.alias_copy(d), 0)),
+        torch.expand_copy(torch.view_copy(d, [1, -1]), [2, -1]),
+        torch.diagonal_copy(d),
+        torch.narrow_copy(d, 0, 1, 40),
+        torch.unfold_copy(d, 0, 2, 2),
+        torch.as_strided_copy(d, [40, 55], [56, 1], 1),
+    ),
+    "losses": lambda d: [
+        loss(d, d.detach().cos())
+        for loss in (F.huber_loss, F.smooth_l1_loss, F.soft_margin_loss, torch.dist)
+    ],
+    "shuffles": lambda d: (
+        F.channel_shuffle(image(d), 2),
+        F.pixel_unshuffle(d[None], 2),
+        d.rot90(),
+        torch.stack([d, d.sin()], 1),
+        d.view(-1, 2).diag_embed(),
+    ),
+    "made of others": lambda d: (
+        F.glu(d),
+        torch.linalg.cross(d[:, 2:].view(ROWS, -1, 3), ramp(d, 1, 1, 3)),
+        d.exp().add(1).mvlgamma(2),
+        d.renorm(2, 0, 9),
+        torch.ops.aten._unsafe_index(d, [labels(d, 3, ROWS)]),
+        torch.ops.aten._euclidean_dist(d, d[:3] + 1),
+    ),
+}
+
+# The method, and then the target, the dimension, the index and the source.
+REDUCING_WRITES = {
+    "into a small tensor": lambda d: ("scatter", d[:3] * 1, 0, (d[:, 2:] > 0).long(), d[:, 2:]),
+    "of integers": lambda d: ("scatter", d[:3].long(), 0, (d > 0).long(), d.long()),
+    "of a few": lambda d: ("scatter", d, 1, labels(d, 60, 5).view(20, 3), d[:20, :3].cos()),
+    "of many": lambda d: ("scatter", d, 1, d.abs().long(), d.cos()),
+    "of rows into a small tensor": lambda d: ("index", d[:4] * 1, 0, labels(d, ROWS, 3), d.cos()),
+    "of columns": lambda d: ("index", d, 1, labels(d, 9, 5), d[:, :9].cos()),
+}
+
+# Each with the mean of what it draws.
+DRAWS = {
+    "cauchy": (lambda d: d.cauchy_(2).atan(), math.pi / 4),
+    "exponential": (lambda d: d.exponential_(2), 0.5),
+    "geometric": (lambda d: d.geometric_(0.8), 1.25),
+    "log_normal": (lambda d: d.log_normal_(1, 0.5).log(), 1),
+    "normal_": (lambda d: d.normal_(3), 3),
+    "normal of means": (lambda d: (torch.normal(d, 0.5) - d).square(), 0.25),
+    "normal of deviations": (lambda d: ((torch.normal(2, d.exp()) - 2) / d.exp()).square(), 1),
+    "normal of both": (lambda d: ((torch.normal(d[0], d.exp()) - d[0]) / d.exp()).square(), 1),
+    "randn_like": (lambda d: torch.randn_like(d).square(), 1),
+    "random": (lambda d: d.random_(1, 3), 1.5),
+    "uniform": (lambda d: d.uniform_(1, 2), 1.5),
+    "dirichlet": (lambda d: torch._sample_dirichlet(d.sigmoid() + 1) * COLUMNS, 1),
+}
+
 BUILDING = {
     "unique": lambda d: d.detach().round().unique(),
     "svdvals": torch.linalg.svdvals,
@@ -308,6 +466,35 @@ def test_other_reductions(name, device):
 @on_both_devices(WITHOUT_BUILDING)
 def test_writes_moves_and_selections(name, device):
     assert_like_stock(lambda x, y: WITHOUT_BUILDING[name](x @ y.T), *inputs(), device=device)
+
+
+@pytest.mark.filterwarnings("ignore:.*(in beta|deprecated)")
+@pytest.mark.parametrize("name", LISTED)
+def test_the_other_listed_ops(name):
+    assert_like_stock(lambda x, y: LISTED[name](x @ y.T), *inputs())
+
+
+@pytest.mark.filterwarnings("ignore:.*in beta")
+@pytest.mark.parametrize("how", ["prod", "mean", "amax"])
+@on_both_devices(REDUCING_WRITES)
+def test_writes_that_reduce(name, device, how):
+    def program(x, y):
+        method, target, *others = REDUCING_WRITES[name](x @ y.T)
+        write = getattr(target, f"{method}_reduce")
+        return [write(*others, how, include_self=each).sum(1) for each in (True, False)]
+
+    assert_like_stock(program, *inputs(), device=device)
+    assert not materialized()
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_random_ops_draw_once_from_their_distribution(name, device):
+    (draw, mean), (x, y) = DRAWS[name], (each.detach().to(device) for each in inputs())
+    torch_tiled.stats(reset=True)
+    with deferring():
+        drawn = draw(x @ y.T)
+    assert drawn.mean().item() == pytest.approx(mean, rel=0.1) and drawn.equal(drawn * 1)
+    assert isinstance(drawn, Deferred) and not materialized()
 
 
 @pytest.mark.parametrize("name", BUILDING)
@@ -405,6 +592,10 @@ MISTAKES = {
     "index": lambda d: d.gather(1, labels(d)[:, None] - 1),
     "scattered index": lambda d: d.scatter(1, labels(d)[:, None] + 30, 1),
     "assigned index": lambda d: d.__setitem__(([0], [COLUMNS]), 1),
+    "deviation": lambda d: torch.normal(0, d),
+    "reduction": lambda d: d.index_reduce(0, labels(d, ROWS, 3), d, "sum"),
+    "reduced index": lambda d: d[:3].scatter_reduce(0, (d > 0) * 3, d, "amax"),
+    "reduced source": lambda d: d[:3].scatter_reduce(0, (d > 0).long(), d[1:], "amax"),
     "joined shapes": lambda d: torch.cat([d, d.T]),
     "row": lambda d: d[[ROWS]],
     "view": lambda d: d.T.view(-1),

@@ -1,131 +1,111 @@
-"""What each op does with a deferred operand, and which ops may start a deferred result.
-
-An op that has a row gets the rule that goes with the row's own. Any other is named here.
-"""
+"""What each op does with a deferred operand, and which ops may start a deferred result."""
 
 from functools import cache
-from typing import NamedTuple
 
 from torch_tiled import table
 from torch_tiled.table.rows import RANDOM
-
-
-class Deferral(NamedTuple):
-    rule: str  # A function of deferring/rules.
-    about: str  # What the docs call these ops.
-    row_rules: str = ""  # It serves the ops of every row that has one of these.
-    ops: str = ""
-
 
 _FACTORIES = "zeros ones full empty"
 _LIKE = "zeros_like ones_like full_like empty_like"
 _NEW = "new_zeros new_ones new_full new_empty"
 
-DEFERRALS = [
-    Deferral(
-        "pointwise.each",
-        "Pointwise",
-        "pointwise.each pointwise.under_2_gib pointwise.log_sigmoid",
-        "isinf masked_fill hardtanh _conj_physical",
-    ),
-    Deferral("pointwise.copy", "Pointwise", ops="_to_copy clone copy fill zero"),
-    Deferral("factories.filled", "Factories", ops=f"{_FACTORIES} {_LIKE} {_NEW} new_empty_strided"),
-    Deferral("factories.eye", "Factories", "moves.eye"),
-    Deferral(
-        "factories.draw",
-        "Random",
-        ops="""bernoulli cauchy exponential geometric log_normal normal random uniform rand_like
-        randn_like""",
-    ),
-    Deferral("factories.dropout", "Random", ops="native_dropout"),
-    Deferral("products.multiply", "Products", "products.multiply", "mv"),
-    Deferral("products.linear", "Products", "products.linear products.linear_gradients"),
-    Deferral(
-        "slices.sampling_gradients",
-        "Windows",
-        ops="grid_sampler_2d_backward grid_sampler_3d_backward",
-    ),
-    Deferral("slices.labelled", "Slices", "slices.labelled"),
-    Deferral("distances.whole", "Distances", "distances.cdist"),
-    Deferral("distances.measure", "Distances", ops="distances"),
-    Deferral("distances.gradient", "Distances", ops="distance_gradient"),
-    Deferral("reductions.reduce", "Reductions", "reductions.reduce"),
-    Deferral("reductions.reduce:logsumexp", "Reductions", ops="logsumexp"),
-    Deferral("reductions.topk", "Reductions", "reductions.topk"),
-    Deferral("selections.equal", "Selections", "reductions.equal", "allclose"),
-    Deferral("selections.nonzero", "Selections", "counting.nonzero"),
-    Deferral("selections.masked_select", "Selections", "counting.masked_select"),
-    Deferral("selections.histc", "Selections", "histograms.histc"),
-    Deferral("selections.ranked", "Selections", ops="kthvalue median nanmedian"),
-    Deferral("selections.quantile", "Selections", "histograms.quantile"),
-    Deferral("softmax.normalize", "Norms", "softmax.normalize", "_safe_softmax"),
-    Deferral("softmax.gradient", "Norms", "softmax.gradient"),
-    Deferral("softmax.attention", "Norms", "attention.attend"),
-    Deferral(
-        "norms.normalize",
-        "Norms",
-        "norms.layer_norm norms.group_norm norms.batch_norm",
-        "_native_batch_norm_legit_no_training",
-    ),
-    Deferral(
-        "norms.gradients",
-        "Norms",
-        "norms.layer_norm_gradients norms.group_norm_gradients norms.batch_norm_gradients",
-    ),
-    Deferral("losses.nll", "Losses", "losses.nll"),
-    Deferral("losses.nll_gradient", "Losses", "losses.nll_gradient"),
-    Deferral("indexing.read", "Indexing", "indexing.gather", "index embedding"),
-    Deferral("indexing.write", "Indexing", "indexing.scatter", "index_put _index_put_impl"),
-    Deferral("indexing.write_in_order", "Indexing", ops="masked_scatter put"),
-    Deferral("indexing.embedding_gradient", "Indexing", "indexing.embedding_gradient"),
-    Deferral(
-        "slices.along_dim",
-        "Slices",
-        "slices.along_dim slices.scan",
-        "mode cummax cummin logcumsumexp",
-    ),
-    Deferral("slices.matrices", "Slices", "slices.matrices"),
-    Deferral("slices.search", "Slices", "counting.search counting.isin"),
-    Deferral("windows.convolve", "Windows", "convolution.convolve"),
-    Deferral("windows.convolution_gradients", "Windows", "convolution.gradients"),
-    Deferral("windows.pool", "Windows", "pooling.pool"),
-    Deferral("windows.pooling_gradient", "Windows", "pooling.gradient", "max_pool2d_backward"),
-    Deferral(
-        "windows.pooling_gradient",
-        "Windows",
-        ops="max_pool2d_with_indices_backward max_pool3d_with_indices_backward",
-    ),
-    Deferral("windows.resample", "Windows", "resampling.resample"),
-    Deferral("moves.cat", "Moves", "moves.cat"),
-    Deferral("moves.pad", "Moves", "moves.pad"),
-    Deferral("moves.flip", "Moves", "moves.flip"),
-    Deferral("moves.repeat", "Moves", "moves.repeat"),
-    Deferral("moves.triangle", "Moves", "moves.triangle"),
-    Deferral(
-        "moves.through_view",
-        "Moves",
-        ops="""select_backward slice_backward diagonal_backward select_scatter slice_scatter
-        diagonal_scatter""",
-    ),
-    Deferral(
-        "moves.decomposed",
-        "Made of the others",
-        """losses.pointwise losses.pointwise_gradient moves.roll moves.shuffle_pixels
-        pointwise.glu pointwise.glu_gradient pointwise.log_sigmoid_gradient reductions.trace
-        norms.rms_norm""",
-        """_euclidean_dist _unsafe_index addr alias_copy as_strided_copy
-        binary_cross_entropy_with_logits channel_shuffle diag_embed diagonal_copy dist expand_copy
-        linalg_cross mvlgamma narrow_copy native_dropout_backward permute_copy renorm rot90
-        soft_margin_loss soft_margin_loss_backward squeeze_copy stack t_copy take transpose_copy
-        unfold_copy unsqueeze_copy view_copy _prelu_kernel_backward _weight_norm_interface""",
-    ),
-]
+# Under the headings of the docs: each function of deferring/rules, and what it serves. That is ops,
+# and rules of the patch, which have a dot and stand for the ops of every row that has them.
+DEFERRALS = {
+    "Pointwise": {
+        "pointwise.each": """pointwise.each pointwise.under_2_gib pointwise.log_sigmoid isinf
+            masked_fill hardtanh _conj_physical""",
+        "pointwise.copy": "_to_copy clone copy fill zero",
+    },
+    "Factories": {
+        "factories.filled": f"{_FACTORIES} {_LIKE} {_NEW} new_empty_strided",
+        "factories.eye": "moves.eye",
+    },
+    "Random": {
+        "factories.draw": "bernoulli cauchy exponential geometric log_normal normal random uniform",
+        "factories.draw_like": "rand_like randn_like",
+        "factories.dropout": "native_dropout",
+    },
+    "Products": {
+        "products.multiply": "products.multiply mv",
+        "products.linear": "products.linear products.linear_gradients",
+    },
+    "Windows": {
+        "windows.convolve": "convolution.convolve",
+        "windows.convolution_gradients": "convolution.gradients",
+        "windows.pool": "pooling.pool",
+        "windows.pooling_gradient": """pooling.gradient max_pool2d_backward
+            max_pool2d_with_indices_backward max_pool3d_with_indices_backward""",
+        "windows.resample": "resampling.resample",
+    },
+    "Slices": {
+        "slices.along_dim": "slices.along_dim slices.scan mode cummax cummin logcumsumexp",
+        "slices.labelled": "slices.labelled",
+        "slices.matrices": "slices.matrices cholesky_solve",
+        "slices.search": "counting.search counting.isin",
+        "slices.sampling_gradients": "grid_sampler_2d_backward grid_sampler_3d_backward",
+    },
+    "Distances": {
+        "distances.whole": "distances.cdist",
+        "distances.measure": "distances",
+        "distances.gradient": "distance_gradient",
+    },
+    "Reductions": {
+        "reductions.reduce": "reductions.reduce",
+        "reductions.reduce:logsumexp": "logsumexp",
+        "reductions.topk": "reductions.topk",
+    },
+    "Selections": {
+        "selections.equal": "reductions.equal allclose",
+        "selections.nonzero": "counting.nonzero",
+        "selections.masked_select": "counting.masked_select",
+        "selections.histc": "histograms.histc",
+        "selections.ranked": "kthvalue median nanmedian",
+        "selections.quantile": "histograms.quantile",
+    },
+    "Norms": {
+        "softmax.normalize": "softmax.normalize _safe_softmax",
+        "softmax.gradient": "softmax.gradient",
+        "softmax.attention": "attention.attend",
+        "norms.normalize": "norms.normalize _native_batch_norm_legit_no_training",
+        "norms.gradients": "norms.gradients",
+    },
+    "Losses": {"losses.nll": "losses.nll", "losses.nll_gradient": "losses.nll_gradient"},
+    "Indexing": {
+        "indexing.read": "indexing.gather index embedding",
+        "indexing.write": "indexing.scatter index_put _index_put_impl",
+        "indexing.write_in_order": "masked_scatter put",
+        "indexing.embedding_gradient": "indexing.embedding_gradient",
+    },
+    "Moves": {
+        "moves.cat": "moves.cat",
+        "moves.pad": "moves.pad",
+        "moves.flip": "moves.flip",
+        "moves.repeat": "moves.repeat",
+        "moves.triangle": "moves.triangle",
+        "moves.through_view": """select_backward slice_backward diagonal_backward select_scatter
+            slice_scatter diagonal_scatter""",
+    },
+    "Made of the others": {
+        "moves.stack": "stack",
+        "moves.decomposed": """losses.pointwise losses.pointwise_gradient moves.roll
+            moves.shuffle_pixels pointwise.glu pointwise.glu_gradient pointwise.log_sigmoid_gradient
+            reductions.trace norms.rms_norm _euclidean_dist _unsafe_index addr alias_copy
+            as_strided_copy binary_cross_entropy_with_logits channel_shuffle diag_embed
+            diagonal_copy dist expand_copy linalg_cross mvlgamma narrow_copy native_dropout_backward
+            permute_copy renorm rot90 soft_margin_loss soft_margin_loss_backward squeeze_copy
+            t_copy take transpose_copy unfold_copy unsqueeze_copy view_copy _prelu_kernel_backward
+            _weight_norm_interface""",
+    },
+}
+RULES = {n: rule for kind in DEFERRALS.values() for rule, ns in kind.items() for n in ns.split()}
 
 # The elements of a result that may have more bytes than its operands. None is the row's formula.
 _STARTS = {
     f"{_FACTORIES} {_NEW}": "numel(size)",
     f"{_LIKE} _to_copy clone": "numel(self)",
     "embedding": "numel(indices) * size(weight, -1)",
+    "stack": "total(tensors)",
     "gather": "numel(index)",
     "distances": "0",  # The package's own op, which has no guard.
     "index": "broadcast(indices) * others(self, 0)",
@@ -138,11 +118,11 @@ _STARTS = {
 @cache
 def deferral_of(overload: str) -> tuple[str, ...]:
     """The rule of an op, and the options that it takes. Empty if the op builds its operands."""
-    name = table.base_name(overload)
-    found = [each.rule.split(":") for each in DEFERRALS if name in each.ops.split()]
-    for row_rule, *options in (each.split(":") for each in table.row_of(overload).rules.split()):
-        found += [[each.rule, *options] for each in DEFERRALS if row_rule in each.row_rules.split()]
-    return tuple(found[0]) if found else ()
+    for served in table.base_name(overload), *table.row_of(overload).rules.split():
+        name, *options = served.split(":")
+        if name in RULES:
+            return *RULES[name].split(":"), *options
+    return ()
 
 
 @cache

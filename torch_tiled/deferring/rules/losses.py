@@ -10,14 +10,12 @@ from torch_tiled.deferring.tensor import is_large, node_of, result
 from torch_tiled.tiling import layout
 from torch_tiled.tiling.call import Call
 
-_NONE, _MEAN = 0, 1
+_NONE, _MEAN = 0, 1  # Torch's codes for `reduction`.
 
 
-def _labels(call: Call) -> tuple[Tensor, Tensor] | None:
-    """The class of each sample, with 0 for an ignored one, and the sample's weight."""
+def _labels(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    """For each sample: its class as `gather` takes it, its weight, and whether it counts."""
     x, target = call["self"], call["target"]
-    if x.dim() < 2:
-        return None
     if target.shape != x.shape[:1] + x.shape[2:] or target.dtype not in (torch.int64, torch.uint8):
         raise RuntimeError(
             f"{call.label}: {target.dtype} targets of shape {[*target.shape]} do not fit "
@@ -31,19 +29,17 @@ def _labels(call: Call) -> tuple[Tensor, Tensor] | None:
         if not 0 <= end < x.shape[1]:
             raise IndexError(f"Target {end} is out of bounds.")
     weights = is_kept.to(x.dtype) if call["weight"] is None else call["weight"][labels] * is_kept
-    return labels.unsqueeze(1), weights
+    return labels.unsqueeze(1), weights, is_kept
 
 
 def nll(call: Call) -> Any:
-    if (found := _labels(call)) is None:
+    if call["self"].dim() < 2:
         return NotImplemented
-    x, (labels, weights), picked = call["self"], found, None
+    x, (labels, weights, is_kept), picked = call["self"], _labels(call), None
     if is_large(x) and not is_large(labels):  # A loss is a sum, so it may round in its own way.
-        picked = node_of(x).elements([*layout.coordinates(labels, 1).to(x.device)])
+        picked = node_of(x).elements([row.to(x.device) for row in layout.coordinates(labels, 1)])
     picked = x.gather(1, labels) if picked is None else picked.view(labels.shape)
-    losses = (-picked.squeeze(1) * weights).masked_fill(
-        call["target"].long() == call["ignore_index"], 0
-    )
+    losses = (-picked.squeeze(1) * weights).where(is_kept, 0)
     if call["reduction"] == _NONE:
         return losses, x.new_zeros(())
     wide = torch.promote_types(x.dtype, torch.float32)
@@ -52,9 +48,9 @@ def nll(call: Call) -> Any:
 
 
 def nll_gradient(call: Call) -> Any:
-    if (found := _labels(call)) is None:
+    if call["self"].dim() < 2:
         return NotImplemented
-    x, grad, (labels, weights) = call["self"], call["grad_output"], found
+    x, grad, (labels, weights, is_kept) = call["self"], call["grad_output"], _labels(call)
     grad = grad / call["total_weight"] if call["reduction"] == _MEAN else grad
-    values = (-grad * weights).masked_fill(call["target"].long() == call["ignore_index"], 0)
+    values = (-grad * weights).where(is_kept, 0)
     return result(constant(x.shape, 0, x.dtype, x.device)).scatter(1, labels, values.unsqueeze(1))

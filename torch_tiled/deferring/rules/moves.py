@@ -3,14 +3,13 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from torch_tiled import internals
 from torch_tiled.deferring.graph import views, writes
 from torch_tiled.deferring.graph.node import constant
 from torch_tiled.deferring.rules.pointwise import cast
 from torch_tiled.deferring.rules.trials import order_of, trial
-from torch_tiled.deferring.tensor import lift, node_of, result
+from torch_tiled.deferring.tensor import is_large, lift, node_of, result
 from torch_tiled.ops import checks
 from torch_tiled.tiling.call import Call
 
@@ -30,9 +29,13 @@ def cat(call: Call) -> Any:
         start = [shape[dim] * (d == dim) for d in range(len(shape))]
         placed += [writes.at(start, cast(node_of(each), like.dtype))] if each.numel() else []
         shape[dim] += each.shape[dim]
-    return result(
-        writes.Written(constant(shape, 0, like.dtype, call.device), placed), order_of(like)
-    )
+    blank = constant(shape, 0, like.dtype, call.device)
+    return result(writes.Written(blank, placed), order_of(like))
+
+
+def stack(call: Call) -> Any:
+    parts = [each.unsqueeze(call["dim"]) for each in call["tensors"]]
+    return cat(Call(torch.ops.aten.cat.default, {"tensors": parts, "dim": call["dim"]}, call.label))
 
 
 def pad(call: Call) -> Any:
@@ -55,7 +58,7 @@ def flip(call: Call) -> Any:
 
 def repeat(call: Call) -> Any:
     x, repeats = call.inputs
-    (_,) = trial(call, repeats=[min(each, 2) for each in repeats])
+    trial(call, repeats=[min(each, 2) for each in repeats])
     lengths = [1] * (len(repeats) - x.dim()) + [*x.shape]
     pairs = [*zip(repeats, lengths, strict=True)]
     node = views.reshaped(node_of(x), [n for length in lengths for n in (1, length)])
@@ -64,7 +67,8 @@ def repeat(call: Call) -> Any:
 
 
 def triangle(call: Call) -> Any:
-    x, (_,) = call["self"], trial(call)
+    trial(call)
+    x = call["self"]
     rows, columns = (torch.arange(n, device=x.device) for n in x.shape[-2:])
     bound = lift(rows[:, None] + call["diagonal"]).expand(x.shape[-2:])
     is_kept = bound >= columns if call.name == "tril" else bound <= columns
@@ -87,12 +91,12 @@ def decomposed(call: Call) -> Any:
     decomposition = internals.decomposition_of(call.functional_form)
     if decomposition is None:
         return NotImplemented
+    if not any(map(is_large, call.tensors)):  # A rule's ops on plain tensors would defer nothing.
+        lifted = {name: lift(each) for name, each in call.inputs_that_are_tensors.items()}
+        call = Call(call.op, call.arguments | lifted, call.label)
     positional = call.signature.positional
     keywords = {name: call[name] for name, _ in call.signature.inputs if name not in positional}
     found = decomposition(*map(call.get, positional), **keywords)
-    shared = {id(getattr(each, "_storage", each)) for each in call.tensors}
-    return (
-        found.clone()
-        if isinstance(found, Tensor) and id(getattr(found, "_storage", found)) in shared
-        else found
-    )
+    # That of `view_copy` and its kin gives a view, where the op gives a copy.
+    storages = {id(getattr(each, "_storage", each)) for each in call.tensors}
+    return found.clone() if id(getattr(found, "_storage", found)) in storages else found

@@ -19,12 +19,7 @@ from torch_tiled.deferring.thresholds import thread
 from torch_tiled.tiling.call import Call
 from torch_tiled.tiling.results import require_room
 
-_DIGIT_BITS = 16
-_ROUNDINGS: dict[str, Callable[[float], int]] = {
-    "lower": math.floor,
-    "higher": math.ceil,
-    "nearest": round,
-}
+_ROUNDINGS: dict[str, Any] = {"lower": math.floor, "higher": math.ceil, "nearest": round}
 
 
 def equal(call: Call) -> bool:
@@ -37,17 +32,18 @@ def equal(call: Call) -> bool:
 def _flat_indices(mask: Tensor, box: boxes.Box, node: Node) -> Tensor:
     """Of the true elements of a block."""
     places, strides = mask.nonzero(), views.contiguous_strides(node.shape)
-    return sum(
-        ((places[:, d] + box[d][0]) * stride for d, stride in enumerate(strides)),
-        places.new_zeros(len(places)),
-    )
+    terms = ((places[:, dim] + box[dim][0]) * stride for dim, stride in enumerate(strides))
+    return sum(terms, places.new_zeros(len(places)))
 
 
-def _whole(x: Tensor) -> Node:
+def _unflattened(x: Tensor) -> Node:
+    """Its elements in the same order, in the shape that gives the best blocks."""
     return unmerged(node_of(x), [*range(x.dim())])[0]
 
 
 def nonzero(call: Call) -> Any:
+    """Many indices stay deferred, with a count for each row. A few are collected from blocks."""
+    # The size of the result is known only after counting, and the count itself must start nothing.
     x, least, thread.start_above = call["self"], thread.start_above, None
     if x.dim() > 1 and x.numel() * x.dim() * 8 > thread.terms.threshold >= 8 * x.shape[:-1].numel():
         ends = x.count_nonzero(-1).cpu().reshape(-1).cumsum(0)
@@ -57,7 +53,7 @@ def nonzero(call: Call) -> Any:
             return result(node)
     if not is_large(x):
         return NotImplemented
-    whole, parts, count = _whole(x), [], 0
+    whole, parts, count = _unflattened(x), [], 0
     for box, (block,) in passes.over(whole, copies=4):
         parts.append(_flat_indices(block, box, whole))
         count += len(parts[-1])
@@ -77,37 +73,39 @@ def histc(call: Call) -> Any:
         low, high = (each.item() for each in x.aminmax())
         low, high = (low - 1, high + 1) if low == high else (low, high)
     total = torch.zeros(bins, dtype=torch.int64, device=x.device)
-    for _, (block,) in passes.over(_whole(x)):
+    for _, (block,) in passes.over(_unflattened(x)):
         values = block.to(torch.promote_types(x.dtype, torch.float32)).reshape(-1)
         for part in values.split(2**24):  # A float counts no further.
             total += part.histc(bins, low, high).long()
     return total.to(x.dtype)
 
 
-def _digits(node: Node, box: boxes.Box, block: Tensor) -> Iterator[Tensor]:
+def _digits(node: Node, box: boxes.Box, block: Tensor, bits: int) -> Iterator[Tensor]:
     """The digits of each element's key and then of its flat index, which order it among equals."""
     wide = torch.float32 if node.dtype.is_floating_point else torch.int32
     key = keys.keys_of(block.to(wide if node.dtype.itemsize < 4 else node.dtype))
-    top, most = 8 * key.itemsize - _DIGIT_BITS, 2**_DIGIT_BITS - 1
-    yield (key >> top) + 2 ** (_DIGIT_BITS - 1)
-    yield from ((key >> shift) & most for shift in range(top - _DIGIT_BITS, -1, -_DIGIT_BITS))
+    top, most = 8 * key.itemsize - bits, 2**bits - 1
+    yield (key >> top) + 2 ** (bits - 1)
+    yield from ((key >> shift) & most for shift in range(top - bits, -1, -bits))
     flat = _flat_indices(torch.ones_like(block, dtype=torch.bool), box, node).view(block.shape)
-    yield from ((flat >> shift) & most for shift in range(48, -1, -_DIGIT_BITS))
+    yield from ((flat >> shift) & most for shift in range(64 - bits, -1, -bits))
 
 
 def _with_rank(x: Tensor, rank: int) -> Tensor:
     """The flat index of the element that a stable sort puts there. Each pass fixes one digit."""
-    node, prefix, count = _whole(x), list[int](), x.numel()
+    node, prefix, count = _unflattened(x), list[int](), x.numel()
+    bits = 16 if cell_volume(torch.int64, x.device) >= 2**14 else 8  # So that the counts fit.
 
     def candidates() -> Iterator[tuple[boxes.Box, Tensor, Tensor, Iterator[Tensor]]]:
+        """Each block, a mask of its elements that start with `prefix`, and their other digits."""
         for box, (block,) in passes.over(node, copies=6):
-            digits, mask = _digits(node, box, block), torch.ones_like(block, dtype=torch.bool)
+            digits, mask = _digits(node, box, block, bits), torch.ones_like(block, dtype=torch.bool)
             for digit in prefix:
                 mask &= next(digits) == digit
             yield box, block, mask, digits
 
     while count > cell_volume(x.dtype, x.device):
-        counts = torch.zeros(2**_DIGIT_BITS, dtype=torch.int64, device=x.device)
+        counts = torch.zeros(2**bits, dtype=torch.int64, device=x.device)
         for _, _, mask, digits in candidates():
             chosen = next(digits)[mask] if prefix else next(digits).reshape(-1)
             found = chosen.bincount()
@@ -123,8 +121,9 @@ def _with_rank(x: Tensor, rank: int) -> Tensor:
 
 
 def ranked(call: Call) -> Any:
+    """`kthvalue`, `median` and `nanmedian`."""
     x, dim = call["self"], call.get("dim")
-    likes = trial(call, **{"k": 1} if "k" in call.arguments else {})
+    likes = trial(call, k=1)
     if not 1 <= call.get("k", 1) <= (x.numel() if dim is None else x.shape[dim]):
         raise RuntimeError(f"kthvalue: selected number k out of range for dimension {dim}.")
     if dim is not None and x.shape[dim] < x.numel():
@@ -146,13 +145,12 @@ def quantile(call: Call) -> Callable[[], Tensor] | None:
         return None
 
     def compute() -> Tensor:
-        q = torch.as_tensor(
-            call["q"], dtype=None if isinstance(call["q"], Tensor) else torch.float64
-        )
-        small = call.stock(self=torch.zeros([1] * x.dim(), dtype=x.dtype, device=x.device))
+        q = call["q"]
+        shares = q if isinstance(q, Tensor) else torch.tensor(q, dtype=torch.float64, device="cpu")
+        like = call.stock(self=torch.zeros([1] * x.dim(), dtype=x.dtype, device=x.device))
         flat, count = x.reshape(-1), x.numel() - int(x.isnan().sum())
         found = []
-        for share in q.reshape(-1):
+        for share in shares.reshape(-1):
             place = float(share) * (count - 1)
             if not count or (count < x.numel() and call.name == "quantile"):
                 place = x.numel() - 1
@@ -163,6 +161,6 @@ def quantile(call: Call) -> Callable[[], Tensor] | None:
             if share.requires_grad and call["interpolation"] == "linear":
                 weight = weight + (share - share.detach()) * (count - 1)
             found.append(ends[0].lerp(ends[-1], weight) if len(ends) > 1 else ends[0])
-        return torch.stack(found).view(small.shape) if found else small
+        return torch.stack(found).view(like.shape) if found else like
 
     return compute

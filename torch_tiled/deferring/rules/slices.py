@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -12,11 +13,13 @@ from torch_tiled.deferring.graph import boxes, passes
 from torch_tiled.deferring.graph.boxes import Box
 from torch_tiled.deferring.graph.node import Need
 from torch_tiled.deferring.graph.slices import Along, Slicewise
+from torch_tiled.deferring.rules import factories
 from torch_tiled.deferring.rules.trials import on_meta, order_of, trial
-from torch_tiled.deferring.tensor import is_large, node_of, read, results
+from torch_tiled.deferring.tensor import is_large, node_of, read, result, results
 from torch_tiled.deferring.thresholds import thread
 from torch_tiled.ops import checks
-from torch_tiled.tiling.call import Call
+from torch_tiled.tiling import inside_op
+from torch_tiled.tiling.call import Call, tensors_in
 
 Outline = tuple[Sequence[int], torch.dtype]
 
@@ -26,14 +29,16 @@ _WORKING_COPIES = 8
 def slicewise(
     call: Call,
     along: Mapping[str, Along],
-    outlines: Sequence[Outline],
+    outlines: Sequence[Outline | None],
     *,
     rounds: bool = True,
-    place: int = 0,
     order: Sequence[int] | None = None,
     **changes: Any,
 ) -> Any:
-    """`along` has each tensor argument. `outlines` are of the results from `place` on."""
+    """`along` has each tensor argument, and `outlines` each result, with None if it is not wanted.
+
+    `changes` replace arguments. If a slice is too large, it returns NotImplemented.
+    """
     arguments = call.arguments | changes
     operands = [(node_of(arguments[name]), dims) for name, dims in along.items()]
     for node, dims in operands:
@@ -45,17 +50,26 @@ def slicewise(
         )
         if node.values is None and not fits:
             return NotImplemented
-    bare = Call(call.op, arguments, call.label).without_tensors()
+    bare, names = Call(call.op, arguments, call.label).without_tensors(), [*along]
+    is_contiguous = "A" in along and call["A"].is_contiguous()
 
-    def node_for(number: int) -> Slicewise:
-        def compute(*blocks: Tensor) -> Tensor:
-            found = bare.functional(**dict(zip(names, blocks, strict=True)))
-            return found if isinstance(found, Tensor) else found[place + number]
+    def compute(place: int, *blocks: Tensor) -> Tensor:
+        given = dict(zip(names, blocks, strict=True))
+        if (a := given.get("A")) is not None:  # Torch may factor the transpose of a contiguous one.
+            given["A"] = a.contiguous() if is_contiguous else a.mT.contiguous().mT
+        found = bare.functional(**given)
+        return found if isinstance(found, Tensor) else found[place]
 
-        return Slicewise(compute, operands, *outlines[number], rounds=rounds, cost=20)
+    nodes: list[Any] = [
+        outline and Slicewise(partial(compute, place), operands, *outline, rounds=rounds, cost=20)
+        for place, outline in enumerate(outlines)
+    ]
+    if all(nodes) and len({node.shape for node in nodes}) == 1:  # Then one pass gives all.
+        return as_returned(results(nodes, order))
+    return as_returned([node and result(node, order) for node in nodes])
 
-    names = [*along]
-    found = results([*map(node_for, range(len(outlines)))], order)
+
+def as_returned(found: Sequence[Tensor | None]) -> Any:
     return found[0] if len(found) == 1 else tuple(found)
 
 
@@ -63,10 +77,8 @@ def by_slices(call: Call, dims: Sequence[int], outlines: Sequence[Outline], **op
     """For tensors that broadcast, but for `dims`."""
     ndim = len(outlines[0][0])
     along = [None if dim in dims else dim for dim in range(ndim)]
-    tensors = call.inputs_that_are_tensors
-    return slicewise(
-        call, {n: along[ndim - t.dim() :] for n, t in tensors.items()}, outlines, **options
-    )
+    of_each = {name: along[ndim - t.dim() :] for name, t in call.inputs_that_are_tensors.items()}
+    return slicewise(call, of_each, outlines, **options)
 
 
 def along_dim(call: Call) -> Any:
@@ -76,13 +88,10 @@ def along_dim(call: Call) -> Any:
     dims = [checks.dimension(call.label, d, x) for d in (dims if type(dims) is list else [dims])]
     if "keepdim" in call.arguments:
         shape = [1 if dim in dims else n for dim, n in enumerate(x.shape)]
-        likes = trial(call, **{"k": 1} if "k" in call.arguments else {})
-        found = by_slices(
-            call, dims, [(shape, each.dtype) for each in likes], keepdim=True, rounds=False
-        )
+        outlines: list[Outline] = [(shape, each.dtype) for each in trial(call, k=1)]
+        found = by_slices(call, dims, outlines, keepdim=True, rounds=False)
         is_final = found is NotImplemented or call["keepdim"]
         return found if is_final else tuple(each.squeeze(dims[0]) for each in found)
-    outlines: list[Outline]
     if "fft" in call.name:
         outlines = [(each.shape, each.dtype) for each in on_meta(call)]
     elif call.name == "multinomial":
@@ -90,7 +99,7 @@ def along_dim(call: Call) -> Any:
         if math.prod(outlines[0][0]) * 8 > thread.terms.threshold:  # It must be drawn only once.
             return NotImplemented
     elif torch.Tag.nondeterministic_seeded in call.op.tags:
-        return NotImplemented
+        return factories.draw(call, uncut=dims)
     else:
         outlines = [(x.shape, each.dtype) for each in trial(call)]
     if call.name == "sort":  # Stable, or its values and indices could come from different orders.
@@ -104,48 +113,51 @@ def labelled(call: Call, labels: str) -> Any:
     """`labels` name the dimensions of the tensors as in einsum. A dot keeps one whole."""
     *words, letters = re.split("[,>]", labels)
     tensors, (like,) = call.inputs_that_are_tensors, on_meta(call)
-    along = {
-        name: [letters.find(each) if each != "." else None for each in word][
-            len(word) - tensor.dim() :
-        ]
-        for (name, tensor), word in zip(tensors.items(), words, strict=True)
-    }
+    along = {}
+    for (name, tensor), word in zip(tensors.items(), words, strict=True):
+        own = word[-tensor.dim() :]
+        along[name] = [None if each == "." else letters.find(each) for each in own]
     return slicewise(call, along, [(like.shape, like.dtype)])
 
 
 def matrices(call: Call) -> Any:
-    """Linear algebra on a batch."""
-    tensors = call.inputs_that_are_tensors
-    batch = call.inputs[0].shape[:-2]
-    if not batch or any(
-        each.dim() != len(batch) + 2 or each.shape[:-2] != batch for each in tensors.values()
-    ):
+    """Linear algebra, on batches that broadcast."""
+    tensors, vectors = call.inputs_that_are_tensors, ["pivots", "LU_pivots", "tau"]
+    is_solve = call.name == "_linalg_solve_ex"
+    if is_solve and (call["B"].dim() == 1 or call["B"].shape == call["A"].shape[:-1]):
+        vectors.append("B")
+    samples = {name: each.shape[-1 if name in vectors else -2 :] for name, each in tensors.items()}
+    batches = [[*each.shape[: -len(samples[name])]] for name, each in tensors.items()]
+    batch = reduce(partial(checks.broadcast, call.label), batches)
+    if not batch or (is_solve and batches[0] != batch):  # A solve also returns the factors of A.
         return NotImplemented
-    along = {name: [*range(len(batch)), None, None] for name in tensors}
-    try:
-        likes = on_meta(call)
-    except NotImplementedError:
-        return NotImplemented
-    if any(each.shape[: len(batch)] != batch for each in likes) or call.name == "_linalg_solve_ex":
-        return NotImplemented
-    found = [
-        slicewise(call, along, [(like.shape, like.dtype)], place=n) for n, like in enumerate(likes)
-    ]
-    if any(each is NotImplemented for each in found):
-        return NotImplemented
-    return found[0] if len(found) == 1 else tuple(found)
+    # On an empty batch, torch's kernel checks the call and shapes the results. Some options are
+    # for CUDA alone, and not every kernel of MPS is known to take an empty tensor.
+    device = "cpu" if call.device.type == "mps" else call.device
+    with inside_op():
+        empty = {n: tensors[n].new_empty(0, 1, *s, device=device) for n, s in samples.items()}
+        likes = tensors_in(call.functional(**empty))
+    outlines = [([*batch, *t.shape[2:]], t.dtype) if t.dim() > 1 else None for t in likes]
+    along = {name: [*range(len(batch)), *[None] * len(shape)] for name, shape in samples.items()}
+    expanded: Any = {n: tensors[n].expand(*batch, *shape) for n, shape in samples.items()}
+    found = slicewise(call, along, outlines, **expanded)
+    if not isinstance(found, tuple):
+        return found
+    pairs = zip(found, likes, strict=True)  # For a result that was not asked for, an empty tensor.
+    return tuple(like.to(call.device) if each is None else each for each, like in pairs)
 
 
 def search(call: Call) -> Any:
-    """Each value is looked up in one small table."""
+    """Each value is looked up in one table, or in that of its row."""
     name = "elements" if call.name == "isin" else "self"
-    x, tensors = call[name], call.inputs_that_are_tensors
-    tables = [tensor for other, tensor in tensors.items() if other != name]
-    if not is_large(x) or any(
-        is_large(each) or (each.dim() > 1 and call.name != "isin") for each in tables
-    ):
+    if not isinstance(x := call[name], Tensor):
         return NotImplemented
-    along: dict[str, Along] = {other: [None] * tensor.dim() for other, tensor in tensors.items()}
+    along: dict[str, Along] = {}
+    for other, table in call.inputs_that_are_tensors.items():
+        rows = table.shape[:-1] if call.name == "searchsorted" else ()
+        if (rows and rows != x.shape[:-1]) or (other == "boundaries" and table.dim() != 1):
+            return NotImplemented  # Torch's kernel words the error.
+        along[other] = [*range(len(rows)), *[None] * (table.dim() - len(rows))]
     dtype = torch.bool if call.name == "isin" else torch.int32 if call["out_int32"] else torch.int64
     return slicewise(call, along | {name: range(x.dim())}, [(x.shape, dtype)])
 
@@ -153,34 +165,22 @@ def search(call: Call) -> Any:
 def sampling_gradients(call: Call) -> Any:
     """Of `grid_sample`. A point may read anywhere in its image, so blocks take whole images."""
     grad, image, grid = call.inputs[:3]
-    space, total = [*range(1, grid.dim() - 1)], None
+    space, by_sample = [*range(1, grid.dim() - 1)], [0, *[None] * (grid.dim() - 1)]
+    along: dict[str, Along] = dict.fromkeys(["grad_output", "input", "grid"], by_sample)
+    outlines = [(each.shape, each.dtype) for each in (image, grid)]
     if is_large(image):
-        count = len(space)
-        along: dict[str, Along] = {
-            name: [0, *[None] * (count + 1)] for name in ("grad_output", "input", "grid")
-        }
-        found = [
-            slicewise(call, along, [(x.shape, x.dtype)], place=n, output_mask=[True, True])
-            for n, x in enumerate((image, grid))
-        ]
-        return NotImplemented if any(each is NotImplemented for each in found) else tuple(found)
-    if call["output_mask"][0]:
-        image, nodes = read(image), [node_of(grad), node_of(grid)]
-        total = torch.zeros_like(image)
+        return slicewise(call, along, outlines, output_mask=[True, True])
+    along |= {"grad_output": [0, None, *space], "grid": [0, *space, None]}
+    found = slicewise(call, along, [None, outlines[1]], output_mask=[False, True])
+    if found is NotImplemented or not call["output_mask"][0]:
+        return found
+    image, grads, points = read(image), node_of(grad), node_of(grid)
+    total = torch.zeros_like(image)
 
-        def needs(box: Box) -> list[Need]:
-            return [(nodes[0], box), (nodes[1], (box[0], *box[2:], (0, len(space))))]
+    def needs(box: Box) -> list[Need]:
+        return [(grads, box), (points, (box[0], *box[2:], (0, len(space))))]
 
-        for box, blocks in passes.Pass(nodes[0].everything, needs):
-            part = boxes.slices(box[:2])
-            total[part] += call.functional(
-                grad_output=blocks[0], input=image[part], grid=blocks[1]
-            )[0]
-    along = {
-        "grad_output": [0, None, *space],
-        "input": [0, *[None] * (1 + len(space))],
-        "grid": [0, *space, None],
-    }
-    return total, slicewise(
-        call, along, [(grid.shape, grid.dtype)], place=1, output_mask=[False, True]
-    )
+    for box, blocks in passes.Pass(grads.everything, needs):
+        part = boxes.slices(box[:2])
+        total[part] += call.functional(grad_output=blocks[0], input=image[part], grid=blocks[1])[0]
+    return total, found[1]

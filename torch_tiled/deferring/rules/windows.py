@@ -14,6 +14,7 @@ from torch_tiled.deferring.graph import boxes, passes, windows
 from torch_tiled.deferring.graph.boxes import Box
 from torch_tiled.deferring.graph.node import Need
 from torch_tiled.deferring.graph.windows import COARSE, FINE, Windows
+from torch_tiled.deferring.rules.slices import as_returned
 from torch_tiled.deferring.rules.trials import on_meta, order_of
 from torch_tiled.deferring.tensor import is_large, node_of, read, result, results
 from torch_tiled.errors import NoTileFits
@@ -35,24 +36,19 @@ def _geometry(call: Call) -> dict[str, Any]:
 def _convolved(
     call: Call, source: Tensor, bias: Tensor | None, shape: Sequence[int], side: int
 ) -> Tensor:
+    """A plain convolution if the result is on the coarse `side`, and else a transposed one."""
     fine, coarse = (shape, source.shape) if side == FINE else (source.shape, shape)
     slides, geometry = sliding.convolution_slides(call, fine, coarse), _geometry(call)
-    weight, added = node_of(call["weight"]), None if bias is None else node_of(bias)
+    # Nodes, since these get a copy of their tensor if the result outlives the call.
+    parameters = [None if each is None else node_of(each) for each in (call["weight"], bias)]
 
     def convolve(parts: Windows, block: Tensor) -> Tensor:
         unread = [*map(Slide.unread, slides, parts)] if side == FINE else [0] * len(slides)
-        return aten.convolution(
-            block,
-            weight.values,
-            added and added.values,
-            transposed=side == FINE,
-            output_padding=unread,
-            **geometry,
-        )
+        given = block, *(node and node.values for node in parameters)
+        return aten.convolution(*given, transposed=side == FINE, output_padding=unread, **geometry)
 
-    node = windows.Convolved(
-        convolve, [(node_of(source), 1 - side)], slides, side, shape, source.dtype
-    )
+    operands = [(node_of(source), COARSE if side == FINE else FINE)]
+    node = windows.Convolved(convolve, operands, slides, side, shape, source.dtype)
     return result(node.plan(call["weight"].numel() // shape[1]), _order_for(call, len(shape)))
 
 
@@ -68,45 +64,36 @@ def convolution_gradients(call: Call) -> Any:
     wanted, is_transposed = call["output_mask"], call["transposed"]
     if is_large(weight):
         return NotImplemented
+    side, fine, coarse = (COARSE, grad, x) if is_transposed else (FINE, x, grad)
     return (
-        _convolved(call, grad, None, x.shape, COARSE if is_transposed else FINE)
-        if wanted[0]
-        else None,
-        _weight_gradient(call, *((grad, x) if is_transposed else (x, grad))) if wanted[1] else None,
+        _convolved(call, grad, None, x.shape, side) if wanted[0] else None,
+        _weight_gradient(call, fine, coarse) if wanted[1] else None,
         grad.sum([0, *range(2, grad.dim())]) if wanted[2] else None,
     )
 
 
 def _weight_gradient(call: Call, fine: Tensor, coarse: Tensor) -> Tensor:
+    """That of a plain convolution from `fine` to `coarse`, summed over blocks of the latter."""
     slides, weight = (
         sliding.convolution_slides(call, fine.shape, coarse.shape),
         read(call["weight"]),
     )
     inputs, grads = node_of(fine), node_of(coarse)
     total = torch.zeros_like(weight, dtype=accumulation_dtype(weight.dtype))
+    options = _geometry(call) | {"transposed": False, "output_padding": [0] * len(slides)}
+    options["output_mask"] = [False, True, False]
 
     def needs(box: Box) -> list[Need]:
-        parts = windows.windows_of(slides, box, COARSE)
-        return [
-            (grads, box),
-            (inputs, windows.window_box((box[0], inputs.everything[1]), parts, FINE)),
-        ]
+        leading, parts = (box[0], inputs.everything[1]), windows.windows_of(slides, box, COARSE)
+        return [(grads, box), (inputs, windows.window_box(leading, parts, FINE))]
 
-    for box, (grad, window) in passes.Pass(grads.everything, needs, True, [1], copies=3):
+    walk = passes.Pass(grads.everything, needs, is_summed=True, uncut=[1], copies=3)
+    for box, (grad, window) in walk:
         computed = windows.window_box(box[:2], windows.windows_of(slides, box, COARSE), COARSE)
         lengths = map(Slide.coarse_length, slides, window.shape[2:])
         padded = grad.new_zeros(*grad.shape[:2], *lengths)  # The halo is another block's.
         padded[boxes.slices(box, computed)] = grad
-        total += aten.convolution_backward(
-            padded,
-            window,
-            weight,
-            None,
-            transposed=False,
-            output_padding=[0] * len(slides),
-            output_mask=[False, True, False],
-            **_geometry(call),
-        )[1]
+        total += aten.convolution_backward(padded, window, weight, None, **options)[1]
     return total.to(weight.dtype)
 
 
@@ -125,27 +112,23 @@ def pool(call: Call) -> Any:
         windows.Slid(function, [(source, FINE)], slides, COARSE, like.shape, like.dtype)
         for function, like in zip((values, indices), likes, strict=False)
     ]
-    found = results(nodes, _order_for(call, likes[0].dim()))
-    return found[0] if len(found) == 1 else tuple(found)
+    return as_returned(results(nodes, _order_for(call, likes[0].dim())))
 
 
 def pooling_gradient(call: Call) -> Any:
     (grad, x), bare = call.inputs[:2], call.without_tensors()
-    forward = (
-        getattr(aten, call.name.removesuffix("_backward")) if "indices" in call.arguments else None
-    )
+    forward = getattr(aten, call.name.removesuffix("_backward"))
 
     def gradient(parts: Windows, grads: Tensor, block: Tensor) -> Tensor:
-        found = {} if forward is None else {"indices": forward(block, *bare.inputs[2:-1])[1]}
-        return bare.functional(grad_output=grads, self=block, **found)
+        # The saved indices count in the whole plane, so those of the window are found again.
+        indices = forward(block, *bare.inputs[2:-1])[1] if "indices" in bare.arguments else None
+        return bare.functional(grad_output=grads, self=block, indices=indices)
 
-    operands, slides = (
-        [(node_of(grad), COARSE), (node_of(x), FINE)],
-        sliding.pooling_slides(call, grad),
+    operands = [(node_of(grad), COARSE), (node_of(x), FINE)]
+    node = windows.Slid(
+        gradient, operands, sliding.pooling_slides(call, grad), FINE, x.shape, x.dtype
     )
-    return result(
-        windows.Slid(gradient, operands, slides, FINE, x.shape, x.dtype), _order_for(call, x.dim())
-    )
+    return result(node, _order_for(call, x.dim()))
 
 
 def resample(call: Call) -> Any:
@@ -154,8 +137,7 @@ def resample(call: Call) -> Any:
         maps = line_maps(call, like.shape)
     except NoTileFits:
         return NotImplemented
-    if not (
-        all(each.is_copy for each in maps) or source.is_floating_point() or source.is_complex()
-    ):
+    is_integral = not (source.is_floating_point() or source.is_complex())
+    if is_integral and not all(each.is_copy for each in maps):  # Torch rounds those its own way.
         return NotImplemented
     return result(windows.Resampled(node_of(source), maps, like.shape), order_of(like))
