@@ -7,25 +7,23 @@ import torch
 
 from torch_tiled.common import lazy as _lazy
 
-if TYPE_CHECKING:
-    from torch_tiled.quant.calibration import calibrate
-    from torch_tiled.quant.conversion import convert
-    from torch_tiled.quant.fake_quant import fake_quantize
-    from torch_tiled.quant.nf4 import (
-        NF4Config,
-        NF4Linear,
-        NF4Tensor,
-        dequantize,
-        linears_to_dense,
-        linears_to_nf4,
-        nf4_linear,
-        packed_state_dict,
-        to_nf4,
-    )
-    from torch_tiled.quant.observer import HistogramObserver
-    from torch_tiled.quant.packing import packed_activations
-    from torch_tiled.quant.preparation import prepare_qat
-    from torch_tiled.quant.quantizer import FakeQuantize
+if TYPE_CHECKING:  # `as` tells a type checker that the name is exported.
+    from torch_tiled.quant.calibration import calibrate as calibrate
+    from torch_tiled.quant.conversion import convert as convert
+    from torch_tiled.quant.fake_quant import fake_quantize as fake_quantize
+    from torch_tiled.quant.nf4 import NF4Config as NF4Config
+    from torch_tiled.quant.nf4 import NF4Linear as NF4Linear
+    from torch_tiled.quant.nf4 import NF4Tensor as NF4Tensor
+    from torch_tiled.quant.nf4 import dequantize as dequantize
+    from torch_tiled.quant.nf4 import linears_to_dense as linears_to_dense
+    from torch_tiled.quant.nf4 import linears_to_nf4 as linears_to_nf4
+    from torch_tiled.quant.nf4 import nf4_linear as nf4_linear
+    from torch_tiled.quant.nf4 import packed_state_dict as packed_state_dict
+    from torch_tiled.quant.nf4 import to_nf4 as to_nf4
+    from torch_tiled.quant.observer import HistogramObserver as HistogramObserver
+    from torch_tiled.quant.packing import packed_activations as packed_activations
+    from torch_tiled.quant.preparation import prepare_qat as prepare_qat
+    from torch_tiled.quant.quantizer import FakeQuantize as FakeQuantize
 
 _MODULES = {
     "FakeQuantize": "quantizer",
@@ -45,28 +43,8 @@ _MODULES = {
     "prepare_qat": "preparation",
     "to_nf4": "nf4",
 }
-
-__all__ = [
-    "FakeQuantize",
-    "HistogramObserver",
-    "NF4Config",
-    "NF4Linear",
-    "NF4Tensor",
-    "calibrate",
-    "convert",
-    "dequantize",
-    "fake_quantize",
-    "linears_to_dense",
-    "linears_to_nf4",
-    "nf4_linear",
-    "packed_activations",
-    "packed_state_dict",
-    "prepare_qat",
-    "to_nf4",
-]
-
-
 if not TYPE_CHECKING:
+    __all__ = [*_MODULES]
     __getattr__, __dir__ = _lazy.exports(globals(), _MODULES)
 
 

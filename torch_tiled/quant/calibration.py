@@ -3,15 +3,14 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torch_tiled.internals import pytree
+from torch_tiled.quant.arguments import Model, check_model
 from torch_tiled.tiling.progress import Progress
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def calibrate(
@@ -34,9 +33,9 @@ def calibrate(
         max_batches: Stops after this many.
         device: Where to move each batch's tensors first.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"calibrate: model must be an nn.Module, but got {type(model).__name__}.")
-    if isinstance(batches, Tensor | Mapping) or not _is_iterable(batches):
+    check_model("calibrate", model)
+    is_iterable = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
+    if isinstance(batches, Tensor | Mapping) or not is_iterable:
         raise TypeError(
             f"calibrate: batches must be an iterable of batches, but got {type(batches).__name__}. "
             "Pass [batch] for a single one, or tensor.split(batch_size)."
@@ -58,36 +57,24 @@ def calibrate(
 
 @contextmanager
 def _calibrating(model: nn.Module) -> Iterator[None]:
-    modules = list(model.modules())
+    modules, finishers, errors = list(model.modules()), [], []
     with ExitStack() as restore:
         for module in modules:
             restore.callback(setattr, module, "training", module.training)
         model.eval()
-        finishers = []
         try:
             for module in modules:
-                getattr(module, "start_calibration", _nothing)()
-                finishers.append(getattr(module, "finish_calibration", _nothing))
+                getattr(module, "start_calibration", lambda: None)()
+                finishers.append(getattr(module, "finish_calibration", lambda: None))
             yield
-        except BaseException:
-            _call_all(finishers)  # What they raise now, for lack of data, would hide the cause.
-            raise
-        if errors := _call_all(finishers):
-            raise errors[0]
-
-
-def _call_all(functions: Iterable[Callable[[], object]]) -> list[Exception]:
-    errors = []
-    for function in functions:
-        try:
-            function()
-        except Exception as error:
-            errors.append(error)
-    return errors
-
-
-def _nothing() -> None:
-    pass
+        finally:
+            for finish in finishers:
+                try:
+                    finish()
+                except Exception as error:
+                    errors.append(error)
+    if errors:  # After a run that failed they would come from the lack of data, and hide the cause.
+        raise errors[0]
 
 
 def _forward(model: nn.Module, batch: Any) -> None:
@@ -101,10 +88,6 @@ def _moved(batch: Any, device: str | torch.device) -> Any:
     if hasattr(batch, "to"):  # A tensor, or a container such as those of transformers.
         return batch.to(device)
     return pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device), batch)
-
-
-def _is_iterable(value: object) -> bool:
-    return isinstance(value, Iterable) or hasattr(value, "__getitem__")
 
 
 def _length(batches: Iterable[Any], most: int | None) -> int | None:

@@ -2,15 +2,14 @@
 
 import copy
 import functools
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from torch_tiled import internals
+from torch_tiled.quant.arguments import Model, check_model
 from torch_tiled.quant.quantizer import FakeQuantize
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def convert(model: Model) -> Model:
@@ -18,8 +17,7 @@ def convert(model: Model) -> Model:
 
     It gives the same values, `torch.export` takes it, and it needs nothing of this package.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"convert: model must be an nn.Module, but got {type(model).__name__}.")
+    check_model("convert", model)
     found = {name: each for name, each in model.named_modules() if isinstance(each, FakeQuantize)}
     if not found:
         raise ValueError(

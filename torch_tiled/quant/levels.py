@@ -4,17 +4,12 @@ import torch
 
 # By name, since torch is dropping its quantized dtypes.
 _FULL_RANGES = {
-    "quint4x2": (0, 15),
-    "float8_e5m2": (0, 15),
-    "float8_e4m3fn": (0, 15),
-    "quint8": (0, 255),
-    "uint8": (0, 255),
-    "qint8": (-128, 127),
-    "int8": (-128, 127),
+    **dict.fromkeys(["quint4x2", "float8_e5m2", "float8_e4m3fn"], (0, 15)),
+    **dict.fromkeys(["quint8", "uint8"], (0, 255)),
+    **dict.fromkeys(["qint8", "int8"], (-128, 127)),
     "uint16": (0, 2**16 - 1),
     "int16": (-(2**15), 2**15 - 1),
-    "qint32": (-(2**31), 2**31 - 1),
-    "int32": (-(2**31), 2**31 - 1),
+    **dict.fromkeys(["qint32", "int32"], (-(2**31), 2**31 - 1)),
 }
 
 

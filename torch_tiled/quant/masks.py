@@ -1,39 +1,67 @@
-"""Mask values, as attention adds to its scores: infinities, and the two ends of a float dtype.
+"""The range of a batch, as observers record it.
 
-They say nothing about the range of the other values, so observers leave them out.
+They leave out mask values, as attention adds to its scores: infinities, and the two ends of a float
+dtype. Those say nothing about the range of the other values.
 """
+
+import math
+import warnings
 
 import torch
 from torch import Tensor
 
-from torch_tiled.quant.notices import warn_once
-from torch_tiled.tiling import Input, Job, Temporary, Tile, axes_of, device_of, inside_op, stream
+from torch_tiled.backends.dtypes import HALF_TYPES
+from torch_tiled.ops.extremes import extremes
+from torch_tiled.tiling import Input, Job, Temporary, Tile, axes_of, device_of, inside_op, run
 
 _ELEMENT_COST = 600  # About six passes over a tile.
+_filters_when_warned: dict[str, object] = {}
 
 
-def least_mask(dtype: torch.dtype) -> float:
-    """The magnitude from which a value is a mask. Observers work in float32."""
-    return torch.finfo(dtype if dtype in (torch.float16, torch.bfloat16) else torch.float32).max
-
-
-def extremes_without_masks(op: str, x: Tensor, axis: int | None) -> tuple[Tensor, Tensor]:
-    """On the host, each channel's least and greatest value: inf and -inf if it has only masks."""
-    warn_once(
-        f"{op}: infinity and the largest magnitude of a float dtype are taken for mask values, and "
-        "left out of the range. A quantizer clamps them, so put it before the mask is applied."
+def observed_extremes(op: str, x: Tensor, axis: int | None) -> tuple[Tensor, Tensor]:
+    """Each channel's least and greatest value, on the host: inf and -inf if it has only masks."""
+    found = extremes(op, x, axis)
+    with inside_op():
+        ends = torch.stack(found).cpu().float()
+    largest = float(ends.abs().max())
+    if math.isnan(largest):
+        raise RuntimeError(
+            f"{op}: got NaN in a tensor of shape {list(x.shape)}. It was left out, and the "
+            "earlier state is kept. Fix the batch or the layer before it, or skip it."
+        )
+    # Observers work in float32.
+    limit = torch.finfo(x.dtype if x.dtype in HALF_TYPES else torch.float32).max
+    if largest < limit:
+        return ends[0], ends[1]
+    # Once in a process, and in each `warnings.catch_warnings` block. Python's own record of repeats
+    # will not do: any library that touches a filter clears it.
+    if _filters_when_warned.get(op) is not warnings.filters:
+        warnings.warn(
+            f"{op}: infinity and the largest magnitude of a float dtype are taken for mask values, "
+            "and left out of the range. A quantizer clamps them, so put it before the mask is "
+            "applied.",
+            stacklevel=1,
+        )
+        _filters_when_warned[op] = warnings.filters
+    return _extremes_below(
+        op, x[None, None] if axis is None else x.movedim(axis, 0)[:, None], limit
     )
-    limit = least_mask(x.dtype)
-    x = x[None, None] if axis is None else x.movedim(axis, 0)[:, None]
+
+
+def _extremes_below(op: str, x: Tensor, limit: float) -> tuple[Tensor, Tensor]:
+    """For each index of the first dimension, those of the values of a smaller magnitude."""
     axes, within_channel = axes_of("dim", x.shape), list(range(1, x.dim()))
     source = Input(x, axes, torch.float32)
+    lowest = torch.full(x.shape[:1], torch.inf, dtype=torch.float32, device="cpu")
+    highest = -lowest
 
-    def find(tile: Tile) -> tuple[slice, Tensor, Tensor]:
-        values = tile.read(source)
+    def find(tile: Tile) -> None:
+        values, channels = tile.read(source), tile.span(axes[0])
         is_mask = values.abs() >= limit
         low = values.masked_fill(is_mask, torch.inf).amin(within_channel)
         high = values.masked_fill(is_mask, -torch.inf).amax(within_channel)
-        return tile.span(axes[0]), low.cpu(), high.cpu()
+        lowest[channels].clamp_(max=low.cpu())
+        highest[channels].clamp_(min=high.cpu())
 
     job = Job(
         route="portable",
@@ -45,10 +73,5 @@ def extremes_without_masks(op: str, x: Tensor, axis: int | None) -> tuple[Tensor
         cost=_ELEMENT_COST,
         preparatory=True,
     )
-    lowest = torch.full(x.shape[:1], torch.inf, dtype=torch.float32, device="cpu")
-    highest = -lowest
-    with inside_op():
-        for channels, low, high in stream(op, job):
-            lowest[channels].clamp_(max=low)
-            highest[channels].clamp_(min=high)
+    run(op, job)
     return lowest, highest

@@ -1,14 +1,11 @@
 """An observer that keeps an exact histogram in constant memory."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torch_tiled.backends.shared.binning import rounded_to
 from torch_tiled.ops import checks
-from torch_tiled.ops.extremes import range_of
 from torch_tiled.ops.histograms import INPUT_DTYPES
 from torch_tiled.quant import levels, masks, torch_ao
 from torch_tiled.quant import observer_state as state
@@ -145,17 +142,9 @@ class HistogramObserver(KeepsDtypes, torch_ao.ObserverBase):
         checks.dense_tensors(_OP, x=x)
         if x.dtype not in INPUT_DTYPES:
             raise TypeError(f"{_OP}: x must hold real numbers, but is {x.dtype}.")
-        span = None if x.is_meta else range_of(_OP, x.detach())
-        if span is None:
+        if x.is_meta or not x.numel():
             return
-        least, most = rounded_to(torch.float32, *span)
-        if math.isnan(least):
-            raise RuntimeError(
-                f"{_OP}: got NaN in a tensor of shape {list(x.shape)}. It was left out, and the "
-                "earlier state is kept. Fix the batch or the layer before it, or skip it."
-            )
-        if max(-least, most) >= masks.least_mask(x.dtype):
-            least, most = map(float, masks.extremes_without_masks(_OP, x.detach(), None))
+        least, most = map(float, masks.observed_extremes(_OP, x.detach(), None))
         if least <= most:
             self._write(self._read().with_values(_OP, x.detach(), least, most))
 

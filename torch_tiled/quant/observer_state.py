@@ -10,6 +10,7 @@ from torch_tiled.quant.histogram import Histogram
 
 FORMAT_VERSION = 1  # Every earlier version must still load: tests/quant/stored/ has one of each.
 
+# After the version come the fields of `Histogram`, in their order.
 _DTYPES = {
     "format_version": torch.int64,
     "histogram": torch.int64,
@@ -28,13 +29,8 @@ def as_tensors(histogram: Histogram) -> dict[str, Tensor]:
 
 
 def as_histogram(state: Mapping[str, Tensor]) -> Histogram:
-    return Histogram(
-        counts=state["histogram"].cpu(),
-        exponent=int(state["bin_exponent"]),
-        first=int(state["first_bin"]),
-        least=float(state["min_val"]),
-        most=float(state["max_val"]),
-    )
+    _, counts, *grid = (state[key] for key in KEYS)
+    return Histogram(counts.cpu(), *(each.item() for each in grid))  # type: ignore[arg-type]
 
 
 def obstacle_to_loading(state: Mapping[str, Any]) -> str | None:

@@ -28,7 +28,7 @@ def packed_activations() -> Iterator[None]:
     Backward recomputes it if its input is kept anyway, and else decodes it from one-byte codes.
     Gradients have the same bits as without the context. Only the forward pass needs to be inside.
     """
-    with torch.autograd.graph.saved_tensors_hooks(Packer(), _unpack):
+    with torch.autograd.graph.saved_tensors_hooks(Packer(), lambda rebuild: rebuild()):
         yield
 
 
@@ -37,10 +37,6 @@ def active_packer() -> "Packer | None":
     """None also under other hooks, such as those of a checkpoint, which runs again without ours."""
     packer = internals.innermost_pack_hook()
     return packer if isinstance(packer, Packer) and torch.is_grad_enabled() else None
-
-
-def _unpack(rebuild: Rebuild) -> Tensor:
-    return rebuild()
 
 
 class _Kept:
@@ -65,6 +61,9 @@ class _Recipe(NamedTuple):
     version: int
     dtype: torch.dtype
 
+    def gives(self, view: Tensor) -> bool:
+        return self[1:] == (internals.version_of(view), view.dtype) and not view.is_neg()
+
 
 def _has_plain_storage(tensor: Tensor) -> bool:
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
@@ -75,19 +74,14 @@ class Packer:
     """The pack hook. It goes by storages, so that it knows the views that `linear` saves."""
 
     def __init__(self) -> None:
-        self._kept: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._recipes: weakref.WeakKeyDictionary[torch.UntypedStorage, _Recipe]
-        self._recipes = weakref.WeakKeyDictionary()
+        self._kept = weakref.WeakSet[torch.UntypedStorage]()
+        self._recipes = weakref.WeakKeyDictionary[torch.UntypedStorage, _Recipe]()
 
     def __call__(self, tensor: Tensor) -> Rebuild:
         if not _has_plain_storage(tensor):
             return _Kept(tensor)
         recipe = self._recipes.get(tensor.untyped_storage())
-        if (
-            recipe is None
-            or recipe[1:] != (internals.version_of(tensor), tensor.dtype)
-            or tensor.is_neg()
-        ):
+        if recipe is None or not recipe.gives(tensor):
             self._kept.add(tensor.untyped_storage())
             return _Kept(tensor)
         view = tensor.shape, tensor.stride(), tensor.storage_offset()
@@ -98,7 +92,9 @@ class Packer:
         if not learns:
             # An observer may move a fixed grid before backward, which torch's own ops allow.
             grid = grid._replace(scale=grid.scale.clone(), zero_point=grid.zero_point.clone())
-        if learns or self._is_kept(x):
+        storage = x.untyped_storage()
+        is_kept = storage in self._kept or storage in self._recipes
+        if learns or is_kept or isinstance(x, torch.nn.Parameter):
             values = fake_quant.quantize(op, x, *grid, factor)
             rebuild = _recomputed(self(x), grid)
         elif grid.quant_max - grid.quant_min >= _BYTE_LEVELS:
@@ -106,19 +102,12 @@ class Packer:
         else:
             values, mask, codes = fake_quant.quantize_with_mask(op, x, *grid, True)
             rebuild = functools.partial(fake_quant.decode, _OP, codes, mask, grid, x.dtype)
-        self._recipes[values.untyped_storage()] = _Recipe(
-            rebuild, internals.version_of(values), values.dtype
-        )
+        version = internals.version_of(values)
+        self._recipes[values.untyped_storage()] = _Recipe(rebuild, version, values.dtype)
         return values
 
     def takes(self, x: Tensor) -> bool:
         return _has_plain_storage(x) and not x.is_inference()
-
-    def _is_kept(self, x: Tensor) -> bool:
-        storage = x.untyped_storage()
-        return (
-            isinstance(x, torch.nn.Parameter) or storage in self._kept or storage in self._recipes
-        )
 
 
 def _recomputed(source: Rebuild, grid: Grid) -> Rebuild:

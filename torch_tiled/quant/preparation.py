@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -10,12 +10,10 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils import parametrize
 
 from torch_tiled.ops.extremes import range_of
+from torch_tiled.quant.arguments import Model, Skip, unskipped
 from torch_tiled.quant.nf4 import NF4Tensor
 from torch_tiled.quant.quantizer import FakeQuantize
-from torch_tiled.quant.skipping import Skip, unskipped
 from torch_tiled.quant.torch_ao import QAT_TYPES
-
-Model = TypeVar("Model", bound=nn.Module)
 
 _OP = "prepare_qat"
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)

@@ -9,11 +9,10 @@ from torch.optim import optimizer as optimizers
 
 from torch_tiled import internals
 from torch_tiled.ops import checks
-from torch_tiled.ops.extremes import extremes
 from torch_tiled.ops.quant_grid import check_input, make_grid
-from torch_tiled.quant import masks
 from torch_tiled.quant.casting import KeepsDtypes
 from torch_tiled.quant.fake_quant import round_to_grid
+from torch_tiled.quant.masks import observed_extremes
 from torch_tiled.quant.observer import HistogramObserver
 
 # Of the state dict, which docs/quantization-aware-training.md describes.
@@ -73,15 +72,14 @@ class FakeQuantize(KeepsDtypes):
             value = torch.tensor([start], dtype=torch.float32)
             setattr(self, name, nn.Parameter(value) if learnt[name] else nn.Buffer(value))
 
-        # A symmetric range leaves the lowest level spare, so that neither end is clamped.
-        levels = -self.quant_max if symmetric else 0, self.quant_max
         observer: HistogramObserver | _ChannelObserver
         if axis is None:
             observer = HistogramObserver(
                 dtype=torch.int32,
                 qscheme=torch.per_tensor_symmetric if symmetric else torch.per_tensor_affine,
-                quant_min=levels[0],
-                quant_max=levels[1],
+                # A symmetric range leaves the lowest level spare, so that neither end is clamped.
+                quant_min=-self.quant_max if symmetric else 0,
+                quant_max=self.quant_max,
                 factory_kwargs={"device": "cpu"},
                 method=method or "mse",
                 percentile=percentile,
@@ -222,16 +220,9 @@ class _ChannelObserver:
                 f"{_OP}: x of shape {list(x.shape)} has {x.shape[axis]} channels along axis "
                 f"{axis}, but earlier batches had {self._ends.shape[1]}. Check the axis."
             )
-        lowest, highest = (each.cpu().float() for each in extremes(_OP, x.detach(), axis))
-        if lowest.isnan().any():
-            raise RuntimeError(
-                f"{_OP}: got NaN in a tensor of shape {list(x.shape)}. It was left out, and the "
-                "earlier state is kept. Fix the batch or the layer before it."
-            )
-        if torch.maximum(-lowest, highest).max() >= masks.least_mask(x.dtype):
-            lowest, highest = masks.extremes_without_masks(_OP, x.detach(), axis)
-            if (lowest > highest).all():
-                return
+        lowest, highest = observed_extremes(_OP, x.detach(), axis)
+        if (lowest > highest).all():
+            return
         ends = torch.stack([-lowest, highest]).clamp_(min=0)
         self._ends = ends if self._ends is None else torch.maximum(self._ends, ends)
 

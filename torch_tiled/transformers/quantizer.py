@@ -16,9 +16,9 @@ from transformers.core_model_loading import PrefixChange, WeightConverter
 from transformers.quantizers import HfQuantizer, register_quantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
+from torch_tiled.quant.arguments import unskipped
 from torch_tiled.quant.nf4 import NF4Linear, NF4Tensor, formats, linears_to_dense, models, state
 from torch_tiled.quant.nf4.tensor import is_packed
-from torch_tiled.quant.skipping import unskipped
 from torch_tiled.transformers import loading
 from torch_tiled.transformers.config import METHOD, NF4Config
 

@@ -4,22 +4,10 @@
 op acts on the values, as `stand_in` describes.
 """
 
-from torch_tiled.quant.nf4 import collectives, copies, views, writes  # noqa: F401 (the handlers)
+# ruff: noqa: F401
+from torch_tiled.quant.nf4 import collectives, copies, views, writes  # They register the handlers.
 from torch_tiled.quant.nf4.config import NF4Config
 from torch_tiled.quant.nf4.layers import NF4Linear
 from torch_tiled.quant.nf4.models import linears_to_dense, linears_to_nf4
 from torch_tiled.quant.nf4.state import packed_state_dict
 from torch_tiled.quant.nf4.tensor import NF4Tensor, dequantize, nf4_linear, packed_of, to_nf4
-
-__all__ = [
-    "NF4Config",
-    "NF4Linear",
-    "NF4Tensor",
-    "dequantize",
-    "linears_to_dense",
-    "linears_to_nf4",
-    "nf4_linear",
-    "packed_of",
-    "packed_state_dict",
-    "to_nf4",
-]

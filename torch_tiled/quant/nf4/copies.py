@@ -26,18 +26,12 @@ handles(aten.dequantize.self)(dequantize)
 
 
 @handles(aten._to_copy.default, aten.clone.default)
-def _to_copy(
-    weight: NF4Tensor,
-    *,
-    dtype: Any = None,
-    device: Any = None,
-    non_blocking: bool = False,
-    **_: Any,
-) -> Any:
+def _to_copy(weight: NF4Tensor, *, dtype: Any = None, device: Any = None, **options: Any) -> Any:
     if dtype not in (None, *DTYPES):
         return NotImplemented
     if weight.is_meta and device is not None and torch.device(device).type != "meta":
         raise no_values("to")
+    non_blocking = options.get("non_blocking", False)
 
     # Not `to` or `clone`: on MPS only this is safe at any size.
     def copy(tensor: Tensor) -> Tensor:

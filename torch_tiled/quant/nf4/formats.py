@@ -47,7 +47,8 @@ def check_packed(
     check_block_size(op, packed.block_size)
     if not isinstance(shape, (list, tuple)) or not all(type(n) is int and n >= 0 for n in shape):
         raise ValueError(f"{op}: {shape!r} is not a shape. {DAMAGED}")
-    expected = lay_out(math.prod(shape), packed.block_size, packed.is_nested, _placeholder)
+    sizes = math.prod(shape), packed.block_size, packed.is_nested
+    expected = lay_out(*sizes, lambda n, dtype: torch.empty(n, dtype=dtype, device="meta"))
     for name, found, wanted in zip(names, packed, expected, strict=False):
         if _summary(found) != _summary(wanted):
             raise ValueError(
@@ -58,12 +59,9 @@ def check_packed(
             continue
         if found.device != packed.codes.device or not found.is_contiguous():
             raise ValueError(f"{op}: {name} must be contiguous, on {packed.codes.device}.")
-        if found.is_floating_point() and _has_values(found) and not _is_finite(found):
+        ends = found.aminmax() if found.is_floating_point() and _has_values(found) else ()
+        if not all(map(math.isfinite, ends)):
             raise ValueError(f"{op}: there is NaN or infinity in {name}. {DAMAGED}")
-
-
-def _placeholder(length: int, dtype: torch.dtype) -> Tensor:
-    return torch.empty(length, dtype=dtype, device="meta")
 
 
 def _summary(value: object) -> str:
@@ -75,10 +73,6 @@ def _has_values(tensor: Tensor) -> bool:
         return False
     # torch's legacy file format fills storages only after it has built every object.
     return not getattr(tensor.untyped_storage(), "_torch_load_uninitialized", False)
-
-
-def _is_finite(tensor: Tensor) -> bool:
-    return all(math.isfinite(extreme) for extreme in torch.aminmax(tensor))
 
 
 def describe(packed: Packed, shape: Sequence[int], dtype: torch.dtype) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_tiled import internals
-from torch_tiled.backends.shared.nf4_layout import LEVELS
+from torch_tiled.backends.shared.nf4_layout import LEVELS, divide_up
 from torch_tiled.ops import nf4 as ops
 from torch_tiled.quant.nf4 import exchange, formats
 from torch_tiled.quant.nf4.sharding import Shard, is_dtensor, misaligned
@@ -91,28 +91,16 @@ class NF4Linear(nn.Linear):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight" and is_dtensor(value):
             self._check_shard(value)
+            _tell_shard_its_mesh(value)
         super().__setattr__(name, value)
-        if name == "weight" and is_dtensor(value):
-            self._tell_shard_its_mesh()
 
     def _check_shard(self, weight: Any) -> None:
         whole = self._parameters.get("weight")
         if isinstance(whole, NF4Tensor) and not isinstance(internals.shard_of(weight), NF4Tensor):
             sides = zip(weight.device_mesh.shape, weight.placements, strict=True)
             ranks = math.prod(side for side, placement in sides if placement.is_shard())
-            raise misaligned(
-                -(-len(whole) // ranks) * whole.shape[1], whole.shape, whole.block_size
-            )
-
-    def _tell_shard_its_mesh(self) -> None:
-        """A DTensor hands `copy_` to its local tensor with no word of the other ranks."""
-        weight, local = self.weight, self._local_weight
-        mesh_dims = [dim for dim, each in enumerate(weight.placements) if each.is_shard(0)]
-        if isinstance(local, NF4Tensor) and len(mesh_dims) == 1:
-            shard = local._shard or Shard(tuple(weight.shape), local.double_quant)
-            local._shard = dataclasses.replace(
-                shard, mesh=weight.device_mesh, mesh_dim=mesh_dims[0]
-            )
+            rows = divide_up(len(whole), ranks)
+            raise misaligned(rows * whole.shape[1], whole.shape, whole.block_size)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -161,11 +149,19 @@ def _is_dense_matrix(value: Any) -> bool:
     return type(value) in (Tensor, nn.Parameter) and value.dim() == 2
 
 
+def _tell_shard_its_mesh(weight: Any) -> None:
+    """A DTensor hands `copy_` to its local tensor with no word of the other ranks."""
+    mesh_dims = [dim for dim, each in enumerate(weight.placements) if each.is_shard(0)]
+    if isinstance(local := internals.shard_of(weight), NF4Tensor) and len(mesh_dims) == 1:
+        shard = local._shard or Shard(tuple(weight.shape), local.double_quant)
+        local._shard = dataclasses.replace(shard, mesh=weight.device_mesh, mesh_dim=mesh_dims[0])
+
+
 def _own_rows(whole: Tensor, like: Any) -> Tensor:
     """A DTensor over this rank's part of a tensor that every rank has, with no copy."""
     for dim, placement in enumerate(like.placements):
         if placement.is_shard():
-            length = -(-whole.shape[placement.dim] // like.device_mesh.size(dim))
+            length = divide_up(whole.shape[placement.dim], like.device_mesh.size(dim))
             start = length * like.device_mesh.get_local_rank(dim)
             whole = whole[(*[slice(None)] * placement.dim, slice(start, start + length))]
     return internals.spread_like(whole.detach(), like)

@@ -5,17 +5,15 @@ import sys
 import warnings
 from collections.abc import Iterable
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from torch_tiled.quant.arguments import Model, Skip, unskipped
 from torch_tiled.quant.nf4 import formats, sharding, skeleton
 from torch_tiled.quant.nf4.layers import NF4Linear
 from torch_tiled.quant.nf4.tensor import NF4Tensor, is_packed, to_nf4
-from torch_tiled.quant.skipping import Skip, unskipped
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def _class_named(module: str, name: str) -> Any:

@@ -112,12 +112,6 @@ def extended(packed: Packed, count: int) -> Packed:
     return room
 
 
-def padded(packed: Packed, whole_shape: Sequence[int], rank_count: int) -> list[Tensor]:
-    """The tensors that a rank sends to the gather: as long as every other rank's."""
-    count = divide_up(whole_shape[0], rank_count) * math.prod(whole_shape[1:])
-    return extended(packed, count).tensors()
-
-
 def joined_scales(gathered: Sequence[Tensor], rank_count: int) -> Tensor:
     """The float32 scales of the whole weight, each rank's decoded with its own offset."""
     if len(gathered) == 2:

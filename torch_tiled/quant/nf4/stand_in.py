@@ -4,7 +4,7 @@ A read gives a dense result, new values are quantized, and an update makes the t
 as a dense copy would swallow a write, so it stays a `ValuesView`, which refuses one.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -15,6 +15,8 @@ from torch_tiled.backends.shared.nf4_layout import Packed
 from torch_tiled.internals import pytree
 from torch_tiled.ops import nf4 as ops
 from torch_tiled.quant.nf4.updates import Placeholder
+from torch_tiled.tiling import layout
+from torch_tiled.tiling.call import signature_of, tensors_in
 
 _IGNORING_OLD_VALUES = ("aten::copy_", "aten::fill_", "aten::zero_")  # Beside the random ones.
 
@@ -30,8 +32,7 @@ class StandIn(Placeholder):
         """A copy of the values. Only those from the first to the last in use are decoded."""
         if self._contents.dense is not None:
             return self._current().clone()
-        reach = sum((n - 1) * stride for n, stride in zip(self.shape, self.stride(), strict=True))
-        count = reach + 1 if self.numel() else 0
+        count = layout.span(self)
         window = self._packed().window(int(self.storage_offset()), count)
         flat = ops.dequantize("dequantize", *window, [count], self.dtype)
         return flat.as_strided(self.shape, self.stride())
@@ -103,10 +104,13 @@ def run_on_values(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     result = func.decompose(*args, **kwargs)
     if result is not NotImplemented:
         return result
-    if func.is_view and _can_view(args[0]):
+    # A tracer needs no view: it has turned each write through one into a write to the base.
+    if func.is_view and isinstance(args[0], StandIn) and type(args[0]._packed().codes) is Tensor:
         return _view(func, args, kwargs)
 
-    targets = list(_written(func, args, kwargs))
+    arguments = signature_of(func).bind(args, kwargs)
+    written = tensors_in([arguments[name] for name in signature_of(func).written])
+    targets = [each for each in written if isinstance(each, StandIn)]
     if any(isinstance(each, ValuesView) for each in targets):
         raise refusal(f"writing through a strided view, as {func} would")
     if targets and torch.Tag.inplace_view in func.tags:
@@ -118,12 +122,10 @@ def run_on_values(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     if targets and not (ignores_old_values(func) or targets[0].is_meta):
         return run_as_update(targets, func, args, kwargs)
 
-    inputs = {
-        id(each): each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, StandIn)
-    }
-    values = {key: each._dense() for key, each in inputs.items()}
-    for each in inputs.values():
-        each._contents.was_read = True
+    values = {}
+    for each in tensors_in([*arguments.values()]):
+        if isinstance(each, StandIn) and id(each) not in values:
+            values[id(each)], each._contents.was_read = each._dense(), True
     args, kwargs = pytree.tree_map_only(StandIn, lambda each: values[id(each)], (args, kwargs))
     result = func(*args, **kwargs)
     for target in targets:
@@ -148,21 +150,9 @@ def run_as_update(
         raise
 
 
-def _written(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[StandIn]:
-    for position, parameter in enumerate(internals.schema_of(func).arguments):
-        if parameter.is_write:
-            given = args[position] if position < len(args) else kwargs.get(parameter.name)
-            yield from (each for each in pytree.tree_leaves(given) if isinstance(each, StandIn))
-
-
 def ignores_old_values(func: Any) -> bool:
     name, is_random = internals.schema_of(func).name, torch.Tag.nondeterministic_seeded in func.tags
     return name in _IGNORING_OLD_VALUES or (is_random and name.endswith("_"))
-
-
-def _can_view(base: object) -> bool:
-    """A tracer needs none: it has turned each write through a view into one to the base."""
-    return isinstance(base, StandIn) and type(base._packed().codes) is Tensor
 
 
 def _view(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

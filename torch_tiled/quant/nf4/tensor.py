@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_tiled import internals
-from torch_tiled.backends.shared.nf4_layout import Packed
+from torch_tiled.backends.shared.nf4_layout import Packed, divide_up
 from torch_tiled.ops import checks
 from torch_tiled.ops import nf4 as ops
 from torch_tiled.ops.nf4_linear import linear
@@ -207,9 +207,8 @@ class NF4Tensor(StandIn):
     ) -> "NF4Tensor":
         block_size, first, *others = context
         nested = inner.get("group_scales"), inner.get("offset")
-        return wrap(
-            Packed(inner["codes"], inner["scales"], *nested, block_size, first), shape, *others
-        )
+        packed = Packed(inner["codes"], inner["scales"], *nested, block_size, first)
+        return wrap(packed, shape, *others)
 
     def _stable_hash_for_caching(self) -> str:
         """What torch.compile's cache tells weights apart by."""
@@ -228,10 +227,10 @@ class NF4Tensor(StandIn):
         return run_on_values(func, args, kwargs) if result is NotImplemented else result
 
     def fsdp_pre_all_gather(self, mesh: Any) -> tuple[list[Tensor], Any]:
-        shape = (
-            self._shard.whole_shape if self._shard else (len(self) * mesh.size(), *self.shape[1:])
-        )
-        return sharding.padded(packed_of(self), shape, mesh.size()), (shape, mesh.size())
+        ranks = mesh.size()
+        shape = self._shard.whole_shape if self._shard else (len(self) * ranks, *self.shape[1:])
+        count = divide_up(shape[0], ranks) * math.prod(shape[1:])  # Every rank sends as many.
+        return sharding.extended(packed_of(self), count).tensors(), (shape, ranks)
 
     def fsdp_post_all_gather(
         self, gathered: Sequence[Tensor], context: Any, dtype: torch.dtype, *, out: Any = None

@@ -78,23 +78,21 @@ def _copy_(target: Tensor, source: Any, non_blocking: bool = False) -> Any:
     # Reading a weight and writing its `data` back is how peft merges most adapters.
     if theirs is None and target._data_of is not None and target._contents.was_read:
         return run_as_update([target], aten.copy_.default, (target, source), {})
+    values = source if theirs is None else ops.Quantized(theirs, source.numel(), source.dtype)
     if theirs is not None and _holds_exactly(packed, theirs):
         _check_copy(target, source)
         may_overflow = torch.finfo(source.dtype).max > torch.finfo(target.dtype).max
         if may_overflow and _has_values(theirs):
-            stored = ops.Quantized(theirs, source.numel(), source.dtype)
             with inside_op(), sharding.agreeing(shard):
-                ops.sum_scales("copy_", stored, target.dtype, packed.block_size)
+                ops.sum_scales("copy_", values, target.dtype, packed.block_size)
         ops.uninterrupted(_copy_packed, packed, theirs)
-    elif target.is_meta:
+    elif not _has_values(packed):
         _check_copy(target, source)
-    elif type(packed.codes) is not Tensor:  # Traced, so the values can only be seen by an op.
-        _check_copy(target, source)
-        dense = source if theirs is None else source.dequantize()
-        layout = packed.block_size, packed.is_nested, target.device
-        _copy_packed(packed, ops.quantize("copy_", dense, target.dtype, *layout))
+        if not target.is_meta:  # Traced, so the values can only be seen by an op.
+            dense = source if theirs is None else source.dequantize()
+            layout = packed.block_size, packed.is_nested, target.device
+            _copy_packed(packed, ops.quantize("copy_", dense, target.dtype, *layout))
     else:
-        values = source if theirs is None else ops.Quantized(theirs, source.numel(), source.dtype)
         with inside_op():
             with sharding.agreeing(shard):
                 _check_copy(target, source)

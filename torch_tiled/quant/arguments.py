@@ -1,17 +1,23 @@
-"""Finds the layers that a `skip` argument leaves out of a model's conversion."""
+"""The `model` and `skip` arguments of the functions that work on a whole model."""
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from typing import TypeVar
 
 from torch import nn
 
+Model = TypeVar("Model", bound=nn.Module)
 Skip = str | type | nn.Module
+
+
+def check_model(op: str, model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{op}: model must be an nn.Module, but got {type(model).__name__}.")
 
 
 def unskipped(op: str, model: nn.Module, skip: Skip | Iterable[Skip]) -> dict[str, nn.Module]:
     """`model.named_modules()`, without those that `skip` matches and all inside them."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"{op}: model must be an nn.Module, but got {type(model).__name__}.")
+    check_model(op, model)
     entries = [skip] if isinstance(skip, Skip) or not isinstance(skip, Iterable) else skip
     named = list(model.named_modules(remove_duplicate=False))
     skipped: set[nn.Module] = set()
