@@ -6,7 +6,6 @@ a packed checkpoint the tensors themselves say which layers are NF4.
 
 import ctypes
 import json
-import struct
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -30,24 +29,18 @@ class Problems(list[str]):
     def __deepcopy__(self, memo: object) -> "Problems":
         return self  # It copies a conversion for each weight.
 
-
-class _Conversion(ConversionOps):
-    def __init__(self, problems: Problems) -> None:
-        self._problems = problems
-
-    def _refuse(self, key: str, error: Exception, missing_keys: set[str]) -> None:
+    def add(self, key: str, error: Exception, missing_keys: set[str]) -> None:
         message = str(error)
-        self._problems.append(message if message.startswith(key) else f"{key}: {message}")
+        self.append(message if message.startswith(key) else f"{key}: {message}")
         missing_keys.discard(key)  # Or it would be filled at random, to no purpose.
 
 
-class Quantize(_Conversion):
+class Quantize(ConversionOps):
     """From a dense checkpoint. Each weight is on its layer's device already."""
 
     def __init__(self, config: NF4Config, layers: set[str], problems: Problems) -> None:
-        super().__init__(problems)
         self._layout = {"block_size": config.block_size, "double_quant": config.double_quant}
-        self._layers = layers
+        self._layers, self._problems = layers, problems
 
     def convert(self, input_dict: dict[str, Any], *_: Any, **context: Any) -> dict[str, Any]:
         _return_freed_pages(ctypes.c_size_t(0))
@@ -62,14 +55,17 @@ class Quantize(_Conversion):
                 values = values.T if models.is_conv1d(layer) else values
                 results[key] = _install(layer, to_nf4(values, **self._layout))  # type: ignore[arg-type]
             except (TypeError, ValueError) as error:
-                self._refuse(key, error, context["missing_keys"])
+                self._problems.add(key, error, context["missing_keys"])
         return results
 
 
-class Unpack(_Conversion):
+class Unpack(ConversionOps):
     """From a packed checkpoint. It sees every weight, and passes the dense ones on."""
 
     dtype: torch.dtype | None = None  # What the model wants. A cast would ruin codes and scales.
+
+    def __init__(self, problems: Problems) -> None:
+        self._problems = problems
 
     def as_converter(self) -> WeightConverter:
         return WeightConverter(["weight", *(f"weight.{part}" for part in _PARTS)], "weight", [self])
@@ -89,7 +85,7 @@ class Unpack(_Conversion):
             packed, shape, dtype = exchange.from_bitsandbytes(key, data, parts)
             return {key: _install(layer, wrap(packed, shape, self.dtype or dtype))}
         except ValueError as error:
-            self._refuse(key, error, context["missing_keys"])
+            self._problems.add(key, error, context["missing_keys"])
             return {}
 
 
@@ -123,12 +119,11 @@ def check_complete(files: Iterable[str]) -> None:
 def _first_lost(path: Path) -> str | None:
     """The file is the length of a JSON header, that header, and the tensors that it lists."""
     with path.open("rb") as file:
-        (length,) = struct.unpack("<Q", file.read(8).ljust(8, b"\xff"))
+        length = int.from_bytes(file.read(8), "little")
         data_bytes = path.stat().st_size - 8 - length
         if data_bytes < 0:
             return "its header"
         entries = json.loads(file.read(length))
-    ends = [
-        (each["data_offsets"][1], key) for key, each in entries.items() if key != "__metadata__"
-    ]
+    entries.pop("__metadata__", None)
+    ends = [(each["data_offsets"][1], key) for key, each in entries.items()]
     return next((key for end, key in sorted(ends) if end > data_bytes), None)

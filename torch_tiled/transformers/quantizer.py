@@ -31,19 +31,12 @@ _PEFT_FLAG = "hqq_quantized"
 @register_quantizer(METHOD)
 class NF4Quantizer(HfQuantizer):
     quantization_config: NF4Config
+    is_trainable = is_compileable = True
 
     def __init__(self, quantization_config: NF4Config, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
         self._layers: set[str] = set()  # The names of those that the config makes NF4.
         self._problems = loading.Problems()
-
-    @property
-    def is_trainable(self) -> bool:
-        return True
-
-    @property
-    def is_compileable(self) -> bool:
-        return True
 
     def is_serializable(self) -> bool:
         return True
