@@ -94,6 +94,8 @@ class Histogram:
         while high // 2.0**exponent - low // 2.0**exponent >= bins:
             exponent += 1
         first = int(low // 2.0**exponent)
+        if (exponent, first) == (self.exponent, self.first):  # As for nearly every later batch.
+            return Histogram(self.counts.clone(), exponent, first, least, most)
 
         numbers = torch.arange(self.first, self.first + bins, device="cpu")
         moved = (numbers >> min(exponent - self.exponent, 62)).sub_(first).clamp_(0, bins - 1)

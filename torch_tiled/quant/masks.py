@@ -18,8 +18,11 @@ _ELEMENT_COST = 600  # About six passes over a tile.
 _filters_when_warned: dict[str, object] = {}
 
 
-def observed_extremes(op: str, x: Tensor, axis: int | None) -> tuple[Tensor, Tensor]:
-    """Each channel's least and greatest value, on the host: inf and -inf if it has only masks."""
+def observed_extremes(op: str, x: Tensor, axis: int | None) -> Tensor:
+    """On the host, a row of each channel's least value and one of its greatest.
+
+    They are inf and -inf if the channel has only masks.
+    """
     found = extremes(op, x, axis)
     with inside_op():
         ends = torch.stack(found).cpu().float()
@@ -32,7 +35,7 @@ def observed_extremes(op: str, x: Tensor, axis: int | None) -> tuple[Tensor, Ten
     # Observers work in float32.
     limit = torch.finfo(x.dtype if x.dtype in HALF_TYPES else torch.float32).max
     if largest < limit:
-        return ends[0], ends[1]
+        return ends
     # Once in a process, and in each `warnings.catch_warnings` block. Python's own record of repeats
     # will not do: any library that touches a filter clears it.
     if _filters_when_warned.get(op) is not warnings.filters:
@@ -43,12 +46,11 @@ def observed_extremes(op: str, x: Tensor, axis: int | None) -> tuple[Tensor, Ten
             stacklevel=1,
         )
         _filters_when_warned[op] = warnings.filters
-    return _extremes_below(
-        op, x[None, None] if axis is None else x.movedim(axis, 0)[:, None], limit
-    )
+    by_channel = x[None, None] if axis is None else x.movedim(axis, 0)[:, None]
+    return _extremes_below(op, by_channel, limit)
 
 
-def _extremes_below(op: str, x: Tensor, limit: float) -> tuple[Tensor, Tensor]:
+def _extremes_below(op: str, x: Tensor, limit: float) -> Tensor:
     """For each index of the first dimension, those of the values of a smaller magnitude."""
     axes, within_channel = axes_of("dim", x.shape), list(range(1, x.dim()))
     source = Input(x, axes, torch.float32)
@@ -74,4 +76,4 @@ def _extremes_below(op: str, x: Tensor, limit: float) -> tuple[Tensor, Tensor]:
         preparatory=True,
     )
     run(op, job)
-    return lowest, highest
+    return torch.stack([lowest, highest])

@@ -144,7 +144,7 @@ class HistogramObserver(KeepsDtypes, torch_ao.ObserverBase):
             raise TypeError(f"{_OP}: x must hold real numbers, but is {x.dtype}.")
         if x.is_meta or not x.numel():
             return
-        least, most = map(float, masks.observed_extremes(_OP, x.detach(), None))
+        (least,), (most,) = masks.observed_extremes(_OP, x.detach(), None).tolist()
         if least <= most:
             self._write(self._read().with_values(_OP, x.detach(), least, most))
 
