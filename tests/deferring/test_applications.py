@@ -304,3 +304,8 @@ def test_a_bare_import_serves_a_device_with_no_room_for_the_matrix(name, mps):
     for ours, stock in zip(tree_leaves(found), tree_leaves(expected), strict=True):
         scale = max(stock.double().abs().max().item(), 0.1)
         torch.testing.assert_close(ours, stock, rtol=1e-4, atol=1e-4 * scale)
+
+
+def test_a_written_diagonal_leaves_the_blocks_large():
+    assert_like_stock(reduced("assigned diagonal"), points(COUNT, 5), points(COUNT, 5))
+    assert torch_tiled.stats()["mm"].tiles < COUNT**2 / 8
