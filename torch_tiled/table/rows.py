@@ -385,21 +385,21 @@ ROWS = [
         result="num_weights * size(grad, -1)",
     ),
     # ---- Norms
-    Row("native_layer_norm", "kernel, 2.14 safe", "slices.layers norms.layer_norm", KERNELS),
+    Row("native_layer_norm", "kernel, 2.14 safe", "slices.layers norms.normalize", KERNELS),
     Row(
-        "native_layer_norm_backward", "graph, 2.16 kernel", "norms.layer_norm_gradients", HOST_CODE
+        "native_layer_norm_backward", "graph, 2.16 kernel", "norms.gradients", HOST_CODE
     ),
     Row("_fused_rms_norm", "kernel", "norms.rms_norm", UNTESTED, names="rms_norm"),
     Row(
-        "native_group_norm", "graph, 2.13 safe", "norms.group_norm", KERNELS, faults=[f.MANY_GROUPS]
+        "native_group_norm", "graph, 2.13 safe", "norms.normalize", KERNELS, faults=[f.MANY_GROUPS]
     ),
-    Row("native_group_norm_backward", "graph, 2.13 kernel", "norms.group_norm_gradients", KERNELS),
+    Row("native_group_norm_backward", "graph, 2.13 kernel", "norms.gradients", KERNELS),
     _batch_norm(
         "native_batch_norm _native_batch_norm_legit _batch_norm_with_update",
-        rules="norms.batch_norm",
+        rules="norms.normalize",
         names="batch_norm",
     ),
-    _batch_norm(_gradients("native_batch_norm batch_norm"), rules="norms.batch_norm_gradients"),
+    _batch_norm(_gradients("native_batch_norm batch_norm"), rules="norms.gradients"),
     _softmax("_softmax _log_softmax", "graph, 2.15 kernel", "softmax.normalize"),
     _softmax(
         "_softmax_backward_data _log_softmax_backward_data",

@@ -16,9 +16,9 @@ from transformers.core_model_loading import PrefixChange, WeightConverter
 from transformers.quantizers import HfQuantizer, register_quantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
+from torch_tiled.quant.arguments import unskipped
 from torch_tiled.quant.nf4 import NF4Linear, NF4Tensor, formats, linears_to_dense, models, state
 from torch_tiled.quant.nf4.tensor import is_packed
-from torch_tiled.quant.skipping import unskipped
 from torch_tiled.transformers import loading
 from torch_tiled.transformers.config import METHOD, NF4Config
 
@@ -31,19 +31,12 @@ _PEFT_FLAG = "hqq_quantized"
 @register_quantizer(METHOD)
 class NF4Quantizer(HfQuantizer):
     quantization_config: NF4Config
+    is_trainable = is_compileable = True
 
     def __init__(self, quantization_config: NF4Config, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
         self._layers: set[str] = set()  # The names of those that the config makes NF4.
         self._problems = loading.Problems()
-
-    @property
-    def is_trainable(self) -> bool:
-        return True
-
-    @property
-    def is_compileable(self) -> bool:
-        return True
 
     def is_serializable(self) -> bool:
         return True

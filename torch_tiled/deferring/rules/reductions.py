@@ -98,7 +98,7 @@ def _without_a_fold(call: Call, node: Node, dims: list[int]) -> Tensor | None:
     x, name, wide = call["self"], call.name, accumulation_dtype(node.dtype)
     kept = [1 if dim in dims else n for dim, n in enumerate(x.shape)]
     if name == "sum" and (entries := writes.sparse_entries(node)):
-        indices = entries[0].index_fill(0, torch.tensor(dims, device="cpu"), 0).to(x.device)
+        indices = [(row * (dim not in dims)).to(x.device) for dim, row in enumerate(entries[0])]
         total = x.new_zeros(kept, dtype=wide)
         return total.index_put_(tuple(indices), entries[1].to(wide), True).to(x.dtype)
     order = reducers.order_of(call.arguments) if "norm" in name else None
