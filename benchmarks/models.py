@@ -126,7 +126,7 @@ def kernel_solve(x: Tensor, y: Tensor) -> list[Tensor]:
     import gpytorch
 
     kernel, settings = gpytorch.kernels.RBFKernel().to(x.device), gpytorch.settings
-    with settings.max_cholesky_size(0), settings.cg_tolerance(1e-5):
+    with settings.max_cholesky_size(0), settings.cg_tolerance(1e-4):
         return [kernel(x).add_jitter(len(x) / 200).solve(y)]
 
 

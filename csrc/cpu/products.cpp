@@ -10,14 +10,16 @@ namespace {
 constexpr int64_t kBlockDepth = 256;
 constexpr int64_t kBlockColumns = 512;
 constexpr int64_t kBlockRows = 128 * kPatchRows;
+// A transposed `a` is packed as it lies, in bands that are whole strips and whole vectors.
+constexpr int64_t kBandRows = kPatchRows / 2 * kLanes;
 
 struct Workspace {
-  float* strip;     // kPatchRows rows of kBlockDepth.
+  float* strip;     // kPatchRows rows of kBlockDepth, or kBlockDepth columns of a band.
   float* panels;    // For each kPatchColumns columns of `b`, their rows one after another.
   Patch* partials;  // A block's sums so far, if the inner dimension takes several passes.
 
   Workspace(Scratch& scratch, int64_t inner)
-      : strip(scratch.take<float>(kPatchRows * kBlockDepth)),
+      : strip(scratch.take<float>(kBandRows * kBlockDepth)),
         panels(scratch.take<float>(min(inner, kBlockDepth) * kBlockColumns)),
         partials(scratch.take<Patch>(
             inner > kBlockDepth ? kBlockRows / kPatchRows * (kBlockColumns / kPatchColumns) : 0)) {}
@@ -28,6 +30,7 @@ struct Block {
   Matrix<T> a, b, addend, out;
   float alpha, beta;
 
+  template <bool kIsTransposed>
   void multiply(const Workspace& workspace) const {
     const int64_t rows = out.rows, columns = out.columns, inner = a.columns;
     for (int64_t k = 0; k < inner; k += kBlockDepth) {
@@ -38,12 +41,18 @@ struct Block {
       }
       Patch* partial = workspace.partials;
       for (int64_t row = 0; row < rows; row += kPatchRows) {
-        pack(a.block(row, k, kPatchRows, depth), workspace.strip, kPatchRows,
-             round_up(depth, kLanes), kBlockDepth);
+        const float* strip = workspace.strip + (kIsTransposed ? row % kBandRows : 0);
+        if (!kIsTransposed) {
+          pack(a.block(row, k, kPatchRows, depth), workspace.strip, kPatchRows,
+               round_up(depth, kLanes), kBlockDepth);
+        } else if (row % kBandRows == 0) {
+          pack(a.block(row, k, kBandRows, depth).transposed(), workspace.strip, depth, kBandRows,
+               kBandRows);
+        }
         for (int64_t column = 0; column < columns; column += kPatchColumns) {
           Patch sums = {};
-          multiply_patch<kBlockDepth>(workspace.strip, workspace.panels + column * depth, depth,
-                                      sums);
+          multiply_patch<kIsTransposed ? 1 : kBlockDepth, kIsTransposed ? kBandRows : 1>(
+              strip, workspace.panels + column * depth, depth, sums);
           if (k > 0) for_each_vector([&](int r, int v) { sums[r][v] += (*partial)[r][v]; });
           if (k + depth < inner) {
             for_each_vector([&](int r, int v) { (*partial)[r][v] = sums[r][v]; });
@@ -64,6 +73,13 @@ struct Block {
       const Floats scale = splat(alpha);
       for_each_vector(
           [&](int r, int v) { store(corner + r * stride + v * kLanes, scale * sums[r][v]); });
+      return;
+    }
+    if (is_whole && out.column_stride == 1 && addend.column_stride == 1) {
+      for_each_vector([&](int r, int v) {
+        const int64_t at = column + v * kLanes;
+        store(out.at(row + r, at), alpha * sums[r][v] + beta * load(addend.at(row + r, at)));
+      });
       return;
     }
     Patch spilled;  // Indexing `sums` with a variable would keep it out of registers.
@@ -130,7 +146,10 @@ void multiply(const TensorView& a, const TensorView& b, const TensorView& addend
                            part(out),
                            static_cast<float>(alpha),
                            static_cast<float>(beta)};
-      block.multiply(Workspace(own, inner));
+      const Workspace workspace(own, inner);
+      const bool is_transposed = block.a.row_stride == 1 && block.a.column_stride > 1;
+      is_transposed ? block.template multiply<true>(workspace)
+                    : block.template multiply<false>(workspace);
     });
   });
 }

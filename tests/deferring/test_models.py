@@ -1,6 +1,7 @@
 """Unedited models, after a bare import, with buffers a quarter of their largest tensor."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import torch_tiled
+from benchmarks import models
+from benchmarks.models import training_step
 from tests.deferring.comparing import assert_like_stock, materialized, points
 from tests.support.tiling import small_mac
 
@@ -37,165 +40,44 @@ def assert_like_the_cpu(run, model, inputs, mps, tolerance=2e-4):
     torch.testing.assert_close(found, list(expected), rtol=tolerance, atol=tolerance * scale)
 
 
-def kl(levels=3):
-    from diffusers import AutoencoderKL
-
-    blocks = {
-        "down_block_types": ["DownEncoderBlock2D"] * levels,
-        "up_block_types": ["UpDecoderBlock2D"] * levels,
-    }
-    return AutoencoderKL(block_out_channels=[16] * levels, norm_num_groups=4, **blocks), [
-        1,
-        4,
-        16,
-        16,
-    ]
+VAES = {
+    "KL": (models.kl, [1, 4, 16, 16]),
+    "KL with deferred attention": (partial(models.kl, levels=2), [1, 4, 16, 16]),
+    "Wan": (models.wan, [1, 4, 2, 24, 24]),
+    "CogVideoX": (models.cogvideox, [1, 4, 3, 24, 24]),
+}
 
 
-def kl_whose_attention_is_deferred():
-    return kl(levels=2)
+def slow_after_the_first(first, *others):
+    return [first, *(pytest.param(each, marks=pytest.mark.slow) for each in others)]
 
 
-def wan():
-    from diffusers import AutoencoderKLWan
-
-    model = AutoencoderKLWan(
-        base_dim=16,
-        z_dim=4,
-        dim_mult=[1, 1],
-        num_res_blocks=1,
-        temperal_downsample=[True],
-        latents_mean=[0] * 4,
-        latents_std=[1] * 4,
-    )
-    return model, [1, 4, 2, 24, 24]
-
-
-def cogvideox():
-    from diffusers import AutoencoderKLCogVideoX
-
-    model = AutoencoderKLCogVideoX(
-        down_block_types=["CogVideoXDownBlock3D"] * 2,
-        up_block_types=["CogVideoXUpBlock3D"] * 2,
-        block_out_channels=[16, 16],
-        latent_channels=4,
-        layers_per_block=0,
-        norm_num_groups=4,
-        temporal_compression_ratio=2,
-    )
-    return model, [1, 4, 3, 24, 24]
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        kl,
-        *(
-            pytest.param(each, marks=pytest.mark.slow)
-            for each in (kl_whose_attention_is_deferred, wan, cogvideox)
-        ),
-    ],
-)
-def test_a_vae_decodes(make, mps):
+@pytest.mark.parametrize("name", slow_after_the_first(*VAES))
+def test_a_vae_decodes(name, mps):
     pytest.importorskip("diffusers")
-    model, shape = make()
-    run = torch.no_grad()(lambda model, z: [model.decode(z).sample])
-    assert_like_the_cpu(run, model.eval(), [torch.randn(shape)], mps)
-
-
-class Upscaler(nn.Module):
-    """ESRGAN's dense residual block, and its two upsamplings."""
-
-    def __init__(self, width=16, growth=8):
-        super().__init__()
-        sizes = [
-            (3, width),
-            *((width + n * growth, growth) for n in range(2)),
-            (width + 2 * growth, width),
-        ]
-        sizes += [(width, width), (width, width), (width, 3)]
-        self.convolutions = nn.ModuleList(nn.Conv2d(*each, 3, padding=1) for each in sizes)
-
-    def forward(self, x):
-        first, *dense, merge, up, up_again, last = self.convolutions
-        features = [first(x)]
-        for layer in dense:
-            features.append(F.leaky_relu(layer(torch.cat(features, 1)), 0.2, inplace=True))
-        x = merge(torch.cat(features, 1)) * 0.2 + features[0]
-        for layer in up, up_again:
-            x = F.leaky_relu(layer(F.interpolate(x, scale_factor=2)), 0.2, inplace=True)
-        return last(x)
+    make, shape = VAES[name]
+    assert_like_the_cpu(models.decode, make(), [torch.randn(shape)], mps)
 
 
 def test_an_upscaler(mps):
-    run = torch.inference_mode()(lambda model, x: [model(x)])
-    assert_like_the_cpu(run, Upscaler(), [torch.randn(1, 3, 24, 24)], mps)
+    assert_like_the_cpu(models.infer, models.Upscaler(), [torch.randn(1, 3, 24, 24)], mps)
 
 
 @pytest.mark.slow
 def test_a_unet_on_one_volume(mps):
-    nets = pytest.importorskip("monai.networks.nets")
-    model = nets.UNet(3, 1, 16, channels=[8, 16, 16], strides=[2, 2], num_res_units=1).eval()
-    run = torch.no_grad()(lambda model, x: [model(x).softmax(1)[:, 1].contiguous()])
-    assert_like_the_cpu(run, model, [torch.randn(1, 1, 32, 32, 32)], mps)
+    pytest.importorskip("monai")
+    assert_like_the_cpu(models.segment, models.unet(), [torch.randn(1, 1, 32, 32, 32)], mps)
 
 
-def language_model(name, dropout=0.0):
-    import transformers as t
-
-    sizes = {"vocab_size": 16, "attn_implementation": "eager"}
-    encoder = sizes | {
-        "hidden_size": 8,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-        "intermediate_size": 8,
-    }
-    encoder |= {
-        "hidden_dropout_prob": 0.0,
-        "attention_probs_dropout_prob": dropout,
-        "initializer_range": 0.3,
-    }
-    if name == "bert":
-        return t.BertForMaskedLM(t.BertConfig(**encoder))
-    if name == "deberta":
-        relative = {
-            "relative_attention": True,
-            "pos_att_type": ["p2c", "c2p"],
-            "position_buckets": 8,
-        }
-        return t.DebertaV2ForMaskedLM(t.DebertaV2Config(**encoder, **relative))
-    if name == "bloom":
-        return t.BloomForCausalLM(t.BloomConfig(**sizes, hidden_size=8, n_layer=1, n_head=2))
-    shape = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
-    return t.T5ForConditionalGeneration(
-        t.T5Config(**sizes, **shape, dropout_rate=0.0, decoder_start_token_id=0)
-    )
-
-
-def training_step(model, tokens, mask):
-    loss = model(input_ids=tokens, attention_mask=mask, labels=tokens).loss
-    grads = torch.autograd.grad(loss, [*model.parameters()], allow_unused=True)
-    return [loss.detach()[None] / 100, *(each for each in grads if each is not None)]
-
-
-def tokens_and_mask():
-    return [
-        torch.randint(1, 16, (2, 160)),
-        (torch.arange(160) < torch.tensor([[160], [130]])).long(),
-    ]
-
-
-@pytest.mark.parametrize(
-    "name",
-    ["bert", *(pytest.param(each, marks=pytest.mark.slow) for each in ("t5", "bloom", "deberta"))],
-)
+@pytest.mark.parametrize("name", slow_after_the_first("BERT", "T5", "BLOOM", "DeBERTa"))
 def test_a_training_step_with_eager_attention(name, mps):
-    assert_like_the_cpu(training_step, language_model(name).train(), tokens_and_mask(), mps)
+    model = models.language_model(name).train()
+    assert_like_the_cpu(training_step, model, models.tokens_and_mask(160), mps)
 
 
 def test_a_training_step_with_dropout_matches_the_cpu_under_the_same_mask(mps, monkeypatch):
-    model, inputs, masks = language_model("bert", dropout=0.3).train(), tokens_and_mask(), []
-    dropout = F.dropout
+    model, inputs = models.language_model("BERT", dropout=0.3).train(), models.tokens_and_mask(160)
+    dropout, masks = F.dropout, []
 
     def noting(x, p=0.5, training=True, inplace=False):
         found = dropout(x, p, training)
@@ -213,53 +95,25 @@ def test_a_training_step_with_dropout_matches_the_cpu_under_the_same_mask(mps, m
     )
 
 
-def _metric_loss(name):
-    losses = pytest.importorskip("pytorch_metric_learning.losses")
-
-    def run(_, x, labels):
-        x = x.detach().requires_grad_()
-        loss = getattr(losses, name)()(x, labels)
-        return [loss.detach()[None] / 100, *torch.autograd.grad(loss, x)]
-
-    return run, [torch.randn(200, 8), torch.arange(200) % 40]
-
-
-def _kernel_solve():
-    gpytorch = pytest.importorskip("gpytorch")
-
-    def run(_, x, y):
-        kernel = gpytorch.kernels.RBFKernel().to(x.device)
-        settings = gpytorch.settings
-        with torch.no_grad(), settings.max_cholesky_size(0), settings.cg_tolerance(1e-5):
-            return [kernel(x).add_jitter(1.0).solve(y)]
-
-    return run, [torch.randn(200, 3), torch.randn(200, 1)]
-
-
-def _sinkhorn():
-    ot = pytest.importorskip("ot")
-
-    def run(_, x, y):
-        weights, cost = torch.full((200,), 1 / 200, device=x.device), ot.dist(x, y)
-        plan = ot.sinkhorn(weights, weights, cost, 2.0, numItermax=30, warn=False)
-        return [plan @ y * 200, (plan * cost).sum()[None]]
-
-    return run, [torch.randn(200, 3), torch.randn(200, 3)]
-
-
 LIBRARIES = {
-    "SupCon": lambda: _metric_loss("SupConLoss"),
-    "MultiSimilarity": lambda: _metric_loss("MultiSimilarityLoss"),
-    "gpytorch": _kernel_solve,
-    "POT": _sinkhorn,
+    "SupCon": ("pytorch_metric_learning", partial(models.metric_loss, "SupConLoss"), [8]),
+    "MultiSimilarity": (
+        "pytorch_metric_learning",
+        partial(models.metric_loss, "MultiSimilarityLoss"),
+        [8],
+    ),
+    "gpytorch": ("gpytorch", models.kernel_solve, [3, 1]),
+    "POT": ("ot", models.sinkhorn, [3, 3]),
 }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LIBRARIES)
 def test_a_library_of_pairs(name, mps):
-    run, inputs = LIBRARIES[name]()
-    assert_like_the_cpu(run, nn.Identity(), inputs, mps, tolerance=1e-3)
+    module, run, widths = LIBRARIES[name]
+    pytest.importorskip(module)
+    inputs = [torch.randn(200, width) for width in widths]
+    assert_like_the_cpu(lambda _, *x: run(*x), nn.Identity(), inputs, mps, tolerance=1e-3)
 
 
 def _segmentation(x, weight):

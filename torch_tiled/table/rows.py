@@ -386,9 +386,7 @@ ROWS = [
     ),
     # ---- Norms
     Row("native_layer_norm", "kernel, 2.14 safe", "slices.layers norms.normalize", KERNELS),
-    Row(
-        "native_layer_norm_backward", "graph, 2.16 kernel", "norms.gradients", HOST_CODE
-    ),
+    Row("native_layer_norm_backward", "graph, 2.16 kernel", "norms.gradients", HOST_CODE),
     Row("_fused_rms_norm", "kernel", "norms.rms_norm", UNTESTED, names="rms_norm"),
     Row(
         "native_group_norm", "graph, 2.13 safe", "norms.normalize", KERNELS, faults=[f.MANY_GROUPS]

@@ -1,8 +1,11 @@
 """Matrix products on our own kernel, where it beats torch's BLAS by a tenth or more."""
 
+import math
 import sys
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from torch_tiled.backends.dtypes import HALF_TYPES, has_fast_gemm
 from torch_tiled.backends.shared.products import Contraction, ProductNest
@@ -22,25 +25,36 @@ def multiply(product: Contraction) -> Job | None:
     a, b = nest.read(product.a, axes=nest.of_a), nest.read(product.b, axes=nest.of_b)
     addend = None if product.addend is None else nest.read(product.addend, axes=nest.of_out)
     out = nest.fill(product.out, axes=nest.of_out, is_also_input=product.is_in_place)
-    workers = torch.get_num_threads()
-    bytes_each = native.run("multiply_scratch_bytes_each", product.a.shape[-1])
 
     def kernel(tile: Tile) -> None:
-        scratch = torch.empty(workers, bytes_each, dtype=torch.uint8, device="cpu")
-        tensors = tile.tensors(a, b, addend, out)
-        native.run("multiply", *tensors, product.alpha.real, product.beta.real, scratch)
+        _launch(*tile.tensors(a, b, addend, out), product.alpha.real, product.beta.real)
 
-    return nest.job(kernel, fixed_scratch_bytes=workers * bytes_each)
+    return nest.job(kernel, fixed_scratch_bytes=math.prod(_scratch_shape(product.a)))
 
 
-def is_for_blas_alone(dtype: torch.dtype) -> bool:
-    """Whether any product of this dtype would be one call of torch's BLAS."""
-    limits = limits_for(torch.device("cpu"))
+def multiply_block(a: Tensor, b: Tensor, out: Tensor, *, accumulates: bool) -> bool:
+    """Makes a small product of 3-D tensors with no plan. False if it needs one."""
+    limits = limits_for(out.device)
     is_free = not limits.restricts_tensors and limits.max_inner == UNLIMITED
-    is_blas = dtype == torch.float64 or (
-        dtype == torch.float32 and not _blas_leaves_avx512_unused()
-    )
-    return is_free and is_blas
+    if not is_free or out.dtype not in (torch.float32, torch.float64):
+        return False
+    addend = out if accumulates else None
+    if _is_faster_than_blas(Contraction(a, b, addend, out, 1, 1)):
+        _launch(a, b, addend, out, 1.0, 1.0)
+    elif len(out) == 1:
+        out[0].addmm_(a[0], b[0], beta=int(accumulates))
+    else:
+        out.baddbmm_(a, b, beta=int(accumulates))
+    return True
+
+
+def _scratch_shape(a: Tensor) -> tuple[int, int]:
+    return torch.get_num_threads(), native.run("multiply_scratch_bytes_each", a.shape[-1])
+
+
+def _launch(a: Tensor, *others: Any) -> None:
+    scratch = torch.empty(_scratch_shape(a), dtype=torch.uint8, device="cpu")
+    native.run("multiply", a, *others, scratch)
 
 
 def _is_faster_than_blas(product: Contraction) -> bool:

@@ -27,11 +27,11 @@ _FEW_DIMS, _MOST_EXPONENT = 4, 40
 
 def multiply(a: Tensor, b: Tensor, out: Tensor, *, accumulates: bool = False) -> Tensor:
     with inside_op():
-        is_one = a.shape[:-2] == b.shape[:-2] and out.shape[:-2].numel() == 1
-        if is_one and out.is_cpu and cpu.is_for_blas_alone(a.dtype):  # Planning would add a tenth.
-            a, b, flat = (each[(0,) * (each.dim() - 2)] for each in (a, b, out))
-            flat.addmm_(a, b) if accumulates else torch.mm(a, b, out=flat)
-            return out
+        is_flat = sum(length > 1 for length in out.shape[:-2]) < 2
+        if is_flat and out.is_cpu and a.shape[:-2] == b.shape[:-2] == out.shape[:-2]:
+            flat = [each.view(-1, *each.shape[-2:]) for each in (a, b, out)]
+            if cpu.multiply_block(*flat, accumulates=accumulates):  # Planning would add a third.
+                return out
         return products.multiply(passes.label(), a, b, out if accumulates else None, out=out)
 
 

@@ -203,7 +203,8 @@ def write(call: Call) -> Any:
     index = _index_of(call, x)
     _check_range(call, index, x)
     values = _fitted(call, values, index.result_shape(x))
-    if "reduce" in call.arguments or _goes_by_slices(call, x):
+    is_sum = call.name == "scatter_add" and not is_large(x)  # Far quicker than `index_put`.
+    if "reduce" in call.arguments or is_sum or _goes_by_slices(call, x):
         return _scatter(call, x, values)
     found = _put(x, index, values, accumulates)
     keeps_layout = call.signature.destinations or call.name.endswith(("put", "impl", "fill"))
@@ -227,7 +228,7 @@ def _fitted(call: Call, values: Tensor, shape: list[int]) -> Tensor:
 def _scatter(call: Call, x: Tensor, values: Tensor) -> Any:
     """One that reduces, or whose index is too large for entries."""
     index, includes_self = call["index"], call.get("include_self", True)
-    how = SPELLINGS.get(call.get("reduce"), call.get("reduce"))
+    how = SPELLINGS.get(call.get("reduce", "add"), call.get("reduce"))
     trial(call, index=torch.zeros([min(n, 2) for n in index.shape], device="cpu").long())
     if call.name == "index_reduce":
         index = _along(index.long(), call["dim"] % x.dim(), x).expand(values.shape)
@@ -250,16 +251,19 @@ def _reduce_blocks(
     """`scatter_reduce` into a plain tensor."""
     total = x.to(accumulation_dtype(x.dtype), copy=True)
     total = total if includes_self else total.fill_(neutral_of(how, total.dtype))
-    counts = torch.full_like(x, includes_self, dtype=torch.int64)
+    is_counted = how == "mean" or not includes_self
+    counts = torch.full(
+        x.shape if is_counted else (), includes_self, dtype=torch.int64, device=x.device
+    )
     for box, (places, block) in passes.over(node_of(index.long()), node_of(values), copies=2):
         part = boxes.slices(boxes.widened(box, [dim], x.shape))
         total[part].scatter_reduce_(dim, places, block.to(total.dtype), how.replace("mean", "sum"))
-        if how == "mean" or not includes_self:
+        if is_counted:
             counts[part].scatter_add_(dim, places, counts.new_ones(()).expand(places.shape))
     if how == "mean":
         rounding = None if x.is_floating_point() or x.is_complex() else "floor"
         total = total.div(counts.clamp(min=1), rounding_mode=rounding)
-    return total.to(x.dtype).where(counts > 0, x)
+    return total.to(x.dtype).where(counts > 0, x) if is_counted else total.to(x.dtype)
 
 
 def _put(x: Tensor, index: _Index, values: Tensor, accumulates: bool) -> Any:

@@ -18,7 +18,7 @@ from torch_tiled.deferring.rules.trials import on_meta, order_of, trial
 from torch_tiled.deferring.tensor import is_large, node_of, read, result, results
 from torch_tiled.deferring.thresholds import thread
 from torch_tiled.ops import checks
-from torch_tiled.tiling import inside_op
+from torch_tiled.tiling import allocate, inside_op
 from torch_tiled.tiling.call import Call, tensors_in
 
 Outline = tuple[Sequence[int], torch.dtype]
@@ -53,20 +53,27 @@ def slicewise(
     bare, names = Call(call.op, arguments, call.label).without_tensors(), [*along]
     is_contiguous = "A" in along and call["A"].is_contiguous()
 
-    def compute(place: int, *blocks: Tensor) -> Tensor:
+    def compute(*blocks: Tensor) -> Sequence[Tensor]:
         given = dict(zip(names, blocks, strict=True))
         if (a := given.get("A")) is not None:  # Torch may factor the transpose of a contiguous one.
             given["A"] = a.contiguous() if is_contiguous else a.mT.contiguous().mT
         found = bare.functional(**given)
-        return found if isinstance(found, Tensor) else found[place]
+        return [found] if isinstance(found, Tensor) else found
 
-    nodes: list[Any] = [
-        outline and Slicewise(partial(compute, place), operands, *outline, rounds=rounds, cost=20)
-        for place, outline in enumerate(outlines)
-    ]
-    if all(nodes) and len({node.shape for node in nodes}) == 1:  # Then one pass gives all.
-        return as_returned(results(nodes, order))
-    return as_returned([node and result(node, order) for node in nodes])
+    def node_for(place: int, outline: Outline) -> Slicewise:
+        return Slicewise(lambda *x: compute(*x)[place], operands, *outline, rounds=rounds, cost=20)
+
+    nodes: list[Any] = [each and node_for(place, each) for place, each in enumerate(outlines)]
+    is_alike = len(nodes) > 1 and all(nodes) and len({node.shape for node in nodes}) == 1
+    if not is_alike:
+        return as_returned([node and result(node, order) for node in nodes])
+    if order or max(node.nbytes for node in nodes) > thread.terms.threshold:
+        return tuple(results(nodes, order))
+    outs = [allocate(call.label, node.shape, node.dtype, node.device) for node in nodes]
+    for box, blocks in passes.Pass(nodes[0].everything, nodes[0].needs, uncut=nodes[0].uncut):
+        for out, values in zip(outs, compute(*blocks), strict=True):  # One call gives them all.
+            out[boxes.slices(box)].copy_(values)
+    return tuple(outs)
 
 
 def as_returned(found: Sequence[Tensor | None]) -> Any:
