@@ -9,11 +9,13 @@ HOST_CODE = "the wheels' host code"
 KERNELS = "the wheels' Metal kernels"
 SOURCE = "torch's source"
 
+_everywhere = partial(Fault, devices=EVERY_DEVICE)
+
 # ---- Products. The blanks are the two factors, and the lengths of one product.
 
 FAULTY_INNER, FAULTY_WIDTH, SAFE_COMPLEX_INNER = 32767, 16, 2048
 
-MAX_INNER = Fault("max_inner", "{inner} > max_inner", "the setting", devices=EVERY_DEVICE)
+MAX_INNER = _everywhere("max_inner", "{inner} > max_inner", "the setting")
 LONG_INNER = Fault(
     "long inner dimension",
     f"{{inner}} >= {FAULTY_INNER} and min({{rows}}, {{columns}}) >= {FAULTY_WIDTH}"
@@ -55,21 +57,20 @@ IGNORED_INPUT = (
 
 # ---- Attention and distances
 
+_HEADS = batch_of("query", "key", "value", "attn_mask")
 _LENGTHS = "(size(query, -2) + size(key, -2))"
 _WIDTHS = "(size(query, -1) + size(value, -1))"
 LAYERS_IN_BUDGET = 16  # Stock keeps every layer's scores for backward.
-SCORES = Fault(
+SCORES = _everywhere(
     "attention scores",
-    f"{batch_of('query', 'key', 'value', 'attn_mask')}"
-    f" * (3 * size(query, -2) * size(key, -2) + 2 * {_LENGTHS} * {_WIDTHS})"
+    f"{_HEADS} * (3 * size(query, -2) * size(key, -2) + 2 * {_LENGTHS} * {_WIDTHS})"
     " > min(max_elements, min(max_bytes, budget) / max(itemsize(query), 4))"
-    f" or requires_grad(operands) and {batch_of('query', 'key', 'value', 'attn_mask')}"
+    f" or requires_grad(operands) and {_HEADS}"
     f" * size(query, -2) * size(key, -2) * max(itemsize(query), 4) * {LAYERS_IN_BUDGET} > budget"
     " or max(size(key, -2), size(key, -1))"
     f" > min(max_inner, {SAFE_COMPLEX_INNER} if is_complex(key) else {FAULTY_INNER - 1})",
     "pytorch#149261",
     confirm="attention.builds_too_many_scores",
-    devices=EVERY_DEVICE,
 )
 HALF_DECODING = Fault(
     "half-precision decoding",
@@ -82,7 +83,7 @@ HALF_DISTANCES = Fault(
     "half-precision distances", "itemsize(x1) == 2", "pytorch#136748", devices=("cpu", "cuda")
 )
 _POINTS = "max(size(x1, -2), size(x2, -2))"
-DIFFERENCES = Fault(
+DIFFERENCES = _everywhere(
     "temporaries of cdist",
     f"3 * {batch_of('x1', 'x2')} * (2 * {_POINTS} * (size(x1, -1) + 2) + size(x1, -2)"
     f" * size(x2, -2) * (1 if p == 2 and not compute_mode and {_POINTS} > 25"
@@ -90,7 +91,6 @@ DIFFERENCES = Fault(
     f" or max({_POINTS}, size(x1, -1) + 2) > min(max_inner, {FAULTY_INNER - 1})",
     HOST_CODE,
     confirm="distances.builds_too_much",
-    devices=EVERY_DEVICE,
 )
 NO_DISTANCE_GRADIENT = Fault(
     "no kernel for the gradient",
@@ -102,18 +102,16 @@ NO_DISTANCE_GRADIENT = Fault(
 
 # ---- Histograms, quantiles and sorts
 
-STUCK_COUNTS = Fault(
+STUCK_COUNTS = _everywhere(
     "counts stick",
     f"numel(self) > ({2**24} if itemsize(self) > 2 else 256) or not is_floating(self)",
     "pytorch#96613, pytorch#176879",
     confirm="histograms.loses_counts",
-    devices=EVERY_DEVICE,
 )
-PACKED_INPUT = Fault(
+PACKED_INPUT = _everywhere(
     "a copy of the input",
     "not is_contiguous(self) and numel(self) * itemsize(self) > budget",
     SOURCE,
-    devices=EVERY_DEVICE,
 )
 BINS_FOR_EACH_VALUE = Fault(
     "bins for each value",
@@ -121,13 +119,12 @@ BINS_FOR_EACH_VALUE = Fault(
     "pytorch#192164, pytorch#195446",
     until=(2, 15),
 )
-WHOLE_SORT = Fault(
+WHOLE_SORT = _everywhere(
     "a whole sort",
     # A copy, the sorted values with their indices, a mask of NaN, and six numbers for each result.
     f"itemsize(self) == 2 or {ROW_OF_QUANTILE} > {2**24} or numel(self) * (2 * itemsize(self) + 17"
     f" + 48 * numel(q) / {ROW_OF_QUANTILE}) > budget",
     "pytorch#64947",
-    devices=EVERY_DEVICE,
 )
 _SORTABLE = "budget // (2 * itemsize(self) + 8)"
 SORTING_BUFFERS = Fault(
@@ -247,10 +244,9 @@ LONG_CONVOLUTION = Fault(
 # ---- Fake quantization
 
 NO_KERNEL = Fault("no kernel", "1", HOST_CODE)
-GRID_GRADIENTS = Fault(
+GRID_GRADIENTS = _everywhere(
     "temporaries of the gradient",
     # Torch sums the gradients of the grid from full-size float32 tensors.
     "(8 if itemsize(self) == 4 else 20) * numel(self) > budget",
     SOURCE,
-    devices=EVERY_DEVICE,
 )

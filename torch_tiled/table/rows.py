@@ -30,6 +30,16 @@ def _reduction(ops: str, launches: str, rule: str, **others: Any) -> Row:
     return row._replace(**others)
 
 
+def _safe(ops: str, rules: str = "", evidence: str = SOURCE, *faults: Fault, **others: Any) -> Row:
+    """Ops that every version of torch runs at any size, apart from these faults."""
+    return Row(ops, "safe", rules, evidence, faults=faults, **others)
+
+
+def _convolution(ops: str, rule: str, result: str, length: str) -> Row:
+    faults = [f.LONG_CONVOLUTION.of(length=length)]
+    return Row(ops, "graph", f"convolution.{rule}", HOST_CODE, result, faults=faults)
+
+
 def _pooling(ops: str, rule: str, **others: Any) -> Row:
     return Row(ops, "graph, 2.16 kernel", f"slices.planes pooling.{rule}", _POOLING, **others)
 
@@ -68,24 +78,43 @@ def _fake_quant(ops: str, rule: str, *faults: Fault) -> Row:
     return row._replace(names="fake_quantize", devices=EVERY_DEVICE)
 
 
+def _whole(ops: str, rule: str, evidence: str, result: str, *faults: Fault, **others: Any) -> Row:
+    """Composite ops that one of ours replaces, on every device."""
+    row = Row(ops, "graph", rule, evidence, result, faults=faults, is_composite=True)
+    return row._replace(devices=EVERY_DEVICE, **others)
+
+
 def _gradients(ops: str) -> str:
     return " ".join(f"{op}_backward" for op in ops.split())
 
 
+def _kernel_in_2_16(ops: str, rules: str, *fields: Any, **others: Any) -> Row:
+    """Ops that ran on MPSGraph until torch 2.16, as the wheels' host code shows."""
+    return Row(ops, "graph, 2.16 kernel", rules, HOST_CODE, *fields, **others)
+
+
 # What the rows of a family have in common.
 _under_2_gib = partial(_pointwise, rules="pointwise.under_2_gib")
+_random = partial(_pointwise, evidence=KERNELS)
 _nll = partial(Row, names="nll_loss")
 _fft = partial(Row, launches="graph", rules="slices.along_dim", evidence=HOST_CODE, names="fft")
 _linalg = partial(Row, launches="graph", rules="slices.matrices", evidence=UNTESTED)
-_grid_sampler = partial(Row, evidence="pytorch#182863", result=s.SAMPLED)
+_grid_sampler = partial(Row, evidence="pytorch#182863", result="size(input, 1) * others(grid, -1)")
 _upsampling = partial(_resampling, evidence=KERNELS, result=s.RESIZED, names="upsample")
 _upsampling_gradient = partial(_upsampling, evidence=HOST_CODE, result="numel(input_size)")
+_safe_composite = partial(_safe, is_composite=True)
 _bag = partial(Row, launches="kernel", rules="", evidence=KERNELS, names="embedding_bag")
-_batch_norm = partial(Row, launches="graph, 2.16 kernel", evidence=HOST_CODE)
 _softmax = partial(Row, evidence=HOST_CODE, itemsize="4", devices=EVERY_DEVICE)  # It widens halves.
-_whole = partial(Row, devices=EVERY_DEVICE, is_composite=True)
+_by_vector = partial(_product, launches="graph, 2.16 kernel")
 _histogram = partial(Row, launches="graph", rules="", evidence="pytorch#192164", names="histogram")
 
+_RANDOM_FILLS = (
+    "bernoulli_.float cauchy exponential geometric log_normal normal_.default random uniform"
+)
+_OPTIMIZERS = "_fused_adam _fused_adamw _fused_sgd _amp_foreach_non_finite_check_and_unscale"
+_UNIQUE = "_unique _unique2 unique_dim unique_consecutive unique_dim_consecutive"
+_BAGS = "embedding_bag.default embedding_bag.padding_idx"
+_SOFTMAX_GRADIENTS = "_softmax_backward_data _log_softmax_backward_data"
 _LOSSES = "mse_loss huber_loss smooth_l1_loss binary_cross_entropy"
 _NEAREST = (
     "upsample_nearest1d upsample_nearest2d _upsample_nearest_exact1d _upsample_nearest_exact2d"
@@ -94,24 +123,20 @@ _LINEAR = "upsample_linear1d upsample_bilinear2d"
 _OTHER_UPSAMPLING = """upsample_nearest3d _upsample_nearest_exact3d upsample_trilinear3d
     upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa"""
 _AVERAGES_3D = "_adaptive_avg_pool3d adaptive_avg_pool3d"
+_QUANTILES = """quantile.default quantile.scalar quantile.out quantile.scalar_out
+    nanquantile.default nanquantile.scalar nanquantile.out nanquantile.scalar_out"""
+_CDIST_FAULTS = f.HALF_DISTANCES, f.DIFFERENCES, f.NO_DISTANCE_GRADIENT
 _SAMPLES, _OUTPUTS, _INPUTS = "others(first, -1)", "others(weight, -1)", "size(weight, -1)"
 _LEARNABLE = (
     "_fake_quantize_learnable_per_tensor_affine _fake_quantize_learnable_per_channel_affine"
 )
 
 RANDOM = [
-    Row(
-        "bernoulli_.float cauchy exponential geometric log_normal normal_.default random uniform",
-        "graph, 2.13 safe",
-        "pointwise.fill",
-        HOST_CODE,
-        itemsize="4",  # A graph draws in float32.
-    ),
-    _pointwise("bernoulli normal", "graph, 2.13 kernel", KERNELS, itemsize="4"),
-    _pointwise("native_dropout native_dropout_backward", "graph, 2.13 kernel", KERNELS),
-    _pointwise(
-        "_standard_gamma _standard_gamma_grad _dirichlet_grad binomial poisson", "kernel", KERNELS
-    ),
+    # A graph draws in float32.
+    Row(_RANDOM_FILLS, "graph, 2.13 safe", "pointwise.fill", HOST_CODE, itemsize="4"),
+    _random("bernoulli normal", "graph, 2.13 kernel", itemsize="4"),
+    _random("native_dropout native_dropout_backward", "graph, 2.13 kernel"),
+    _random("_standard_gamma _standard_gamma_grad _dirichlet_grad binomial poisson", "kernel"),
     Row("_sample_dirichlet", "kernel", "slices.along_dim", KERNELS),
     Row("multinomial", "graph", "slices.along_dim", HOST_CODE, s.DRAWS),
     Row("randperm", "graph, 2.13 kernel", "", HOST_CODE, "n"),
@@ -143,8 +168,7 @@ ROWS = [
         "atan2 reciprocal pow.Tensor_Scalar pow_.Scalar pow.Tensor_Scalar_out", "graph, 2.11 safe"
     ),
     _pointwise(
-        """maximum minimum relu silu silu_backward xlogy lerp.Scalar lerp_.Scalar
-        lerp.Scalar_out""",
+        "maximum minimum relu silu silu_backward xlogy lerp.Scalar lerp_.Scalar lerp.Scalar_out",
         "graph, 2.12 safe",
     ),
     _pointwise("digamma lgamma polygamma", "kernel, 2.12 safe"),
@@ -175,13 +199,8 @@ ROWS = [
     Row("glu", "graph, 2.14 kernel", "pointwise.glu", HOST_CODE),
     Row("glu_backward", "graph, 2.14 kernel", "pointwise.glu_gradient", HOST_CODE),
     Row("fill", "graph, 2.12 safe", "pointwise.fill", "pytorch#161265"),
-    Row("zero", "safe", "pointwise.fill", HOST_CODE, faults=[f.STRIDED_ZEROS]),
-    Row(
-        "_fused_adam _fused_adamw _fused_sgd _amp_foreach_non_finite_check_and_unscale",
-        "kernel",
-        "pointwise.each_parameter",
-        KERNELS,
-    ),
+    _safe("zero", "pointwise.fill", HOST_CODE, f.STRIDED_ZEROS),
+    Row(_OPTIMIZERS, "kernel", "pointwise.each_parameter", KERNELS),
     *RANDOM,
     # ---- Reductions and losses
     _reduction("sum mean", "graph, 2.13 kernel", "add_up", devices=EVERY_DEVICE),
@@ -197,14 +216,8 @@ ROWS = [
     _reduction("var_mean std_mean", "graph, 2.16 kernel", "spread", evidence=HOST_CODE),
     Row("trace", "graph", "reductions.trace", HOST_CODE, "0"),
     Row("equal", "graph", "reductions.equal", HOST_CODE, "0"),
-    Row(_LOSSES, "graph, 2.16 kernel", "losses.pointwise", HOST_CODE, s.BROADCAST),
-    Row(
-        _gradients(_LOSSES),
-        "graph, 2.16 kernel",
-        "losses.pointwise_gradient",
-        HOST_CODE,
-        s.BROADCAST,
-    ),
+    _kernel_in_2_16(_LOSSES, "losses.pointwise", s.BROADCAST),
+    _kernel_in_2_16(_gradients(_LOSSES), "losses.pointwise_gradient", s.BROADCAST),
     _nll("nll_loss_forward nll_loss2d_forward", "graph, 2.15 kernel", "losses.nll", _MEASURED),
     _nll(_gradients("nll_loss nll_loss2d"), "graph, 2.15 kernel", "losses.nll_gradient", HOST_CODE),
     # ---- Ops on whole slices
@@ -223,16 +236,11 @@ ROWS = [
     ),
     # No graph from 2.16, but some lengths then end at 2**29, as a graph's result does.
     _fft("_fft_c2c _fft_r2c", itemsize="8"),
-    _fft("_fft_c2r", result=s.REAL_SIGNAL),
+    _fft("_fft_c2r", result="others(self, size(dim, -1)) * last_dim_size"),
     Row("linalg_cross", "kernel", "slices.along_dim", HOST_CODE, s.BROADCAST),
     Row("renorm", "graph", "slices.across_dim slices.decomposed", HOST_CODE),
-    Row(
-        "_weight_norm_interface",
-        "graph, 2.16 kernel",
-        "slices.across_dim slices.decomposed",
-        HOST_CODE,
-    ),
-    Row("_weight_norm_interface_backward", "graph, 2.16 kernel", "slices.across_dim", HOST_CODE),
+    _kernel_in_2_16("_weight_norm_interface", "slices.across_dim slices.decomposed"),
+    _kernel_in_2_16("_weight_norm_interface_backward", "slices.across_dim"),
     _linalg(
         """_linalg_det _linalg_eigh _linalg_slogdet cholesky cholesky_inverse geqrf
         linalg_cholesky_ex linalg_householder_product linalg_inv_ex linalg_lu_factor_ex
@@ -245,7 +253,7 @@ ROWS = [
         result=s.BROADCAST,
     ),
     _linalg("_linalg_svd linalg_lu linalg_qr lu_unpack", result=s.FACTOR),
-    Row("addr", "graph, 2.16 kernel", "slices.labelled:ij,i,j>ij", HOST_CODE, s.OUTER_PRODUCT),
+    _kernel_in_2_16("addr", "slices.labelled:ij,i,j>ij", "numel(vec1) * numel(vec2)"),
     Row("_int_mm", "graph", "slices.labelled:i.,.j>ij", UNTESTED, s.ROWS_BY_COLUMNS, itemsize="4"),
     Row("_weight_int8pack_mm", "kernel", "slices.labelled:i.,j.,j>ij", HOST_CODE, s.ROWS_BY_ROWS),
     _grid_sampler("grid_sampler_2d", "graph, 2.11 kernel", "slices.labelled:nc..,nhw.>nchw"),
@@ -253,24 +261,14 @@ ROWS = [
     Row("grid_sampler_2d_backward grid_sampler_3d_backward", "kernel", "slices.samples", KERNELS),
     Row("im2col", "kernel", "slices.samples slices.decomposed", "pytorch#185663", s.UNFOLDED),
     Row("col2im", "kernel", "slices.samples slices.decomposed", "pytorch#185663", s.FOLDED),
-    Row("lstm.input", "graph, 2.16 kernel", "layers.lstm", HOST_CODE, s.GATES, is_composite=True),
+    _kernel_in_2_16("lstm.input", "layers.lstm", s.GATES, is_composite=True),
     Row("unfold_backward", "kernel", "moves.fold_windows", HOST_CODE, "numel(input_sizes)"),
     # ---- Sliding windows
-    Row(
-        "convolution.default _convolution.default",
-        "graph",
-        "convolution.convolve",
-        HOST_CODE,
-        s.CONVOLVED,
-        faults=[f.LONG_CONVOLUTION.of(length=s.CONVOLVED_LENGTH)],
+    _convolution(
+        "convolution.default _convolution.default", "convolve", s.CONVOLVED, s.CONVOLVED_LENGTH
     ),
-    Row(
-        "convolution_backward.default",
-        "graph",
-        "convolution.gradients",
-        HOST_CODE,
-        "numel(input)",
-        faults=[f.LONG_CONVOLUTION.of(length="size(grad_output, 2 + d)")],
+    _convolution(
+        "convolution_backward.default", "gradients", "numel(input)", "size(grad_output, 2 + d)"
     ),
     _pooling("avg_pool2d max_pool2d", "pool", result=s.pooled(2)),
     _pooling("avg_pool3d", "pool", result=s.pooled(3)),
@@ -296,19 +294,13 @@ ROWS = [
     _padding("reflection_pad3d replication_pad3d", "graph, 2.15 kernel", f.EDGE_PADDING_5D),
     _padding("replication_pad1d", "graph, 2.13 kernel", f.LONG_REPLICATION),
     # ---- Moves
-    Row(
-        "copy_.default",
-        "safe",
-        "moves.copy_",
-        HOST_CODE,
-        faults=[f.STRIDED_COPY, f.CAST, f.CAST_TO_HOST],
-    ),
-    Row("clone.default", "safe", "moves.clone", HOST_CODE, faults=[f.STRIDED_CLONE]),
+    _safe("copy_.default", "moves.copy_", HOST_CODE, f.STRIDED_COPY, f.CAST, f.CAST_TO_HOST),
+    _safe("clone.default", "moves.clone", HOST_CODE, f.STRIDED_CLONE),
     Row("cat", "kernel", "moves.cat", "pytorch#189960", "total(tensors)"),
     Row("roll", "kernel", "moves.roll", "pytorch#189960"),
     Row("flip", "graph, 2.15 kernel", "moves.flip", HOST_CODE),
-    Row("repeat.default", "graph, 2.16 kernel", "moves.repeat", HOST_CODE, s.REPEATED),
-    Row("pixel_shuffle pixel_unshuffle", "graph, 2.16 kernel", "moves.shuffle_pixels", HOST_CODE),
+    _kernel_in_2_16("repeat.default", "moves.repeat", s.REPEATED),
+    _kernel_in_2_16("pixel_shuffle pixel_unshuffle", "moves.shuffle_pixels"),
     Row(
         "constant_pad_nd.default",
         "graph, 2.15 kernel",
@@ -324,7 +316,7 @@ ROWS = [
     Row("eye", "graph, 2.12 kernel", "moves.eye", HOST_CODE, "n * (m if is_given(m) else n)"),
     Row("tril_indices triu_indices", "kernel", "", HOST_CODE, "2 * row * col", itemsize="8"),
     # ---- Indexing and counting
-    Row("index _index_put_impl", "safe", "", KERNELS),
+    _safe("index _index_put_impl", evidence=KERNELS),
     Row("gather", "graph, 2.13 safe", "indexing.gather", KERNELS),
     Row("scatter scatter_add scatter_reduce", "graph, 2.13 safe", "indexing.scatter", KERNELS),
     Row(
@@ -351,10 +343,8 @@ ROWS = [
     Row("masked_select", "kernel, 2.14 safe", "counting.masked_select", _MASKS, s.BROADCAST),
     Row("masked_scatter", "kernel, 2.14 safe", "counting.masked_scatter", _MASKS),
     Row("searchsorted bucketize", "kernel", "counting.search", KERNELS),
-    Row("isin", "graph, 2.16 kernel", "counting.isin", HOST_CODE, s.COMPARISONS, itemsize="1"),
-    Row(
-        "bincount", "graph, 2.16 kernel", "counting.bincount", HOST_CODE, faults=[f.COUNTED_RESULT]
-    ),
+    _kernel_in_2_16("isin", "counting.isin", s.COMPARISONS, itemsize="1"),
+    _kernel_in_2_16("bincount", "counting.bincount", faults=[f.COUNTED_RESULT]),
     Row(
         "repeat_interleave",
         "kernel",
@@ -363,56 +353,31 @@ ROWS = [
         "output_size",
         faults=[f.COUNTED_RESULT._replace(when="not is_given(output_size)")],
     ),
-    Row(
-        "_unique _unique2 unique_dim unique_consecutive unique_dim_consecutive",
-        "graph, 2.16 kernel",
-        "",
-        HOST_CODE,
-        faults=[f.ROUNDED_INVERSE],
-        names="unique",
-    ),
-    Row(
-        "embedding_bag.default embedding_bag.padding_idx",
-        "safe",
-        "layers.embedding_bag",
-        KERNELS,
-        faults=[f.LARGE_TABLE],
-        is_composite=True,
-    ),
-    _bag("_embedding_bag _embedding_bag_forward_only", result=s.BAGS),
+    _kernel_in_2_16(_UNIQUE, "", faults=[f.ROUNDED_INVERSE], names="unique"),
+    _safe_composite(_BAGS, "layers.embedding_bag", KERNELS, f.LARGE_TABLE),
+    _bag("_embedding_bag _embedding_bag_forward_only", result="numel(offsets) * size(weight, -1)"),
     _bag(
         _gradients("_embedding_bag _embedding_bag_dense _embedding_bag_per_sample_weights"),
         result="num_weights * size(grad, -1)",
     ),
     # ---- Norms
     Row("native_layer_norm", "kernel, 2.14 safe", "slices.layers norms.normalize", KERNELS),
-    Row(
-        "native_layer_norm_backward", "graph, 2.16 kernel", "norms.gradients", HOST_CODE
-    ),
+    _kernel_in_2_16("native_layer_norm_backward", "norms.gradients"),
     Row("_fused_rms_norm", "kernel", "norms.rms_norm", UNTESTED, names="rms_norm"),
     Row(
         "native_group_norm", "graph, 2.13 safe", "norms.normalize", KERNELS, faults=[f.MANY_GROUPS]
     ),
     Row("native_group_norm_backward", "graph, 2.13 kernel", "norms.gradients", KERNELS),
-    _batch_norm(
+    _kernel_in_2_16(
         "native_batch_norm _native_batch_norm_legit _batch_norm_with_update",
-        rules="norms.normalize",
+        "norms.normalize",
         names="batch_norm",
     ),
-    _batch_norm(_gradients("native_batch_norm batch_norm"), rules="norms.gradients"),
+    _kernel_in_2_16(_gradients("native_batch_norm batch_norm"), "norms.gradients"),
     _softmax("_softmax _log_softmax", "graph, 2.15 kernel", "softmax.normalize"),
-    _softmax(
-        "_softmax_backward_data _log_softmax_backward_data",
-        "graph, 2.16 kernel",
-        "softmax.gradient",
-    ),
-    Row(
-        "softmax.int log_softmax.int",
-        "safe",
-        "softmax.cast_and_normalize",
-        SOURCE,
-        faults=[f.WHOLE_CAST],
-        is_composite=True,
+    _softmax(_SOFTMAX_GRADIENTS, "graph, 2.16 kernel", "softmax.gradient"),
+    _safe_composite(
+        "softmax.int log_softmax.int", "softmax.cast_and_normalize", SOURCE, f.WHOLE_CAST
     ),
     # ---- Products
     _product("mm", "self", "mat2", *f.EXPANDED_FACTOR_OF_MM, f.STRIDED_OUT_BEFORE_2_14),
@@ -422,13 +387,9 @@ ROWS = [
     _product(
         "baddbmm addbmm", "batch1", "batch2", f.EXPANDED_FACTOR, f.STRIDED_OUT, *f.IGNORED_INPUT
     ),
-    _product(
-        "addmv", "mat", "vec", f.EXPANDED_FACTOR, f.STRIDED_OUT, launches="graph, 2.16 kernel"
-    ),
-    _product("dot", "self", "tensor", f.EXPANDED_FACTOR, launches="graph, 2.16 kernel"),
-    _product(
-        "vdot", "self", "other", f.EXPANDED_FACTOR, launches="graph, 2.16 kernel", names="dot"
-    ),
+    _by_vector("addmv", "mat", "vec", f.EXPANDED_FACTOR, f.STRIDED_OUT),
+    _by_vector("dot", "self", "tensor", f.EXPANDED_FACTOR),
+    _by_vector("vdot", "self", "other", f.EXPANDED_FACTOR, names="dot"),
     # On other devices linear is made of the ops above.
     _linear(
         "linear.default",
@@ -446,22 +407,15 @@ ROWS = [
     # ---- Ops that this package has too
     _whole(
         "scaled_dot_product_attention.default",
-        "graph",
         "attention.attend",
         "pytorch#149261",
         s.ATTENDED,
-        faults=[f.SCORES, f.HALF_DECODING],
+        f.SCORES,
+        f.HALF_DECODING,
         names="attention",
     ),
     # Its backward through products has no op to guard.
-    _whole(
-        "cdist.default",
-        "graph",
-        "distances.cdist",
-        HOST_CODE,
-        s.DISTANCES,
-        faults=[f.HALF_DISTANCES, f.DIFFERENCES, f.NO_DISTANCE_GRADIENT],
-    ),
+    _whole("cdist.default", "distances.cdist", HOST_CODE, s.DISTANCES, *_CDIST_FAULTS),
     Row("_cdist_forward", "graph", "distances.leaf", HOST_CODE, s.DIFFERENCES),
     Row("_cdist_backward", "graph", "slices.matrices", HOST_CODE, s.DIFFERENCES),
     Row(
@@ -473,16 +427,7 @@ ROWS = [
         faults=[f.STUCK_COUNTS, f.PACKED_INPUT, f.BINS_FOR_EACH_VALUE],
         devices=EVERY_DEVICE,
     ),
-    _whole(
-        """quantile.default quantile.scalar quantile.out quantile.scalar_out nanquantile.default
-        nanquantile.scalar nanquantile.out nanquantile.scalar_out""",
-        "graph",
-        "histograms.quantile",
-        SOURCE,
-        s.QUANTILES,
-        itemsize="8",
-        faults=[f.WHOLE_SORT],
-    ),
+    _whole(_QUANTILES, "histograms.quantile", SOURCE, s.QUANTILES, f.WHOLE_SORT, itemsize="8"),
     _fake_quant(
         """fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask
         _fake_quantize_per_tensor_affine_cachemask_tensor_qparams""",
@@ -496,7 +441,7 @@ ROWS = [
         "histogram _histogramdd_bin_edges _histogramdd_from_bin_cts", result=s.VALUES_BY_BINS
     ),
     _histogram("_histogramdd_from_bin_tensors", result=s.VALUES_BY_CELLS),
-    Row("lstm_mps_backward", "graph, 2.16 kernel", "", HOST_CODE, "0", names="lstm"),
+    _kernel_in_2_16("lstm_mps_backward", "", "0", names="lstm"),
     Row("_ctc_loss _ctc_loss_backward", "kernel", "", UNTESTED, s.ALIGNMENTS),
     Row("_compute_linear_combination _convert_weight_to_int4pack", "graph", "", UNTESTED),
     Row("put take", "graph, 2.15 kernel", "", UNTESTED),
@@ -514,27 +459,17 @@ ROWS = [
     Row("_weight_int4pack_mm", "kernel", "", UNTESTED, s.ROWS_BY_SCALES),
     # ---- Ops that do no work of their own
     # They touch no element, or just one.
-    Row(
-        """_amp_update_scale _assert_async _efficientzerotensor _fused_sdp_choice
+    _safe("""_amp_update_scale _assert_async _efficientzerotensor _fused_sdp_choice
         _local_scalar_dense _reshape_alias as_strided empty empty_strided is_set_to permute
-        record_stream resize set unfold view view_as_complex view_as_real""",
-        "safe",
-        "",
-        SOURCE,
-    ),
-    Row("_to_sparse mvlgamma rms_norm", "safe", "", HOST_CODE),  # Made of other ops.
-    Row("embedding_renorm linalg_svd _slow_conv2d_forward", "safe", "", SOURCE),  # On the CPU.
+        record_stream resize set unfold view view_as_complex view_as_real"""),
+    _safe("_to_sparse mvlgamma rms_norm", evidence=HOST_CODE),  # Made of other ops.
+    _safe("embedding_renorm linalg_svd _slow_conv2d_forward"),  # On the CPU.
     # Reached only through copy_, convolution, attention and lstm, which are guarded.
-    Row(
-        """_copy_from _copy_from_and_resize _mps_convolution _mps_convolution_transpose
+    _safe("""_copy_from _copy_from_and_resize _mps_convolution _mps_convolution_transpose
         mps_convolution_backward mps_convolution_transpose_backward convolution_overrideable
         convolution_backward_overrideable _scaled_dot_product_efficient_attention
         _scaled_dot_product_efficient_attention_backward _scaled_dot_product_attention_math_for_mps
-        _lstm_mps""",
-        "safe",
-        "",
-        SOURCE,
-    ),
+        _lstm_mps"""),
 ]
 
 # For an op that a later torch brings.

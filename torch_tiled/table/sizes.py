@@ -26,13 +26,11 @@ def padded(pad: str) -> str:
 
 BROADCAST = "broadcast(operands)"
 DRAWS = "others(self, -1) * max(num_samples, size(self, -1))"
-REAL_SIGNAL = "others(self, size(dim, -1)) * last_dim_size"
 RANGE = "(end - start) / step + 0.999"
 REPEATED = "numel(self) * numel(repeats)"
 
 # ---- Matrices and sequences
 
-OUTER_PRODUCT = "numel(vec1) * numel(vec2)"
 ROWS_BY_COLUMNS = "size(self, 0) * size(mat2, 1)"
 ROWS_BY_ROWS = "size(self, 0) * size(mat2, 0)"
 ROWS_BY_SCALES = "size(self, 0) * size(qScaleAndZeros, 1)"
@@ -58,7 +56,6 @@ ALIGNMENTS = "others(log_probs, -1) * (2 * size(targets, -1) + 1)"
 # ---- Images
 
 RESIZED = "numel(output_size) * prod(size(self, d) for d in range(ndim(self) - ndim(output_size)))"
-SAMPLED = "size(input, 1) * others(grid, -1)"
 FOLDED = "others(self, -1) / numel(kernel_size) * numel(output_size)"
 UNFOLDED = (
     "numel(kernel_size) * prod((size(self, -1 - d) + 2 * size(padding, -1 - d)"
@@ -81,7 +78,6 @@ CONVOLVED = (
 INDEXED = "others(self, dim) * numel(index)"
 COORDINATES = "numel(self) * ndim(self)"
 COMPARISONS = "numel(elements) * numel(test_elements)"
-BAGS = "numel(offsets) * size(weight, -1)"
 SEGMENTS = "others(data, axis) * max(size(lengths, -1), size(offsets, -1))"
 VALUES_BY_BINS = "numel(self) * (1 + (numel(bins) if ndim(bins) else bins))"
 VALUES_BY_CELLS = "others(self, -1) * prod(numel(bins) for d in range(size(self, -1)))"
