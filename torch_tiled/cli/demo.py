@@ -8,7 +8,7 @@ exit codes: 0 if the sampled values are right, 1 if not, 2 for wrong usage.
 import argparse
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -17,7 +17,7 @@ from torch import Tensor
 import torch_tiled
 from torch_tiled.common.peak_memory import Peak, peak_memory
 from torch_tiled.common.units import format_bytes
-from torch_tiled.ops.streaming import Index
+from torch_tiled.table.entries import EVERY_DEVICE
 from torch_tiled.tiling import devices
 from torch_tiled.tiling.sampling import fetch
 
@@ -30,26 +30,14 @@ class Showpiece:
 
     title: str
     shapes: tuple[tuple[int, int, int], tuple[int, int, int]]
-    stream: Callable[[Tensor, Tensor], Iterator[tuple[Index, Tensor]]]
-    plan: Callable[[Tensor, Tensor], object]
+    op: str  # The name of the function that yields its tiles.
     exact_row: Callable[[Tensor, Tensor], Tensor]
 
 
+_HEADS, _POINTS = ((11, 20064, 128), (11, 20064, 128)), ((1, 21475, 100), (1, 200_000, 100))
 SHOWPIECES = [
-    Showpiece(
-        "Attention scores, q @ k.mT",
-        ((11, 20064, 128), (11, 20064, 128)),
-        lambda q, k: torch_tiled.iter_bmm(q, k.mT),
-        lambda q, k: torch_tiled.explain("iter_bmm", q, k.mT),
-        lambda row, k: k @ row,
-    ),
-    Showpiece(
-        "Distances, cdist(x, y)",
-        ((1, 21475, 100), (1, 200_000, 100)),
-        torch_tiled.iter_cdist,
-        lambda x, y: torch_tiled.explain("iter_cdist", x, y),
-        lambda row, y: (y - row).norm(dim=1),
-    ),
+    Showpiece("Attention scores, q @ k.mT", _HEADS, "iter_bmm", lambda row, k: k @ row),
+    Showpiece("Distances, cdist(x, y)", _POINTS, "iter_cdist", lambda x, y: (y - x).norm(dim=1)),
 ]
 
 SEARCH = (100_000, 100), (200_000, 100)  # The shapes of the queries and of the points.
@@ -58,9 +46,7 @@ SEARCH_BUDGET = "256 MiB"  # Also the threshold, or a very large machine would b
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--device",
-        choices=("mps", "cpu", "cuda"),
-        help="default: this machine's GPU, or else its CPU",
+        "--device", choices=EVERY_DEVICE, help="default: this machine's GPU, or else its CPU"
     )
 
 
@@ -75,16 +61,17 @@ def run(options: argparse.Namespace) -> int:
 
 def _show(showpiece: Showpiece, device: torch.device) -> bool:
     first, second = (torch.randn(shape) for shape in showpiece.shapes)
-    operands = first.to(device), second.to(device)
+    x, y = first.to(device), second.to(device)
+    operands = x, y.mT if showpiece.op == "iter_bmm" else y
     shape = [*first.shape[:2], second.shape[1]]
     size = format_bytes(math.prod(shape) * first.itemsize)
     print(f"{showpiece.title}: {shape}, {math.prod(shape):,} elements, {size}")
-    print(showpiece.plan(*operands), flush=True)
+    print(torch_tiled.explain(showpiece.op, *operands), flush=True)
 
     samples = {}
     with peak_memory(device.type) as peak:
         start = time.perf_counter()
-        for (matrices, rows, columns), tile in showpiece.stream(*operands):
+        for (matrices, rows, columns), tile in getattr(torch_tiled, showpiece.op)(*operands):
             # The end of each tile, so of the result too.
             place = matrices.stop - 1, rows.stop - 1, columns.stop
             samples[place] = fetch(tile[-1, -1, -256:])
@@ -120,11 +107,8 @@ def _search(device: torch.device) -> bool:
 
 
 def _report(seconds: float, peak: Peak, count: int, error: float) -> bool:
-    is_right = error <= _TOLERANCE
+    verdict = "right" if error <= _TOLERANCE else "WRONG"
     print(f"  time     {seconds:.1f} s")
     print(f"  memory   {format_bytes(peak.bytes)} at the peak, beyond the inputs")
-    print(
-        f"  check    {count:,} sampled values are within {error:.1e} of float64: "
-        f"{'right' if is_right else 'WRONG'}\n"
-    )
-    return is_right
+    print(f"  check    {count:,} sampled values are within {error:.1e} of float64: {verdict}\n")
+    return verdict == "right"

@@ -102,8 +102,8 @@ def _facts(device: torch.device) -> dict[str, Facts]:
             "max_buffer_bytes": facts.max_buffer_bytes,
         },
         "limits": {
-            "max_elements": _bounded(limits.max_elements),
-            "max_inner": _bounded(limits.max_inner),
+            "max_elements": None if limits.max_elements == UNLIMITED else limits.max_elements,
+            "max_inner": None if limits.max_inner == UNLIMITED else limits.max_inner,
             "max_tile_bytes": limits.max_bytes,
             "memory_budget_bytes": limits.budget,
             "backend": torch_tiled.config().backend,
@@ -136,10 +136,6 @@ def _check_in_use() -> Facts:
     except build.Unavailable as reason:
         fresh_build = f"none, as {reason}"
     return {"check": "python", "why": why, "fresh_build": fresh_build}
-
-
-def _bounded(limit: int) -> int | None:
-    return None if limit == UNLIMITED else limit
 
 
 def _routes(device: torch.device) -> Iterator[Facts]:

@@ -34,6 +34,7 @@ from torch_tiled import config, explanation, quant
 from torch_tiled.common.units import format_bytes
 from torch_tiled.explanation import names
 from torch_tiled.explanation.rows import Explanation
+from torch_tiled.table.entries import EVERY_DEVICE
 from torch_tiled.tiling.devices import default_device, facts_for, is_present
 
 _TENSOR = re.compile(r"(?P<shape>\d+(?:x\d+)*x?)(?P<transposed>\.m?T)?(?::(?P<dtype>\w+))?")
@@ -49,11 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ops = ", ".join(names.known_ops())
     parser.add_argument("op", metavar="OP", help=f"{ops}, or another op of torch")
     parser.add_argument("arguments", nargs="+", metavar="ARGUMENT", help="a shape or a value")
-    parser.add_argument(
-        "--device",
-        choices=("mps", "cpu", "cuda"),
-        help="need not be present (default: this machine's GPU, or else its CPU)",
-    )
+    meaning = "need not be present (default: this machine's GPU, or else its CPU)"
+    parser.add_argument("--device", choices=EVERY_DEVICE, help=meaning)
     parser.add_argument("--dtype", default="float32", help="of the tensors (default: float32)")
     for name, meaning in _SETTINGS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", metavar="VALUE", help=meaning)

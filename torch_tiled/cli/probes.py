@@ -77,10 +77,14 @@ def _inverse(x: Tensor) -> Tensor:
     return values.unique(return_inverse=True)[1]
 
 
-def _into_a_view(multiply: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+def _expanded(rows: Tensor, b: Tensor) -> Tensor:
+    return (torch.mm if b.dim() == 2 else torch.bmm)(rows.expand_as(b), b)
+
+
+def _into_a_view(*inputs: Tensor) -> Tensor:
     *batch, rows, columns = inputs[-1].shape
     wide = inputs[0].new_zeros(*batch, rows, 2 * columns)
-    multiply(*inputs, out=wide[..., columns:])
+    (torch.baddbmm if batch else torch.mm)(*inputs, out=wide[..., columns:])
     return wide
 
 
@@ -88,31 +92,39 @@ def _ignoring_nan(multiply: Callable[..., Tensor], a: Tensor, b: Tensor) -> Tens
     return multiply(a.new_full((a.shape[1], b.shape[2]), math.nan), a, b, beta=0)
 
 
-def _gradient(call: Callable[..., Tensor], x: Tensor, *others: Tensor) -> Tensor:
+def _where_gradient(x: Tensor, column: Tensor) -> Tensor:
     """Of a sum, so that backward starts from an expanded tensor."""
     x = x.detach().requires_grad_()
-    return torch.autograd.grad(call(x, *others).sum(), x)[0]
+    return torch.autograd.grad(torch.where(column > column.min(), x, 0.0).sum(), x)[0]
 
 
-def _scatter(src: Tensor, x: Tensor) -> Tensor:
-    return x.scatter(0, x.cpu().argsort(0).to(x.device), src) * x
+def _scatter_gradient(src: Tensor, x: Tensor) -> Tensor:
+    index, src = x.cpu().argsort(0).to(x.device), src.detach().requires_grad_()
+    return torch.autograd.grad((x.scatter(0, index, src) * x).sum(), src)[0]
 
 
 def _traced_batch_norm(x: Tensor, mean: Tensor) -> Tensor:
     """The overload that `torch.compile` calls."""
-    statistics = mean, mean.abs()
-    return torch.ops.aten._native_batch_norm_legit_functional(
-        x, None, None, *statistics, True, 0.1, 1e-5
-    )[0]
+    normalize = torch.ops.aten._native_batch_norm_legit_functional
+    return normalize(x, None, None, mean, mean.abs(), True, 0.1, 1e-5)[0]
 
 
 def _add_nothing(x: Tensor, source: Tensor) -> Tensor:
     return (x > 0).index_add_(0, torch.arange(len(x), device=x.device), source > 0, alpha=0)
 
 
+def _showing(fault: Fault, call: Any, *shapes: Sequence[int], name: str = "", **more: Any) -> Probe:
+    """A call that meets one fault, and by default has that fault's name."""
+    return Probe(name or fault.name, call, shapes, [fault], **more)
+
+
+def _tiles_of(what: str, call: Any, *shapes: Sequence[int], max_elements: int = 999) -> Probe:
+    return Probe(f"tiles of {what}", call, shapes, max_elements=max_elements)
+
+
 def _padding(mode: str, fault: Fault) -> Probe:
     call = partial(functional.pad, pad=(0, 0, 0, 0, 1, 0), mode=mode)
-    return Probe(f"5-D {mode} padding", call, [(1, 1, 2, 256, 256)], [fault])
+    return _showing(fault, call, (1, 1, 2, 256, 256), name=f"5-D {mode} padding")
 
 
 _SQUARE, _SQUARES = (64, 64), (4, 64, 64)
@@ -136,93 +148,52 @@ PROBES = [
         large_tensors=2,
     ),
     Probe("lerp by a tensor", torch.lerp, _OVER_2_GIB, [faults.TENSOR_WEIGHT], large_tensors=2),
-    Probe(
-        "cast to the host", _cast_by_rows, [(16400, 2**16)], [faults.CAST_TO_HOST], large_tensors=1
-    ),
+    _showing(faults.CAST_TO_HOST, _cast_by_rows, (16400, 2**16), large_tensors=1),
     _padding("constant", faults.CONSTANT_PADDING_5D),
     _padding("reflect", faults.EDGE_PADDING_5D),
     _padding("replicate", faults.EDGE_PADDING_5D),
-    Probe(
-        "long replication padding",
-        partial(functional.pad, pad=(2, 3), mode="replicate"),
-        [_LONG],
-        [faults.LONG_REPLICATION],
-    ),
-    Probe("long convolution", torch.conv1d, [_LONG, (1, 1, 3)], [faults.LONG_CONVOLUTION]),
-    Probe("inverse of large integers", _inverse, [(100,)], [faults.ROUNDED_INVERSE]),
+    _showing(faults.LONG_REPLICATION, partial(functional.pad, pad=(2, 3), mode="replicate"), _LONG),
+    _showing(faults.LONG_CONVOLUTION, torch.conv1d, _LONG, (1, 1, 3)),
+    _showing(faults.ROUNDED_INVERSE, _inverse, (100,)),
     Probe(
         "histc with many bins",
-        partial(torch.histc, bins=2**14, min=-8, max=8),
+        lambda x: x.histc(2**14, -8, 8),
         [(1000,)],
         [faults.BINS_FOR_EACH_VALUE],
     ),
-    Probe("long inner dimension", torch.mm, [(16, 32767), (32767, 16)], [faults.LONG_INNER]),
-    Probe(
-        "complex inner dimension",
+    _showing(faults.LONG_INNER, torch.mm, (16, 32767), (32767, 16)),
+    _showing(
+        faults.COMPLEX_INNER,
         lambda *pairs: torch.view_as_real(torch.bmm(*map(torch.view_as_complex, pairs))),
-        [(2, 16, 4096, 2), (2, 4096, 16, 2)],
-        [faults.COMPLEX_INNER],
+        (2, 16, 4096, 2),
+        (2, 4096, 16, 2),
     ),
-    Probe(
-        "expanded operand of mm",
-        lambda row, b: row.expand(_SQUARE) @ b,
-        [(1, 64), _SQUARE],
-        faults.EXPANDED_FACTOR_OF_MM,
-    ),
-    Probe(
-        "expanded operand of bmm",
-        lambda rows, b: torch.bmm(rows.expand(_SQUARES), b),
-        [(4, 1, 64), _SQUARES],
-        [faults.EXPANDED_FACTOR],
-    ),
-    Probe(
-        "strided out of mm",
-        partial(_into_a_view, torch.mm),
-        [_SQUARE] * 2,
-        [faults.STRIDED_OUT_BEFORE_2_14],
-    ),
-    Probe(
-        "strided out of baddbmm",
-        partial(_into_a_view, torch.baddbmm),
-        [_SQUARES] * 3,
-        [faults.STRIDED_OUT],
-    ),
+    Probe("expanded operand of mm", _expanded, [(1, 64), _SQUARE], faults.EXPANDED_FACTOR_OF_MM),
+    Probe("expanded operand of bmm", _expanded, [(4, 1, 64), _SQUARES], [faults.EXPANDED_FACTOR]),
+    Probe("strided out of mm", _into_a_view, [_SQUARE] * 2, [faults.STRIDED_OUT_BEFORE_2_14]),
+    Probe("strided out of baddbmm", _into_a_view, [_SQUARES] * 3, [faults.STRIDED_OUT]),
     *(
         Probe(f"{op.__name__}, beta=0", partial(_ignoring_nan, op), [_SQUARES] * 2, [fault])
         for op in (torch.baddbmm, torch.addbmm)
         for fault in faults.IGNORED_INPUT[1:]  # The first is that of complex numbers.
     ),
-    Probe(
-        "half-precision decoding",
+    _showing(
+        faults.HALF_DECODING,
         functional.scaled_dot_product_attention,
-        [(1, 4, 1, 64), (1, 4, 1024, 64), (1, 4, 1024, 64)],
-        [faults.HALF_DECODING],
-        torch.bfloat16,
+        *[(1, 4, length, 64) for length in (1, 1024, 1024)],
+        dtype=torch.bfloat16,
     ),
-    Probe(
-        "tiles of expanded operands",
+    _tiles_of(
+        "expanded operands",
         lambda column: torch.where((column > column.min()).expand(3, 4), 1.0, 0.0),
-        [(3, 1)],
+        (3, 1),
         max_elements=11,
     ),
-    Probe(
-        "tiles of where's gradient",
-        partial(_gradient, lambda x, column: torch.where(column > column.min(), x, 0.0)),
-        [(3, 4), (3, 1)],
-        max_elements=11,
+    _tiles_of("where's gradient", _where_gradient, (3, 4), (3, 1), max_elements=11),
+    _tiles_of("scatter's gradient", _scatter_gradient, _SQUARE, _SQUARE),
+    _tiles_of("traced batch norm", _traced_batch_norm, _SQUARES, (64,)),
+    _tiles_of(
+        "uneven padding", partial(torch.conv2d, padding="same"), (1, *_SQUARES), (2, 4, 2, 2)
     ),
-    Probe(
-        "tiles of scatter's gradient",
-        partial(_gradient, _scatter),
-        [_SQUARE] * 2,
-        max_elements=999,
-    ),
-    Probe("tiles of traced batch norm", _traced_batch_norm, [_SQUARES, (64,)], max_elements=999),
-    Probe(
-        "tiles of uneven padding",
-        partial(torch.conv2d, padding="same"),
-        [(1, *_SQUARES), (2, 4, 2, 2)],
-        max_elements=999,
-    ),
-    Probe("tiles of booleans", _add_nothing, [_SQUARE] * 2, max_elements=999),
+    _tiles_of("booleans", _add_nothing, _SQUARE, _SQUARE),
 ]

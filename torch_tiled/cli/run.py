@@ -41,11 +41,10 @@ def run(options: argparse.Namespace) -> NoReturn:
     if sys.flags.ignore_environment or sys.flags.no_site:
         raise argparse.ArgumentError(None, "under python -E, -I or -S nothing would be patched")
     folder = tempfile.mkdtemp(prefix="torch_tiled-")
+    details = {"pid": os.getpid(), "folder": folder, "defer": options.defer}
     variables = {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")])),
-        "TORCH_TILED_RUN": json.dumps(
-            {"pid": os.getpid(), "folder": folder, "defer": options.defer}
-        ),
+        "TORCH_TILED_RUN": json.dumps(details),
     }
     program = ["-m", *options.program] if options.is_module else options.program
     command = [sys.executable, *_interpreter_options(), *program]

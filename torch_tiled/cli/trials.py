@@ -72,24 +72,12 @@ def _distance_gradient(library: Any, x1: Tensor, x2: Tensor) -> Tensor:
     return torch.autograd.grad(distances, x1, torch.ones_like(distances))[0]
 
 
-def _nearest(queries: Tensor, points: Tensor) -> Tensor:
-    return torch_tiled.knn(queries, points, 10)[0]
-
-
 def _least_distances(k: int) -> Callable[..., Tensor]:
     return lambda queries, points: torch.cdist(queries, points).topk(k, largest=False).values
 
 
 def _attention_by_hand(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return torch.bmm(torch.bmm(query, key.mT).softmax(-1), value)
-
-
-def _fake_quantize(x: Tensor) -> Tensor:
-    return torch_tiled.quant.fake_quantize(x, 1 / 16, 0, -32, 31)
-
-
-def _round_and_clamp(x: Tensor) -> Tensor:
-    return (x * 16).round().clamp(-32, 31) / 16
 
 
 def _through_nf4(x: Tensor) -> Tensor:
@@ -105,6 +93,11 @@ _CDIST_BACKWARD = _in_both(_distance_gradient)
 _HISTC = _in_both(lambda library, x: library.histc(x, 2048, -4, 4).view(1, 1, -1))
 _QUANTILE = _in_both(lambda library, x: library.quantile(x, 0.99, dim=-1, keepdim=True))
 _ATTENTION = torch_tiled.attention, torch.nn.functional.scaled_dot_product_attention
+_KNN = lambda queries, points: torch_tiled.knn(queries, points, 10)[0], _least_distances(10)
+_FAKE_QUANTIZE = (
+    lambda x: torch_tiled.quant.fake_quantize(x, 1 / 16, 0, -32, 31),
+    lambda x: (x * 16).round().clamp(-32, 31) / 16,
+)
 _SEARCH = _least_distances(3), _least_distances(3)
 _BY_HAND = _attention_by_hand, _attention_by_hand
 _HALF = torch.float16
@@ -123,11 +116,11 @@ TRIALS = [
     Trial("cdist, backward", *_CDIST_BACKWARD, [(1, 4096, 128)] * 2, 128, stock_survives=True),
     Trial("cdist, result over 2**32", *_CDIST, [(1, 21475, 8), (1, 200000, 8)], 200000, _HALF),
     Trial("attention", *_ATTENTION, [(12, 29640, 64)] * 3, 64),
-    Trial("knn", _nearest, _least_distances(10), [(1, 10000, 64), (1, 200000, 64)], 10),
+    Trial("knn", *_KNN, [(1, 10000, 64), (1, 200000, 64)], 10),
     Trial("75 GiB cdist, topk", *_SEARCH, [(1, 100000, 100), (1, 200000, 100)], 3, is_patched=True),
     Trial("48 GiB bmm, softmax, bmm", *_BY_HAND, [(32, 20064, 128)] * 3, 128, is_patched=True),
     Trial("quantile", *_QUANTILE, [(1, 8, 2**24)], 1),
     Trial("histc", *_HISTC, [(1, 1, 205_520_896)], 2048),
-    Trial("fake_quantize", _fake_quantize, _round_and_clamp, [(64, 1024, 1024)], 1024),
+    Trial("fake_quantize", *_FAKE_QUANTIZE, [(64, 1024, 1024)], 1024),
     Trial("nf4, there and back", _through_nf4, _through_nf4, [(1, 14336, 4096)], 4096),
 ]
