@@ -26,25 +26,18 @@ if TYPE_CHECKING:  # `as` tells a type checker that the name is exported.
     from torch_tiled.quant.quantizer import FakeQuantize as FakeQuantize
 
 _MODULES = {
+    **dict.fromkeys(["NF4Config", "NF4Linear", "NF4Tensor", "dequantize", "nf4_linear"], "nf4"),
+    **dict.fromkeys(["linears_to_dense", "linears_to_nf4", "packed_state_dict", "to_nf4"], "nf4"),
     "FakeQuantize": "quantizer",
     "HistogramObserver": "observer",
-    "NF4Config": "nf4",
-    "NF4Linear": "nf4",
-    "NF4Tensor": "nf4",
     "calibrate": "calibration",
     "convert": "conversion",
-    "dequantize": "nf4",
     "fake_quantize": "fake_quant",
-    "linears_to_dense": "nf4",
-    "linears_to_nf4": "nf4",
-    "nf4_linear": "nf4",
     "packed_activations": "packing",
-    "packed_state_dict": "nf4",
     "prepare_qat": "preparation",
-    "to_nf4": "nf4",
 }
 if not TYPE_CHECKING:
-    __all__ = [*_MODULES]
+    __all__ = sorted(_MODULES)
     __getattr__, __dir__ = _lazy.exports(globals(), _MODULES)
 
 

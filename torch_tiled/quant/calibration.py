@@ -1,7 +1,8 @@
 """Runs a model over sample batches, so that its observers see them."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
@@ -43,7 +44,8 @@ def calibrate(
     if max_batches is not None and max_batches < 1:
         raise ValueError(f"calibrate: max_batches must be at least 1, but got {max_batches}.")
 
-    progress = Progress("calibrate", _length(batches, max_batches))
+    lengths = filter(None, [operator.length_hint(batches), max_batches])  # A stream tells none.
+    progress = Progress("calibrate", min(lengths, default=None))
     done = 0
     with _calibrating(model), torch.no_grad(), closing(progress):
         for batch in itertools.islice(batches, max_batches):
@@ -88,11 +90,3 @@ def _moved(batch: Any, device: str | torch.device) -> Any:
     if hasattr(batch, "to"):  # A tensor, or a container such as those of transformers.
         return batch.to(device)
     return pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device), batch)
-
-
-def _length(batches: Iterable[Any], most: int | None) -> int | None:
-    try:
-        length = len(batches) if isinstance(batches, Sized) else most
-    except TypeError:  # A DataLoader over a stream.
-        return most
-    return length if most is None or length is None else min(length, most)

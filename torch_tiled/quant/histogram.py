@@ -60,14 +60,8 @@ class Histogram:
     def with_values(self, op: str, values: Tensor, least: float, most: float) -> "Histogram":
         """This histogram with those of `values` added that lie from `least` to `most`."""
         grown = self._covering(least, most)
-        bins = FloatBins(
-            count=len(self.counts),
-            dtype=torch.float32,
-            low=least,
-            high=most,
-            width=2.0**grown.exponent,
-            first=grown.first,
-        )
+        width = 2.0**grown.exponent
+        bins = FloatBins(len(self.counts), torch.float32, least, most, width, first=grown.first)
         found = torch.empty_like(grown.counts)
         with inside_op():
             count_into(op, values, bins, found)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torch_tiled.backends.dtypes import HALF_TYPES
 from torch_tiled.ops.extremes import extremes
-from torch_tiled.tiling import Input, Job, Temporary, Tile, axes_of, device_of, inside_op, run
+from torch_tiled.tiling import Nest, Tile, axes_of, device_of, inside_op, run
 
 _ELEMENT_COST = 600  # About six passes over a tile.
 _filters_when_warned: dict[str, object] = {}
@@ -53,7 +53,10 @@ def observed_extremes(op: str, x: Tensor, axis: int | None) -> Tensor:
 def _extremes_below(op: str, x: Tensor, limit: float) -> Tensor:
     """For each index of the first dimension, those of the values of a smaller magnitude."""
     axes, within_channel = axes_of("dim", x.shape), list(range(1, x.dim()))
-    source = Input(x, axes, torch.float32)
+    nest = Nest(device_of(x), axes, dtype=torch.float32)
+    source = nest.read(x)
+    nest.allocates(source, 2)
+    nest.allocates(source, 1, torch.bool)
     lowest = torch.full(x.shape[:1], torch.inf, dtype=torch.float32, device="cpu")
     highest = -lowest
 
@@ -65,15 +68,5 @@ def _extremes_below(op: str, x: Tensor, limit: float) -> Tensor:
         lowest[channels].clamp_(max=low.cpu())
         highest[channels].clamp_(min=high.cpu())
 
-    job = Job(
-        route="portable",
-        device=device_of(x),
-        axes=axes,
-        operands=[source],
-        temporaries=[Temporary(axes, torch.float32, 2), Temporary(axes, torch.bool)],
-        kernel=find,
-        cost=_ELEMENT_COST,
-        preparatory=True,
-    )
-    run(op, job)
+    run(op, nest.job(find, cost=_ELEMENT_COST, preparatory=True))
     return torch.stack([lowest, highest])

@@ -11,7 +11,6 @@ from torch_tiled.quant import levels, masks, torch_ao
 from torch_tiled.quant import observer_state as state
 from torch_tiled.quant.casting import KeepsDtypes
 from torch_tiled.quant.histogram import LEAST_BINS, Histogram
-from torch_tiled.quant.plot import plot_histogram
 from torch_tiled.quant.ranges import METHODS, Quantizer, choose_range
 
 _OP = "HistogramObserver"
@@ -133,7 +132,26 @@ class HistogramObserver(KeepsDtypes, torch_ao.ObserverBase):
     def plot(self, *methods: str, ax: Any = None) -> Any:
         """Draws the histogram with the range of each method, or of its own. Returns the axes."""
         ranges = {method: self.choose_range(method) for method in methods or [self.method]}
-        return plot_histogram(self._read(), ranges, ax)
+        if ax is None:
+            try:
+                from matplotlib import pyplot
+            except ImportError as error:
+                raise ImportError(
+                    "plot needs matplotlib: pip install 'torch_tiled[plot]'"
+                ) from error
+            _, ax = pyplot.subplots(layout="constrained")
+        histogram = self._read()
+        occupied = histogram.counts.nonzero()
+        first, stop = int(occupied[0]), int(occupied[-1]) + 1
+        counts, edges = histogram.counts[first:stop], histogram.edges[first : stop + 1]
+        ax.stairs(counts.tolist(), edges.tolist(), fill=True, color="0.75")
+        for number, (method, (low, high)) in enumerate(ranges.items()):
+            ax.axvline(low, color=f"C{number}", label=f"{method}: {low:.4g} to {high:.4g}")
+            ax.axvline(high, color=f"C{number}")
+        # The tails decide the range, and only a logarithmic scale shows them.
+        ax.set(xlabel="value", ylabel="count", yscale="log", ylim=(0.5, None))
+        ax.legend()
+        return ax
 
     def extra_repr(self) -> str:
         return f"method={self.method}, bins={self.bins}, dtype={self.dtype}, qscheme={self.qscheme}"

@@ -67,10 +67,9 @@ class FakeQuantize(KeepsDtypes):
         self.enabled = True  # If not, it returns its input.
         self.is_calibrated = self._is_calibrating = False
 
-        learnt = {"scale": learnable, "zero_point": learnable and not symmetric}
-        for name, start in (("scale", 1.0), ("zero_point", 0.0)):
-            value = torch.tensor([start], dtype=torch.float32)
-            setattr(self, name, nn.Parameter(value) if learnt[name] else nn.Buffer(value))
+        one, zero = torch.ones(1, dtype=torch.float32), torch.zeros(1, dtype=torch.float32)
+        self.scale = nn.Parameter(one) if learnable else nn.Buffer(one)
+        self.zero_point = nn.Parameter(zero) if learnable and not symmetric else nn.Buffer(zero)
 
         observer: HistogramObserver | _ChannelObserver
         if axis is None:

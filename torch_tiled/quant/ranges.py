@@ -50,12 +50,6 @@ def choose_range(
     return _search(histogram, quantizer, _squared_error if method == "mse" else _divergence)
 
 
-def _occupied(histogram: Histogram) -> tuple[Tensor, Tensor, Tensor]:
-    """The start, stop and count of each bin that holds values, cut to the values' extremes."""
-    edges, is_used = histogram.edges.clamp(histogram.least, histogram.most), histogram.counts > 0
-    return edges[:-1][is_used], edges[1:][is_used], histogram.counts[is_used].double()
-
-
 def _by_percentile(histogram: Histogram, share: float, symmetric: bool) -> Range:
     edges, counts = histogram.edges, histogram.counts
     if symmetric:
@@ -80,7 +74,8 @@ def _value_at(edges: Tensor, counts: Tensor, share: float) -> float:
 
 def _squared_error(histogram: Histogram, steps: int, scale: Tensor, below: Tensor) -> Tensor:
     """Of rounding and clipping, integrated over each bin as if its values were evenly spread."""
-    start, stop, counts = _occupied(histogram)
+    edges, is_used = histogram.edges.clamp(histogram.least, histogram.most), histogram.counts > 0
+    start, stop, counts = (each[is_used] for each in (edges[:-1], edges[1:], histogram.counts))
     stop = torch.maximum(stop, start + 2.0 ** (histogram.exponent - 10))
 
     def thrice_integral(end: Tensor) -> Tensor:
@@ -89,7 +84,7 @@ def _squared_error(histogram: Histogram, steps: int, scale: Tensor, below: Tenso
         return place.sub_(nearest).pow_(3).add_(nearest, alpha=1 / 4)
 
     errors = thrice_integral(stop).sub_(thrice_integral(start))
-    return errors @ (counts / (stop - start)) * scale[:, 0] ** 3
+    return errors @ (counts.double() / (stop - start)) * scale[:, 0] ** 3
 
 
 def _divergence(histogram: Histogram, steps: int, scale: Tensor, below: Tensor) -> Tensor:

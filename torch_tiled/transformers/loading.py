@@ -14,8 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import ConversionOps, WeightConverter
 
-from torch_tiled.quant.nf4 import NF4Config, exchange, formats, models, to_nf4
-from torch_tiled.quant.nf4.tensor import wrap
+from torch_tiled.quant.nf4 import NF4Config, NF4Tensor, exchange, formats, models, to_nf4
 
 _PARTS = ["absmax", "quant_map", "nested_absmax", "nested_quant_map"]
 _PARTS += [exchange.HEADER + "nf4", exchange.HEADER + "fp4"]
@@ -83,7 +82,7 @@ class Unpack(ConversionOps):
             if not is_linear:
                 raise ValueError(f"it is NF4, but belongs to a {type(layer).__name__}.")
             packed, shape, dtype = exchange.from_bitsandbytes(key, data, parts)
-            return {key: _install(layer, wrap(packed, shape, self.dtype or dtype))}
+            return {key: _install(layer, NF4Tensor(packed, shape, self.dtype or dtype))}
         except ValueError as error:
             self._problems.add(key, error, context["missing_keys"])
             return {}

@@ -9,16 +9,8 @@ from torch_tiled.quant.nf4.exchange import not_nf4
 from torch_tiled.transformers.config import NF4Config
 
 # The arguments that say where a checkpoint is. Both its config and its weights need them.
-_LOCATION = (
-    "cache_dir",
-    "force_download",
-    "local_files_only",
-    "proxies",
-    "revision",
-    "subfolder",
-    "token",
-    "trust_remote_code",
-)
+_LOCATION = ["cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder"]
+_LOCATION += ["token", "trust_remote_code"]
 
 
 def from_bitsandbytes(model_class: Any, name: str | os.PathLike[str], **kwargs: Any) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torch_tiled.backends.shared.nf4_layout import Packed
 from torch_tiled.quant.nf4 import sharding
-from torch_tiled.quant.nf4.tensor import NF4Tensor, handles, packed_of, standalone, wrap
+from torch_tiled.quant.nf4.tensor import NF4Tensor, handles, packed_of, standalone
 
 
 @handles("c10d.broadcast_.default")
@@ -32,7 +32,7 @@ def _pad_rows(weight: NF4Tensor, padding: Sequence[int], value: float = 0) -> An
         return NotImplemented
     shape = [len(weight) + padding[-1], *weight.shape[1:]]
     packed = sharding.extended(packed_of(weight), math.prod(shape))
-    return wrap(packed, shape, weight.dtype, False, weight._shard)
+    return NF4Tensor(packed, shape, weight.dtype, False, weight._shard)
 
 
 @handles("_c10d_functional.all_gather_into_tensor.default")
@@ -46,11 +46,11 @@ def _all_gather(shard: NF4Tensor, ranks: int, group: Any) -> NF4Tensor:
         raise sharding.misaligned(shard.numel(), shape, shard.block_size)
     whole = standalone(shard).map(gather)
     if whole.offset is None:
-        return wrap(whole, shape, shard.dtype)
+        return NF4Tensor(whole, shape, shard.dtype)
     if shard.numel() % whole.group_elements == 0 and len(set(whole.offset.tolist())) == 1:
-        return wrap(whole._replace(offset=whole.offset[:1]), shape, shard.dtype)
+        return NF4Tensor(whole._replace(offset=whole.offset[:1]), shape, shard.dtype)
     scales = sharding.joined_scales(whole.tensors(), ranks)
-    return wrap(Packed(whole.codes, scales, None, None, whole.block_size), shape, shard.dtype)
+    return NF4Tensor(Packed(whole.codes, scales, None, None, whole.block_size), shape, shard.dtype)
 
 
 @handles("_c10d_functional.wait_tensor.default", "_c10d_functional._wrap_tensor_autograd.default")

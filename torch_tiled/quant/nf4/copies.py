@@ -10,19 +10,11 @@ from torch import Tensor
 from torch_tiled.backends.shared.nf4_layout import DTYPES
 from torch_tiled.ops import nf4 as ops
 from torch_tiled.quant.nf4.sharding import Shard
-from torch_tiled.quant.nf4.tensor import (
-    NF4Tensor,
-    dequantize,
-    handles,
-    no_values,
-    packed_of,
-    standalone,
-    wrap,
-)
+from torch_tiled.quant.nf4.tensor import NF4Tensor, handles, no_values, packed_of, standalone
 
 aten = torch.ops.aten
 
-handles(aten.dequantize.self)(dequantize)
+handles(aten.dequantize.self)(NF4Tensor.dequantize)
 
 
 @handles(aten._to_copy.default, aten.clone.default)
@@ -39,7 +31,7 @@ def _to_copy(weight: NF4Tensor, *, dtype: Any = None, device: Any = None, **opti
 
     packed = standalone(weight).map(copy)
     weight._contents.was_read = True
-    return wrap(packed, weight.shape, dtype or weight.dtype, False, weight._shard)
+    return NF4Tensor(packed, weight.shape, dtype or weight.dtype, False, weight._shard)
 
 
 @handles(aten.empty_like.default, aten.zeros_like.default)
@@ -48,7 +40,7 @@ def _zeros_like(like: NF4Tensor, *, dtype: Any = None, device: Any = None, **_: 
     if dtype not in DTYPES:
         return torch.zeros(like.shape, dtype=dtype, device=device)
     packed = ops.zeros(like.numel(), like.block_size, like.group_scales is not None, device)
-    return wrap(packed, like.shape, dtype, False, like._shard)
+    return NF4Tensor(packed, like.shape, dtype, False, like._shard)
 
 
 @handles(aten.new_empty.default, aten.new_zeros.default)
@@ -65,13 +57,13 @@ def _new_zeros(
     is_nested = like.group_scales is not None and count % packed_of(like).group_elements == 0
     packed = ops.zeros(count, like.block_size, is_nested, device)
     shard = like._shard or Shard(tuple(like.shape), like.double_quant)
-    return wrap(packed, shape, dtype, False, shard)
+    return NF4Tensor(packed, shape, dtype, False, shard)
 
 
 @handles(aten._pin_memory.default)
 def _pin_memory(weight: NF4Tensor, device: Any = None) -> NF4Tensor:
     packed = standalone(weight).map(Tensor.pin_memory)
-    return wrap(packed, weight.shape, weight.dtype, False, weight._shard)
+    return NF4Tensor(packed, weight.shape, weight.dtype, False, weight._shard)
 
 
 @handles(aten.is_pinned.default)

@@ -12,7 +12,7 @@ from torch_tiled.backends.shared.nf4_layout import LEVELS, divide_up
 from torch_tiled.ops import nf4 as ops
 from torch_tiled.quant.nf4 import exchange, formats
 from torch_tiled.quant.nf4.sharding import Shard, is_dtensor, misaligned
-from torch_tiled.quant.nf4.tensor import NF4Tensor, is_packed, nf4_linear, wrap
+from torch_tiled.quant.nf4.tensor import NF4Tensor, is_packed, nf4_linear
 
 # In a state dict, this entry tells which way a square weight of a former Conv1D lies.
 TRANSPOSED = "_weight_is_transposed"
@@ -55,7 +55,7 @@ class NF4Linear(nn.Linear):
         self.in_features, self.out_features = in_features, out_features
         biases = torch.empty(out_features, dtype=dtype, device=device)
         packed = ops.zeros(out_features * in_features, block_size, double_quant, biases.device)
-        weight = wrap(packed, (out_features, in_features), dtype)
+        weight = NF4Tensor(packed, (out_features, in_features), dtype)
         self.weight = nn.Parameter(weight, requires_grad=False)
         self.register_parameter("bias", nn.Parameter(biases) if bias else None)
         self.reset_parameters()
@@ -119,7 +119,9 @@ class NF4Linear(nn.Linear):
             raise exchange.not_nf4(key, "8-bit")
         if key in state_dict and (extras := [k for k in state_dict if k.startswith(f"{key}.")]):
             quant_state = {name: state_dict.pop(name) for name in extras}
-            state_dict[key] = wrap(*exchange.from_bitsandbytes(key, state_dict[key], quant_state))
+            state_dict[key] = NF4Tensor(
+                *exchange.from_bitsandbytes(key, state_dict[key], quant_state)
+            )
         source: Any = state_dict.get(key)
         is_marked = state_dict.pop(prefix + TRANSPOSED, None) is not None
         is_as_conv1d = _is_dense_matrix(source) and source.shape == self.weight.shape[::-1]

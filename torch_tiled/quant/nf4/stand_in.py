@@ -12,11 +12,12 @@ from torch import Tensor
 
 from torch_tiled import internals
 from torch_tiled.backends.shared.nf4_layout import Packed
+from torch_tiled.common.tensors import tensors_in
 from torch_tiled.internals import pytree
 from torch_tiled.ops import nf4 as ops
 from torch_tiled.quant.nf4.updates import Placeholder
 from torch_tiled.tiling import layout
-from torch_tiled.tiling.call import signature_of, tensors_in
+from torch_tiled.tiling.call import signature_of
 
 _IGNORING_OLD_VALUES = ("aten::copy_", "aten::fill_", "aten::zero_")  # Beside the random ones.
 

@@ -59,28 +59,21 @@ class NF4Tensor(StandIn):
     _data_of: "NF4Tensor | None" = None  # The tensor whose `data` this one is.
 
     @staticmethod
-    def __new__(cls: type, codes: Tensor, *others: Any) -> Any:
-        if not others:
+    def __new__(cls: type, packed: Packed, shape: Any = None, dtype: Any = None, *_: Any) -> Any:
+        if not isinstance(packed, Packed):
             raise TypeError("NF4Tensor takes packed data. To quantize a tensor, call to_nf4(it).")
-        *_, shape, dtype, _, _ = others
-        return internals.make_wrapper(cls, shape, dtype=dtype, device=codes.device)
+        return internals.make_wrapper(cls, shape, dtype=dtype, device=packed.codes.device)
 
     def __init__(
         self,
-        codes: Tensor,
-        scales: Tensor,
-        group_scales: Tensor | None,
-        offset: Tensor | None,
-        block_size: int,
-        first: int,
+        packed: Packed,
         shape: Sequence[int],
         dtype: torch.dtype,
-        shares_scales: bool,
-        shard: Shard | None,
+        shares_scales: bool = False,
+        shard: Shard | None = None,
     ) -> None:
-        self.codes, self.scales = codes, scales
-        self.group_scales, self.offset = group_scales, offset
-        self.block_size, self._first = block_size, first
+        self.codes, self.scales, self.group_scales, self.offset = packed[:4]
+        self.block_size, self._first = packed.block_size, packed.first
         self._shares_scales, self._shard = shares_scales, shard
         self._contents = Contents(math.prod(shape))
 
@@ -104,7 +97,7 @@ class NF4Tensor(StandIn):
 
         The state may also be the dictionary that a bitsandbytes checkpoint holds.
         """
-        return wrap(*exchange.from_bitsandbytes("from_bitsandbytes", data, quant_state))
+        return NF4Tensor(*exchange.from_bitsandbytes("from_bitsandbytes", data, quant_state))
 
     def to_bitsandbytes(self) -> tuple[Tensor, Any]:
         """`(data, QuantState)` over the same memory, as bitsandbytes' `quantize_4bit` returns."""
@@ -113,7 +106,7 @@ class NF4Tensor(StandIn):
     @staticmethod
     def from_torchao(tensor: Tensor) -> "NF4Tensor":
         """Shares the codes of torchao's `NF4Tensor`, and holds its scales as float32."""
-        return wrap(*exchange.from_torchao(tensor))
+        return NF4Tensor(*exchange.from_torchao(tensor))
 
     def _packed(self) -> Packed:
         return packed_of(self)
@@ -208,7 +201,7 @@ class NF4Tensor(StandIn):
         block_size, first, *others = context
         nested = inner.get("group_scales"), inner.get("offset")
         packed = Packed(inner["codes"], inner["scales"], *nested, block_size, first)
-        return wrap(packed, shape, *others)
+        return NF4Tensor(packed, shape, *others)
 
     def _stable_hash_for_caching(self) -> str:
         """What torch.compile's cache tells weights apart by."""
@@ -239,23 +232,13 @@ class NF4Tensor(StandIn):
         scales = sharding.joined_scales(gathered, ranks)
         if out is None:
             whole = Packed(gathered[0], scales, None, None, self.block_size)
-            weight = wrap(whole.window(0, math.prod(shape)), shape, dtype)
+            weight = NF4Tensor(whole.window(0, math.prod(shape)), shape, dtype)
             weight._contents.is_gathered = True
             return weight, [scales]
         if self.group_scales is not None:
             # Through `data`, or backward would take the refill for a change to what it saved.
             out.scales.data.copy_(scales[: len(out.scales)])
         return None
-
-
-def wrap(
-    packed: Packed,
-    shape: Sequence[int],
-    dtype: torch.dtype,
-    shares_scales: bool = False,
-    shard: Shard | None = None,
-) -> NF4Tensor:
-    return NF4Tensor(*packed, shape, dtype, shares_scales, shard)
 
 
 def is_packed(tensor: object) -> TypeGuard[NF4Tensor]:
@@ -283,7 +266,7 @@ def standalone(weight: NF4Tensor) -> Packed:
 
 
 def load(stored: dict[str, Any]) -> Tensor:
-    weight = wrap(*formats.parse("torch.load", stored))
+    weight = NF4Tensor(*formats.parse("torch.load", stored))
     requires_grad = bool(stored.get("requires_grad"))
     if stored.get("is_parameter"):
         return torch.nn.Parameter(weight, requires_grad)
@@ -311,11 +294,11 @@ def to_nf4(
     double_quant = bool(double_quant)
     if isinstance(weight, StandIn) or target.type == "meta":
         packed = ops.zeros(weight.numel(), block_size, double_quant, target)
-        return wrap(packed, weight.shape, weight.dtype).copy_(weight.detach())  # type: ignore[return-value]
+        return NF4Tensor(packed, weight.shape, weight.dtype).copy_(weight.detach())  # type: ignore[return-value]
     if weight.is_meta and device is not None:
         raise no_values("to_nf4")
     packed = ops.quantize("to_nf4", weight, weight.dtype, block_size, double_quant, target)
-    return wrap(packed, weight.shape, weight.dtype)
+    return NF4Tensor(packed, weight.shape, weight.dtype)
 
 
 def no_values(op: str) -> NotImplementedError:

@@ -9,7 +9,7 @@ import torch
 from torch_tiled import internals
 from torch_tiled.backends.shared.nf4_layout import Packed
 from torch_tiled.quant.nf4.sharding import Shard
-from torch_tiled.quant.nf4.tensor import NF4Tensor, handles, packed_of, wrap
+from torch_tiled.quant.nf4.tensor import NF4Tensor, handles, packed_of
 
 aten = torch.ops.aten
 
@@ -18,7 +18,7 @@ def _view_of(
     base: NF4Tensor, packed: Packed, shape: Sequence[int], shares_scales: bool, shard: Shard | None
 ) -> NF4Tensor:
     with torch.inference_mode(base.is_inference()):  # A view is of the same kind as its base.
-        view = wrap(packed, shape, base.dtype, base._shares_scales or shares_scales, shard)
+        view = NF4Tensor(packed, shape, base.dtype, base._shares_scales or shares_scales, shard)
     view._contents, view._start = base._contents, base._start
     # The wrappers' own storages hold nothing, but tracers read aliasing from them.
     internals.share_storage(view, base)
