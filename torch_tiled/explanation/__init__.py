@@ -10,7 +10,7 @@ from torch_tiled.explanation import names
 from torch_tiled.explanation.dry_run import list_steps
 from torch_tiled.explanation.stand_ins import on_meta
 from torch_tiled.internals import pytree
-from torch_tiled.tiling import Plan, inside_op
+from torch_tiled.tiling import inside_op
 from torch_tiled.tiling.context import flagged
 from torch_tiled.tiling.devices import default_device
 from torch_tiled.tiling.executor import Planned
@@ -42,14 +42,9 @@ def explain(
     if device is not None or any(tensor.is_meta for tensor in tensors):
         args = tuple(map(on_meta, args))
         kwargs = {name: on_meta(value) for name, value in kwargs.items()}
-    return _plan(ours, args, kwargs, target)
-
-
-def _plan(function: Callable[..., Any], args: Any, kwargs: Any, device: torch.device) -> Plan:
-    """Runs the op up to the point where its main job would start."""
     try:
-        with flagged("dry_run_device", device), inside_op():
-            function(*args, **kwargs)
-    except Planned as planned:
+        with flagged("dry_run_device", target), inside_op():
+            ours(*args, **kwargs)
+    except Planned as planned:  # Raised where the op's main job would start.
         return planned.plan
-    raise ValueError(f"explain: {function.__name__} has no tiles to plan for these arguments.")
+    raise ValueError(f"explain: {ours.__name__} has no tiles to plan for these arguments.")

@@ -17,12 +17,6 @@ _COMPOSITE_KEYS = IMPLICIT, EXPLICIT, f"{EXPLICIT}NonFunctional"
 _ATTENTION, _LINEAR = aten.scaled_dot_product_attention.default, aten.linear.default
 
 
-def guarded() -> list[OpOverload]:
-    """The composite ops that the patch sees whole."""
-    ops = map(internals.find_op, table.NAMED_OVERLOADS)
-    return [op for op in ops if internals.has_kernel(op, IMPLICIT)]
-
-
 def _composite_key(op: OpOverload) -> str | None:
     """An op that the CPU has no kernel of its own for is taken to have none on a GPU either."""
     if internals.has_kernel(op, "CPU"):

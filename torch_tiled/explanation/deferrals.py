@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from torch_tiled import internals
+from torch_tiled.common.tensors import tensors_in
 from torch_tiled.deferring import thresholds
 from torch_tiled.deferring.dispatch import operand_bytes
 from torch_tiled.overrides import is_patched
 from torch_tiled.table.deferral import deferral_of, start_of
 from torch_tiled.tiling import UNLIMITED, layout
-from torch_tiled.tiling.call import Call, tensors_in
+from torch_tiled.tiling.call import Call
 from torch_tiled.tiling.devices import facts_for
 
 

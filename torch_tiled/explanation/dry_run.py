@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import replace
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from torch_tiled import internals, settings, table
 from torch_tiled.common import history
+from torch_tiled.common.tensors import tensors_in
 from torch_tiled.common.units import format_bytes
 from torch_tiled.deferring.rules import distances
 from torch_tiled.errors import NoTileFits
@@ -26,7 +28,7 @@ from torch_tiled.overrides import takeover
 from torch_tiled.overrides.hazards import first_hazard, hazards_of
 from torch_tiled.overrides.python_check import PythonKernels
 from torch_tiled.tiling import UNLIMITED, Plan, limits_for
-from torch_tiled.tiling.call import Call, signature_of, tensors_in, with_numbers_as_tensors
+from torch_tiled.tiling.call import Call, signature_of, with_numbers_as_tensors
 from torch_tiled.tiling.context import flagged, state
 from torch_tiled.tiling.devices import facts_for, is_present
 from torch_tiled.tiling.executor import Planned
@@ -58,7 +60,7 @@ def list_steps(
             plan, line = stream.plan, str(history.users_line(stream.__traceback__))
             dry_run.steps.append(_with_plan(Step(plan.op, plan.why, line, plan.shape), plan))
             dry_run.steps.append(_unknown_step(plan.op, plan.shape, line))
-    return Explanation.counting(dry_run.steps)
+    return Explanation(replace(step, calls=calls) for step, calls in Counter(dry_run.steps).items())
 
 
 @cache
@@ -73,8 +75,9 @@ def _intercept_composites() -> PythonKernels:
         return partial(dry_run.above_autograd, op, args, kwargs)
 
     kernels = PythonKernels()
-    for op in composites.guarded():
-        kernels.prepare(internals.name_of(op), "meta", "AutogradMeta", partial(judge, op))(["1"])
+    for overload in table.NAMED_OVERLOADS:
+        if internals.has_kernel(op := internals.find_op(overload), composites.IMPLICIT):
+            kernels.prepare(overload, "meta", "AutogradMeta", partial(judge, op))(["1"])
     return kernels
 
 

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiled.tiling.call import Call, tensors_in
+from torch_tiled.common.tensors import tensors_in
+from torch_tiled.tiling.call import Call
 
 _MOST_ELEMENTS = 2**16
 

@@ -1,8 +1,6 @@
 """What `explain` returns for a function or module."""
 
-from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 from torch_tiled.tiling import Plan
@@ -30,10 +28,6 @@ class Explanation(tuple[Step, ...]):
     """The steps in the order in which they first run."""
 
     __slots__ = ()
-
-    @classmethod
-    def counting(cls, steps: Iterable[Step]) -> "Explanation":
-        return cls(replace(step, calls=calls) for step, calls in Counter(steps).items())
 
     def __str__(self) -> str:
         if not self:

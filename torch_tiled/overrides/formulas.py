@@ -15,8 +15,8 @@ from typing import Any
 
 from torch import Tensor
 
+from torch_tiled.common.tensors import tensors_in
 from torch_tiled.tiling import Limits, layout
-from torch_tiled.tiling.call import tensors_in
 
 LIMITS = ("max_elements", "max_bytes", "max_inner", "budget", "defer_above")
 
@@ -79,21 +79,9 @@ MEASURES: dict[str, Callable[..., Any]] = {
     "is_on_host": _most(lambda tensor: tensor.is_cpu),
     "requires_grad": _most(lambda tensor: tensor.requires_grad),
 }
-_OPERATORS = {
-    ast.Add: "+",
-    ast.Sub: "-",
-    ast.Mult: "*",
-    ast.Div: "/",
-    ast.FloorDiv: "//",
-    ast.Lt: "<",
-    ast.LtE: "<=",
-    ast.Gt: ">",
-    ast.GtE: ">=",
-    ast.Eq: "==",
-    ast.NotEq: "!=",
-    ast.And: "and",
-    ast.Or: "or",
-}
+_ARITHMETIC = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.FloorDiv: "//"}
+_ORDER = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.Eq: "==", ast.NotEq: "!="}
+_OPERATORS = {**_ARITHMETIC, **_ORDER, ast.And: "and", ast.Or: "or"}
 
 
 def _translate(node: ast.expr) -> tuple[str, str]:

@@ -9,13 +9,14 @@ from torch import Tensor
 from torch_tiled import settings
 from torch_tiled.backends.dtypes import accumulation_dtype
 from torch_tiled.common import history
+from torch_tiled.common.tensors import map_tensors, tensors_in
 from torch_tiled.common.units import format_bytes
 from torch_tiled.errors import ResultTooLargeError
 from torch_tiled.overrides import formulas
 from torch_tiled.overrides.rules.moves import copy
 from torch_tiled.table import Row
 from torch_tiled.tiling import host, layout, limits_for
-from torch_tiled.tiling.call import Call, map_tensors, tensors_in
+from torch_tiled.tiling.call import Call
 from torch_tiled.tiling.context import flagged
 
 _warned: set[str] = set()

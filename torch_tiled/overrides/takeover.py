@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torch_tiled import internals
 from torch_tiled.common import history, tape
+from torch_tiled.common.tensors import tensors_in
 from torch_tiled.errors import NoTileFits
 from torch_tiled.ops import checks, destination
 from torch_tiled.overrides import host
@@ -16,7 +17,7 @@ from torch_tiled.overrides.hazards import function_named
 from torch_tiled.overrides.rules.moves import copy, through_copy
 from torch_tiled.table import Fault, Row
 from torch_tiled.tiling import aliasing, layout, limits_for, statistics
-from torch_tiled.tiling.call import Call, DoubtfulCall, tensors_in
+from torch_tiled.tiling.call import Call, DoubtfulCall
 from torch_tiled.tiling.context import flagged, plain_ops, state
 
 

@@ -1,20 +1,16 @@
 """Shows a safety check the tensors that a call under `torch.func` will really work on."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
 from torch_tiled import internals
 from torch_tiled.internals import functorch
 
-Verdict = TypeVar("Verdict")
 
-
-def for_all_samples(
-    judge: Callable[[dict[str, Any]], Verdict], arguments: dict[str, Any], device: str
-) -> Verdict | None:
-    """The verdict with each vmap as one more batch dimension, or None on another device."""
+def for_all_samples(judge: Callable[..., Any], arguments: dict[str, Any], device: str) -> Any:
+    """`judge(arguments)` with each vmap as one more batch dimension, or None on another device."""
     tensors = [each for each in arguments.values() if isinstance(each, Tensor)]
     if tensors[0].device.type != device:
         return None

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.fused.conditions import stock_fuses
+from torch_tiled.common.tensors import tensors_in
 from torch_tiled.ops import attention
 from torch_tiled.overrides.transforms import vmap_levels
 from torch_tiled.table.faults import LAYERS_IN_BUDGET
 from torch_tiled.tiling import Limits
-from torch_tiled.tiling.call import Call, tensors_in
+from torch_tiled.tiling.call import Call
 
 # Unfused, stock holds the scores in at least float32: themselves, their softmax and its gradient.
 _COPIES_OF_SCORES = 3

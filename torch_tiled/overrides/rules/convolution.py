@@ -3,6 +3,7 @@
 The fine side is a plain one's input or a transposed one's output. The other side is the coarse.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -51,84 +52,78 @@ class _Loops:
         return tensor.unflatten(dim, (self.groups.extent, -1))
 
 
-def _convolve(call: Call, source: Tensor, out: Tensor, bias: Tensor | None, to_fine: bool) -> None:
-    def attempt(side: int) -> None:
-        loops = _Loops(call, *((out, source) if to_fine else (source, out)), side, to_fine)
-        halo, dtype = loops.halo, loops.dtype
-        made, taken = (loops.fine, loops.coarse) if to_fine else (loops.coarse, loops.fine)
-        reads, makes = (halo.coarse, halo.fine) if to_fine else (halo.fine, halo.coarse)
-        nest = Nest(call.device, [loops.batch, loops.groups, *halo.axes, made, taken])
-        windows = nest.read_windows(loops.grouped(source), reads, dtype, loops.images(taken))
-        weights = nest.read(loops.grouped(call["weight"], 0), dtype, loops.of_weight)
-        of_bias = [loops.groups, made]
-        biases = None if bias is None else nest.read(loops.grouped(bias, 0), dtype, of_bias)
-        output = nest.write(loops.grouped(out), dtype, loops.images(made))
-        nest.allocates(output, 2, reaches=makes)
-        nest.allocates(windows, times=windows.entries_per_point)
+def _convolve(call: Call, source: Tensor, out: Tensor, bias: Any, to_fine: bool, side: int) -> None:
+    loops = _Loops(call, *((out, source) if to_fine else (source, out)), side, to_fine)
+    halo, dtype = loops.halo, loops.dtype
+    made, taken = (loops.fine, loops.coarse) if to_fine else (loops.coarse, loops.fine)
+    reads, makes = (halo.coarse, halo.fine) if to_fine else (halo.fine, halo.coarse)
+    nest = Nest(call.device, [loops.batch, loops.groups, *halo.axes, made, taken])
+    windows = nest.read_windows(loops.grouped(source), reads, dtype, loops.images(taken))
+    weights = nest.read(loops.grouped(call["weight"], 0), dtype, loops.of_weight)
+    of_bias = [loops.groups, made]
+    biases = None if bias is None else nest.read(loops.grouped(bias, 0), dtype, of_bias)
+    output = nest.write(loops.grouped(out), dtype, loops.images(made))
+    nest.allocates(output, 2, reaches=makes)
+    nest.allocates(windows, times=windows.entries_per_point)
 
-        def kernel(tile: Tile) -> None:
-            total = tile.write(output)
-            unread = [*map(Slide.unread, loops.slides, halo.windows(tile))]
-            for number, step in enumerate(tile.steps()):
-                term = torch.convolution(
-                    step.read(windows).flatten(1, 2),
-                    step.read(weights).flatten(0, 1),
-                    step.read(biases).flatten() if biases and number == 0 else None,
-                    transposed=to_fine,
-                    output_padding=unread if to_fine else [0] * len(unread),
-                    groups=tile.length(loops.groups),
-                    **loops.geometry,
-                )[halo.inside(tile)].unflatten(1, total.shape[1:3])
-                total.add_(term) if number else total.copy_(term)
-                del term
+    def kernel(tile: Tile) -> None:
+        total = tile.write(output)
+        unread = [*map(Slide.unread, loops.slides, halo.windows(tile))]
+        for number, step in enumerate(tile.steps()):
+            term = torch.convolution(
+                step.read(windows).flatten(1, 2),
+                step.read(weights).flatten(0, 1),
+                step.read(biases).flatten() if biases and number == 0 else None,
+                transposed=to_fine,
+                output_padding=unread if to_fine else [0] * len(unread),
+                groups=tile.length(loops.groups),
+                **loops.geometry,
+            )[halo.inside(tile)].unflatten(1, total.shape[1:3])
+            total.add_(term) if number else total.copy_(term)
+            del term
 
-        nest.run(kernel, walked=[taken])
-
-    if not source.numel():
-        raise NoTileFits("its input is empty")
-    with_halo(attempt)
+    nest.run(kernel, walked=[taken])
 
 
-def _weight_gradient(call: Call, fine: Tensor, coarse: Tensor, out: Tensor) -> None:
-    def attempt(side: int) -> None:
-        loops = _Loops(call, fine, coarse, side, of_fine=False)
-        halo, dtype, walked = loops.halo, loops.dtype, [loops.batch, *loops.halo.axes]
-        nest = Nest(call.device, [loops.batch, loops.groups, *halo.axes, loops.coarse, loops.fine])
-        windows = nest.read_windows(loops.grouped(fine), halo.fine, dtype, loops.images(loops.fine))
-        grads = nest.read(loops.grouped(coarse), dtype, loops.images(loops.coarse))
-        output = nest.write(loops.grouped(out, 0), dtype, loops.of_weight)
-        nest.allocates(grads, reaches=halo.coarse)
-        nest.allocates(windows, times=windows.entries_per_point)
-        nest.allocates(output, 2)
+def _weight_gradient(call: Call, fine: Tensor, coarse: Tensor, out: Tensor, side: int) -> None:
+    loops = _Loops(call, fine, coarse, side, of_fine=False)
+    halo, dtype, walked = loops.halo, loops.dtype, [loops.batch, *loops.halo.axes]
+    nest = Nest(call.device, [loops.batch, loops.groups, *halo.axes, loops.coarse, loops.fine])
+    windows = nest.read_windows(loops.grouped(fine), halo.fine, dtype, loops.images(loops.fine))
+    grads = nest.read(loops.grouped(coarse), dtype, loops.images(loops.coarse))
+    output = nest.write(loops.grouped(out, 0), dtype, loops.of_weight)
+    nest.allocates(grads, reaches=halo.coarse)
+    nest.allocates(windows, times=windows.entries_per_point)
+    nest.allocates(output, 2)
 
-        def kernel(tile: Tile) -> None:
-            total = tile.write(output).zero_()
-            for step in tile.steps():
-                window, grad = (step.read(each).flatten(1, 2) for each in (windows, grads))
-                lengths = map(Slide.coarse_length, loops.slides, window.shape[2:])
-                padded = grad.new_zeros(*grad.shape[:2], *lengths)
-                padded[halo.inside(step)] = grad  # The halo's gradient is another tile's.
-                total += torch.ops.aten.convolution_backward(
-                    padded,
-                    window,
-                    total.flatten(0, 1),  # Only the weight's shape matters.
-                    None,
-                    transposed=False,
-                    output_padding=[0] * len(loops.slides),
-                    groups=tile.length(loops.groups),
-                    output_mask=[False, True, False],
-                    **loops.geometry,
-                )[1].view(total.shape)
+    def kernel(tile: Tile) -> None:
+        total = tile.write(output).zero_()
+        for step in tile.steps():
+            window, grad = (step.read(each).flatten(1, 2) for each in (windows, grads))
+            lengths = map(Slide.coarse_length, loops.slides, window.shape[2:])
+            padded = grad.new_zeros(*grad.shape[:2], *lengths)
+            padded[halo.inside(step)] = grad  # The halo's gradient is another tile's.
+            total += torch.ops.aten.convolution_backward(
+                padded,
+                window,
+                total.flatten(0, 1),  # Only the weight's shape matters.
+                None,
+                transposed=False,
+                output_padding=[0] * len(loops.slides),
+                groups=tile.length(loops.groups),
+                output_mask=[False, True, False],
+                **loops.geometry,
+            )[1].view(total.shape)
 
-        nest.run(kernel, walked=walked)
-
-    with_halo(attempt)
+    nest.run(kernel, walked=walked)
 
 
 def convolve(call: Call) -> Tensor:
     out = call.new(convolved_shape(call), call["input"].dtype)
     if out.numel():
-        _convolve(call, call["input"], out, call["bias"], to_fine=call["transposed"])
+        if not call["input"].numel():
+            raise NoTileFits("its input is empty")
+        with_halo(partial(_convolve, call, call["input"], out, call["bias"], call["transposed"]))
     return out
 
 
@@ -140,7 +135,8 @@ def gradients(call: Call) -> tuple[Any, ...]:
     if not grad.numel():
         of_input, of_weight = (e if e is None else e.zero_() for e in (of_input, of_weight))
     if of_input is not None and grad.numel():
-        _convolve(call, grad, of_input, None, to_fine=not is_transposed)
+        with_halo(partial(_convolve, call, grad, of_input, None, not is_transposed))
     if of_weight is not None and grad.numel():
-        _weight_gradient(call, *((grad, input) if is_transposed else (input, grad)), of_weight)
+        fine, coarse = (grad, input) if is_transposed else (input, grad)
+        with_halo(partial(_weight_gradient, call, fine, coarse, of_weight))
     return of_input, of_weight, grad.sum([0, *range(2, grad.dim())]) if wanted[2] else None

@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.shared.sliding import in_whole_plane, pooling_slides, spatial_ndim
+from torch_tiled.common.tensors import tensors_in
 from torch_tiled.overrides.rules import indexing
 from torch_tiled.overrides.rules.shared import wide
 from torch_tiled.overrides.rules.sliding import Halo
 from torch_tiled.tiling import Tile
-from torch_tiled.tiling.call import Call, tensors_in
+from torch_tiled.tiling.call import Call
 from torch_tiled.tiling.nest import Nest, loops, with_halo
 
 

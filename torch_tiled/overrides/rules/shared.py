@@ -15,12 +15,6 @@ def wide(tensor: Tensor) -> torch.dtype:
     return accumulation_dtype(tensor.dtype)
 
 
-def _broadcast(tensors: Sequence[Tensor]) -> list[int]:
-    ndim = max(tensor.dim() for tensor in tensors)
-    shapes = [[1] * (ndim - tensor.dim()) + [*tensor.shape] for tensor in tensors]
-    return [0 if 0 in lengths else max(lengths) for lengths in zip(*shapes, strict=True)]
-
-
 def _tiles(tile: Tile, inputs: Sequence[Input | None]) -> Iterator[Tensor | None]:
     return (tile.read(each) if each else None for each in inputs)
 
@@ -43,7 +37,7 @@ def fold(
     """Reduces inputs that broadcast. `outs` have length 1 in `dims`."""
     part, merge, finish, dtype, copies, _ = reducer
     given = [each for each in inputs if each is not None]
-    nest = Nest(device_of(outs[0]), axes := loops(_broadcast(given)))
+    nest = Nest(device_of(outs[0]), axes := loops(torch.broadcast_tensors(*given)[0].shape))
     sources = [None if each is None else nest.read(each, dtype or wide(each)) for each in inputs]
     targets = [nest.write(out) for out in outs]
     for target in targets:
