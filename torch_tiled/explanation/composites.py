@@ -37,7 +37,7 @@ def is_guarded(op: OpOverload, device: torch.device) -> bool:
 
 @cache
 def key_of_parts(op: OpOverload, device: torch.device) -> str | None:
-    """Where to find the kernel that takes a safe call apart, if the device does that."""
+    """The dispatch key of the kernel that makes the op of other ops, if `device` uses one."""
     if op.namespace != "aten":
         return None
     key = _composite_key(op)

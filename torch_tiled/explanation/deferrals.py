@@ -1,6 +1,6 @@
 """Which meta tensors of a dry run would be deferred, by table/deferral.py.
 
-It follows deferring/dispatch.py. That cannot run here, since its rules compute.
+This mirrors deferring/dispatch.py, which a dry run cannot use because its rules compute values.
 """
 
 import math
@@ -21,27 +21,27 @@ from torch_tiled.tiling.call import Call
 from torch_tiled.tiling.devices import facts_for
 
 
-class Unbuilt(NamedTuple):
+class DeferredStorage(NamedTuple):
     shape: tuple[int, ...]
     nbytes: int
     threshold: int
-    is_blank: bool = False  # A factory made it, as for a cache or a table.
+    is_from_factory: bool = False  # Such as `zeros`, for a cache or a table.
 
 
 class Deferrals:
     def __init__(self, device: torch.device) -> None:
         self._device, self._largest = device, facts_for(device).max_buffer_bytes - 1
-        self._unbuilt: dict[torch.UntypedStorage, Unbuilt] = {}
+        self._deferred: dict[torch.UntypedStorage, DeferredStorage] = {}
         self._thresholds: set[int] = set()  # Of the forward pass. Its backward pass keeps them.
 
-    def _find(self, tensor: Tensor) -> Unbuilt | None:
+    def _find(self, tensor: Tensor) -> DeferredStorage | None:
         is_dense = tensor.is_meta and tensor.layout == torch.strided
-        return self._unbuilt.get(tensor.untyped_storage()) if is_dense else None
+        return self._deferred.get(tensor.untyped_storage()) if is_dense else None
 
     def large(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The tensors that are deferred, and too large to be read at once."""
-        pairs = [(each, self._find(each)) for each in tensors]
-        return [t for t, its in pairs if its and t.nbytes > min(its.threshold, its.nbytes - 1)]
+        pairs = [(each, base) for each in tensors if (base := self._find(each))]
+        return [each for each, base in pairs if each.nbytes > min(base.threshold, base.nbytes - 1)]
 
     def threshold_for(self, call: Call) -> int:
         """The bytes that a result of plain operands must pass to be deferred."""
@@ -68,17 +68,17 @@ class Deferrals:
             if result.nbytes > threshold or any(result.shape == each.shape for each in large):
                 self._defer(result, threshold)
 
-    def _defer(self, tensor: Tensor, threshold: int, is_blank: bool = False) -> None:
-        unbuilt = Unbuilt(tuple(tensor.shape), tensor.nbytes, threshold, is_blank)
-        self._unbuilt[tensor.untyped_storage()] = unbuilt
+    def _defer(self, tensor: Tensor, threshold: int, is_from_factory: bool = False) -> None:
+        deferred = DeferredStorage(tuple(tensor.shape), tensor.nbytes, threshold, is_from_factory)
+        self._deferred[tensor.untyped_storage()] = deferred
 
     def needed_whole(self, call: Call) -> tuple[list[Tensor], str]:
-        """The operands that the call builds, and why."""
+        """The deferred operands that the call would have to build in memory, and why."""
         first = call.tensors[:1]
         if first and (target := self._find(*first)) and target.nbytes <= self._largest:
             if internals.accumulating_leaf() is not None and call.name in ("detach", "clone"):
                 return first, "it is a leaf's gradient"
-            if target.is_blank and call.signature.is_in_place and self._stores_data(call):
+            if target.is_from_factory and call.signature.is_in_place and self._stores_data(call):
                 return first, "it is used as storage"
         large = self.large(call.tensors)
         return [] if not large or _works_in_blocks(call) else large, "it has no rule"
@@ -91,9 +91,9 @@ class Deferrals:
         is_drawn = torch.Tag.nondeterministic_seeded in call.op.tags
         return (is_stored or is_drawn) and not self.large(others)
 
-    def build(self, tensor: Tensor) -> Unbuilt | None:
+    def build(self, tensor: Tensor) -> DeferredStorage | None:
         """Marks the tensor as built. Returns None unless it was deferred until now."""
-        return self._find(tensor) and self._unbuilt.pop(tensor.untyped_storage())
+        return self._find(tensor) and self._deferred.pop(tensor.untyped_storage())
 
 
 def _works_in_blocks(call: Call) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import cache, partial
@@ -47,7 +47,7 @@ def list_steps(
     stand_ins = StandIns(device, dry_run.host.knows)
     with contextlib.ExitStack() as stack:
         stack.callback(_current.reset, _current.set(dry_run))
-        stack.callback(stand_ins.restore_gradients)
+        stack.enter_context(stand_ins.restore_gradients)
         stack.enter_context(keeping_models_real())
         stack.enter_context(torch.random.fork_rng(devices=[]))
         args, kwargs = pytree.tree_map_only(Tensor, stand_ins.stand_in_for, (args, kwargs))
@@ -129,11 +129,11 @@ class _DryRun(TorchDispatchMode):
         except NeedsValues:
             self.steps += filter(None, [step])
             raise
-        self._finish(call, step, results, first)
+        self._list_step(call, step, results, first)
         return results
 
     def above_autograd(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        """As `_follow`, for a composite op. Its replacement decides its backward pass."""
+        """As `_follow`, for a composite op, whose backward pass depends on what replaces it."""
         call, first = _call_of(op, args, kwargs), len(self.steps)
         if _row_of(op).is_composite and (results := self._deferred_composite(call)) is not None:
             return results
@@ -143,16 +143,16 @@ class _DryRun(TorchDispatchMode):
         if results is None:
             with flagged("inside_op"):
                 results = call.by_kernel(composites.IMPLICIT)
-        self._finish(call, step, results, first)
+        self._list_step(call, step, results, first)
         return results
 
     def _deferred(self, call: Call) -> Any:
-        """Lists what the op builds or starts. Returns its results if no kernel of its own runs."""
+        """Lists what the op builds or defers. Returns its results, or None if its kernel runs."""
         operands, why = self.deferrals.needed_whole(call)
         for built in filter(None, map(self.deferrals.build, operands)):
             label = "gradient" if internals.accumulating_leaf() is not None else call.label
             step = Step(label, why, str(history.users_line()), built.shape, "materialized")
-            excess = self._excess(built.nbytes)
+            excess = self._why_too_large(built.nbytes)
             self.steps.append(replace(step, action="too large", detail=excess) if excess else step)
         if self.deferrals.large(call.tensors):
             self.deferrals.continues(call, results := _results_of(call))
@@ -205,34 +205,28 @@ class _DryRun(TorchDispatchMode):
             return first_hazard(hazards, arguments, limits_for(self.device))
 
     def _take_over(self, call: Call, hazard: table.Fault) -> tuple[Step, Any]:
-        """The step, and the results if its rule gets as far as those."""
+        """Runs the op's rules. Returns the step, and the results unless the rule stopped early."""
         results, step = None, _step(call, hazard.name)
-        with self._parts_of(call) as parts:
-            try:
-                results = takeover.by_rules(call, _row_of(call.op), hazard)
-            except Planned as planned:
-                return _with_plan(step, planned.plan), None
-            except NoTileFits as error:
-                action: Action = "host" if settings.current().fallback == "host" else "error"
-                return replace(step, action=action, detail=str(error)), None
-            except NeedsValues:
-                return step, None
+        outer, parts = self.steps, list[Step]()
+        self.steps = parts
+        self._taken_over.append(call.name)
+        try:
+            results = takeover.by_rules(call, _row_of(call.op), hazard)
+        except Planned as planned:
+            return _with_plan(step, planned.plan), None
+        except NoTileFits as error:
+            action: Action = "host" if settings.current().fallback == "host" else "error"
+            return replace(step, action=action, detail=str(error)), None
+        except NeedsValues:
+            return step, None
+        finally:  # Of the rule's own steps, only those that leave the device are listed.
+            self._taken_over.pop()
+            self.steps = outer + [part for part in self.steps if part.action in ("host", "error")]
         if plan := next((part.plan for part in parts if part.plan), None):
             return _with_plan(step, plan), results
         if not parts:
             step = replace(step, action="stock", detail="torch's kernels, in a safe form")
         return step, results
-
-    @contextlib.contextmanager
-    def _parts_of(self, call: Call) -> Iterator[list[Step]]:
-        """Collects the steps of a rule. Only those that leave the device are listed."""
-        outer, self.steps = self.steps, []
-        self._taken_over.append(call.name)
-        try:
-            yield self.steps
-        finally:
-            self._taken_over.pop()
-            self.steps = outer + [part for part in self.steps if part.action in ("host", "error")]
 
     def _plan_our_op(self, call: Call) -> Step | None:
         try:
@@ -247,19 +241,19 @@ class _DryRun(TorchDispatchMode):
             return replace(_step(call, "no tile fits"), action="error", detail=str(error))
         return None
 
-    def _finish(self, call: Call, step: Step | None, results: Any, first: int) -> None:
-        """Lists the step, now that its results are known. Its parts begin at `first`."""
+    def _list_step(self, call: Call, step: Step | None, results: Any, first: int) -> None:
+        """Completes the step from its results. Its parts are `self.steps[first:]`."""
         is_reported = any(part.action == "too large" for part in self.steps[first:])
-        unbuilt = self.deferrals.large(tensors_in(results))
-        new = storages_of(results) - storages_of([*call.tensors, *unbuilt])
-        excess = self._excess(max(map(len, new), default=0))
+        deferred = self.deferrals.large(tensors_in(results))
+        new = storages_of(results) - storages_of([*call.tensors, *deferred])
+        excess = self._why_too_large(max(map(len, new), default=0))
         if excess and (step or not (self._composite_keys or is_reported)):
             step = replace(step or _step(call, "large result"), action="too large", detail=excess)
         if step:
             shapes = [step.shape, *(tuple(each.shape) for each in tensors_in(results))]
             self.steps.append(replace(step, shape=max(shapes, key=math.prod)))
 
-    def _excess(self, needed: int) -> str | None:
+    def _why_too_large(self, needed: int) -> str | None:
         """Why a result cannot exist on the device, however much of its memory is free."""
         if needed < (most := facts_for(self.device).max_buffer_bytes):
             return None

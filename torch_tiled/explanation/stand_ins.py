@@ -22,7 +22,7 @@ _DEEPEST_STATE = 3  # An optimizer's attributes, its `state`, and that of one pa
 
 
 class NeedsValues(BaseException):
-    """The program cannot go on without values. Its `except Exception` cannot catch this."""
+    """The program cannot go on without values. A user's `except Exception` misses this."""
 
     def __init__(self, op: str, shape: Sequence[int]) -> None:
         self.op, self.shape, self.line = op, tuple(shape), str(history.users_line())
@@ -38,13 +38,13 @@ def on_meta(value: Any) -> Any:
 
 
 class StandIns(TorchFunctionMode):
-    """Gives torch's functions the meta device for the target, and a stand-in for each parameter."""
+    """Replaces the target device by "meta" in each call, and each parameter by a meta tensor."""
 
     def __init__(self, device: torch.device, has_values: Callable[[Tensor], bool]) -> None:
         super().__init__()
         self._kind, self._has_values = device.type, has_values
         self._stand_ins = WeakIdKeyDictionary()
-        self._gradients: list[tuple[Tensor, Tensor | None]] = []
+        self.restore_gradients = contextlib.ExitStack()
 
     def stand_in_for(self, tensor: Tensor) -> Tensor:
         if torch.nn.parameter.is_lazy(tensor):
@@ -54,14 +54,10 @@ class StandIns(TorchFunctionMode):
             with flagged("inside_op"), internals.without_function_modes(), usable_anywhere:
                 stand_in = on_meta(tensor.detach()).detach().requires_grad_(tensor.requires_grad)
                 if tensor.requires_grad and tensor.is_leaf:
-                    self._gradients.append((tensor, tensor.grad))
+                    # `autograd.Function.apply` bypasses modes, and so backward may reach it.
+                    self.restore_gradients.callback(setattr, tensor, "grad", tensor.grad)
             self._stand_ins[tensor] = stand_in
         return self._stand_ins[tensor]
-
-    def restore_gradients(self) -> None:
-        """`autograd.Function.apply` bypasses modes, and so links the real tensor to its graph."""
-        for tensor, gradient in self._gradients:
-            tensor.grad = gradient
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = pytree.tree_map_only(Tensor, self._usable, (args, dict(kwargs or {})))

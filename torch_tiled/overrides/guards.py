@@ -24,13 +24,13 @@ from torch_tiled.tiling import Limits, limits_for
 from torch_tiled.tiling.call import Call, signature_of, with_numbers_as_tensors
 from torch_tiled.tiling.context import state
 
-# The limits that the check has for each device. Their `defer_above` is the lowest of any thread.
+# The limits last sent to the check, by device. Their `defer_above` is the lowest of any thread.
 published_limits: dict[str, Limits] = {}
 
 
 @cache
 def kernels() -> tuple[Gates | PythonKernels, str]:
-    """The check that this process uses, and why."""
+    """The check that this process uses, native or Python, and a sentence that says why."""
     try:
         binary = build.checked_library()
         return Gates(binary), f"built for this torch, in {binary}"
@@ -45,8 +45,8 @@ class Watch(NamedTuple):
 
     hazards: list[Fault]
     start: str | None = None  # A formula for the calls whose result may be deferred.
-    is_patched: bool = False  # If not, it defers only within `deferred()`.
-    sees_refusals: bool = False  # It raises the refusals of MPS's allocator as OutOfMemoryError.
+    is_patched: bool = False  # If not, results are deferred only within `deferred()`.
+    sees_refusals: bool = False  # Whether MPS's failures to allocate become OutOfMemoryError.
 
 
 class Guard:
@@ -58,25 +58,25 @@ class Guard:
         keys = [device.upper()]
         if self._row.is_composite:
             keys += [f"Autograd{keys[0]}", TRANSFORMS_KEY]
-        # All before any is registered, which changes what a composite op's other keys resolve to.
+        # Prepare every key first: registering at one changes what the op's other keys resolve to.
         prepare = partial(kernels()[0].prepare, overload, device)
         self._setters = {key: prepare(key, partial(self._judge, key)) for key in keys}
 
     def watch_for(self, watch: Watch) -> None:
-        """A watch for nothing switches the guard off."""
+        """Gives the check the formulas of `watch`. An empty `Watch` switches the guard off."""
         if watch == self._watch:
             return
         self._watch = watch
         formulas = [hazard.when for hazard in watch.hazards]
         if watch.start or watch.sees_refusals:
-            formulas.append(watch.start or "0")  # One that never holds still keeps the check on.
+            formulas.append(watch.start or "0")  # "0" never holds, but keeps the check on.
         # Under `torch.func` a tensor hides its real size from the check, so every call is judged.
         always = ["1"] if watch.hazards else []
         for key, set_formulas in self._setters.items():
             set_formulas(always if key == TRANSFORMS_KEY else formulas, watch.sees_refusals)
 
     def _judge(self, key: str, /, *args: Any, **kwargs: Any) -> Callable[[], Any] | None:
-        """What computes a call that the check has referred, or None to leave it to torch."""
+        """A function that computes a call flagged by the check, or None to leave it to torch."""
         is_transformed = key == TRANSFORMS_KEY  # That key sees the calls of every device.
         if not is_transformed:
             self._notice_use(self._device.type)
@@ -106,7 +106,7 @@ class Guard:
         return partial(take_over, call, self._row, hazard)
 
     def _deferral(self, op: OpOverload, arguments: dict[str, Any], args: Any, kwargs: Any) -> Any:
-        """What computes the call if deferral takes it. NotImplemented leaves it to torch."""
+        """A function that defers the call, NotImplemented for torch's own kernel, or else None."""
         may_have_operand = self._row.is_composite and thresholds.has_deferred()
         found = _starts().with_deferred_operand(op, args, kwargs) if may_have_operand else None
         if found is not None:

@@ -10,7 +10,7 @@ from torch_tiled.overrides import formulas
 from torch_tiled.table import Fault, Platform, Row
 from torch_tiled.tiling import Limits
 
-# It holds only while the native check has no limits, which is until a device's first call.
+# Sends a device's first call to Python: until then the native check has no limits, and reads 0.
 FIRST_CALL = Fault("first call", "max_elements == 0", "none is needed")
 
 
@@ -32,7 +32,7 @@ def hazards_of(row: Row, platform: Platform) -> list[Fault]:
 def first_hazard(
     hazards: Sequence[Fault], arguments: Mapping[str, Any], limits: Limits
 ) -> Fault | None:
-    """The first that a call meets. Those that need the op's own rule go before any with a cure."""
+    """The first hazard that applies to a call. Hazards without a `cure` are tested first."""
     for hazard in sorted(hazards, key=lambda each: bool(each.cure)):
         try:
             if formulas.for_python(hazard.when)(arguments, limits) and (
@@ -48,6 +48,6 @@ def first_hazard(
 
 @cache
 def function_named(name: str) -> Callable[..., Any]:
-    """A rule's module loads at its first use, which keeps the import quick."""
+    """The function of `rules/` with a name such as "moves.cat". Its module loads only now."""
     module, _, function = name.partition(".")
     return getattr(importlib.import_module(f"torch_tiled.overrides.rules.{module}"), function)

@@ -15,7 +15,7 @@ from torch_tiled.tiling.call import with_numbers_as_tensors
 
 
 class PythonKernels:
-    """As `Gates`, but every call goes to the judge."""
+    """Has the methods of `Gates`, but evaluates no formula: `judge` sees every call."""
 
     def __init__(self) -> None:
         self._library = torch.library.Library("aten", "IMPL")
@@ -24,7 +24,7 @@ class PythonKernels:
         op, stock = internals.find_op(overload), None
         with contextlib.suppress(RuntimeError):
             stock = torch.library.get_kernel(f"aten::{overload}", key).call_boxed
-        is_on = is_registered = translates = False
+        is_on = is_registered = raises_oom = False
 
         def guarded_kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
             if is_on and (compute := judge(*args, **kwargs)):
@@ -34,13 +34,13 @@ class PythonKernels:
             try:
                 return stock(keyset, *with_numbers_as_tensors(op, args), **kwargs)
             except RuntimeError as error:
-                if translates and str(error).startswith(MPS_REFUSALS):
+                if raises_oom and str(error).startswith(MPS_REFUSALS):
                     raise torch.OutOfMemoryError(*error.args) from None
                 raise
 
         def set_formulas(conditions: list[str], sees_refusals: bool = False) -> None:
-            nonlocal is_on, is_registered, translates
-            is_on, translates = bool(conditions), sees_refusals
+            nonlocal is_on, is_registered, raises_oom
+            is_on, raises_oom = bool(conditions), sees_refusals
             if not is_registered:
                 is_registered = True
                 with warnings.catch_warnings():
@@ -53,4 +53,4 @@ class PythonKernels:
         return set_formulas
 
     def set_limits(self, device: str, limits: Limits) -> None:
-        """The judge reads them itself."""
+        """Nothing to do, since `judge` reads the limits itself."""

@@ -105,7 +105,7 @@ def patch_from_environment() -> None:
 
 
 def fingerprint() -> str:
-    """All that decides which calls are taken over."""
+    """All that decides which calls are taken over, as a key for `torch.compile`'s cache."""
     switches = sorted((kind, sorted(overloads)) for kind, overloads in _switched_on.items())
     facts = [facts_for(torch.device(kind)) for kind, _ in switches if kind not in _not_yet_used]
     named = [sorted(each) for each in _named.values()]
@@ -156,7 +156,7 @@ def _switch(
 
 
 def _start_of(overload: str, row: table.Row) -> str | None:
-    """A composite op's guard must be on to see its deferred operands, which pass any formula."""
+    """The `Watch.start`. "0" keeps a composite op's guard on, to see its deferred operands."""
     return start_of(overload) or ("0" if row.is_composite and deferral_of(overload) else None)
 
 

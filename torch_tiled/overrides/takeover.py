@@ -23,7 +23,7 @@ from torch_tiled.tiling.context import flagged, plain_ops, state
 
 def take_over(call: Call, row: Row, hazard: Fault) -> Any:
     """Rules may call unsafe ops in turn. Their work counts as that of the outermost call."""
-    tape.abandon()  # A replay goes past the patch.
+    tape.abandon()  # A replay of the recorded kernels would bypass the patch.
     outer = state.taken_over
     tally = outer or statistics.Tally(call.label)
     setting = contextlib.nullcontext() if row.is_composite else plain_ops()
@@ -32,7 +32,7 @@ def take_over(call: Call, row: Row, hazard: Fault) -> Any:
             results, obstacle = by_rules(call, row, hazard), None
         except NoTileFits as error:
             obstacle = str(error)
-        if obstacle is not None:  # Only here is what the rules allocated free again.
+        if obstacle is not None:  # After `except`, whose traceback holds the rules' tensors.
             tally, outer = statistics.Tally(call.label, "host"), None
             results = host.run(Call(call.op, call.arguments, call.label), row, obstacle)
     if outer is None:
@@ -78,7 +78,7 @@ def _may_write_twice(call: Call) -> bool:
 
 
 def _small_views_copied(call: Call) -> dict[str, Tensor]:
-    """Some inputs are unsafe only for the storage behind them."""
+    """Copies of the inputs that are unsafe only for the large storage behind them."""
     limits = limits_for(call.device)
     views = {
         name: value

@@ -41,7 +41,7 @@ def _prepare(module: GraphModule, kernels: Callable[[], Any]) -> None:
 
 
 def _wraps(length: Any, *, adds_guard: bool = True) -> bool:
-    """Whether a loop outgrows 32 bits. A guard recompiles the function once a dynamic size does."""
+    """Whether a loop outgrows 32 bits. Dynamo's guard recompiles once a dynamic size does."""
     from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
     fits = length <= 2 * limits_for(torch.device("mps")).max_elements + 1
@@ -49,7 +49,7 @@ def _wraps(length: Any, *, adds_guard: bool = True) -> bool:
 
 
 def _may_be_huge(node: Node) -> bool:
-    """A guard on a size that no kernel has could break the range that the user declared."""
+    """Adds no dynamo guard, which could contradict the sizes that the user declared dynamic."""
     values = internals.pytree.tree_leaves(node.meta.get("val"))
     tensors = [x for x in values if isinstance(x, torch.Tensor) and x.is_mps]
     return any(_wraps(x.numel(), adds_guard=False) for x in tensors)

@@ -32,7 +32,7 @@ def vmap_levels() -> list[int]:
 
 
 def _unwrapped(tensor: Tensor, levels: list[int], ndim: int) -> Tensor:
-    """If it is mapped, it gets a leading dimension for each of `levels`, then `ndim` more."""
+    """The plain tensor. A vmapped one gets a dimension for each of `levels`, then `ndim` more."""
     padding, requires_grad = ndim - tensor.dim(), tensor.requires_grad
     places = list(range(len(levels), len(levels) + tensor.dim()))
     while functorch.is_functorch_wrapped_tensor(tensor):

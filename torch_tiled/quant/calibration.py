@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
@@ -44,8 +44,9 @@ def calibrate(
     if max_batches is not None and max_batches < 1:
         raise ValueError(f"calibrate: max_batches must be at least 1, but got {max_batches}.")
 
-    lengths = filter(None, [operator.length_hint(batches), max_batches])  # A stream tells none.
-    progress = Progress("calibrate", min(lengths, default=None))
+    # Unlike `len`, it gives 0 for a DataLoader over a stream.
+    length = operator.length_hint(batches) if isinstance(batches, Sized) else 0
+    progress = Progress("calibrate", min(filter(None, [length, max_batches]), default=None))
     done = 0
     with _calibrating(model), torch.no_grad(), closing(progress):
         for batch in itertools.islice(batches, max_batches):

@@ -13,30 +13,27 @@ _FULL_RANGES = {
 }
 
 
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def level_range(
     op: str, dtype: torch.dtype, low: int | None, high: int | None, is_reduced: bool
 ) -> tuple[int, int]:
     """The lowest and the highest level: those given, or else the dtype's."""
-    if _name(dtype) not in _FULL_RANGES:
+    name = str(dtype).removeprefix("torch.")
+    if name not in _FULL_RANGES:
         raise ValueError(f"{op}: dtype must be one of {', '.join(_FULL_RANGES)}, but got {dtype}.")
-    least, most = _FULL_RANGES[_name(dtype)]
+    least, most = _FULL_RANGES[name]
     if low is None or high is None:
-        low, high, is_reduced = least, most, is_reduced and _name(dtype).endswith("int8")
+        low, high, is_reduced = least, most, is_reduced and name.endswith("int8")
     elif not (low <= 0 <= high and low < high):
         raise ValueError(
             f"{op}: quant_min must be below quant_max, with 0 among the levels, but got {low} and "
             f"{high}."
         )
-    elif _name(dtype).removeprefix("q") in ("int8", "int32") and high - low > most - least:
+    elif name.removeprefix("q") in ("int8", "int32") and high - low > most - least:
         raise ValueError(f"{op}: {dtype} cannot hold the levels from {low} to {high}.")
     return (low // 2, high // 2) if is_reduced else (low, high)
 
 
 def symmetric_zero_point(dtype: torch.dtype, given_range: tuple[int, int] | None) -> int:
-    if _name(dtype).endswith("uint8"):
+    if str(dtype).endswith("uint8"):
         return 128 if given_range is None else sum(given_range) // 2
     return 2**15 if dtype == torch.uint16 else 0

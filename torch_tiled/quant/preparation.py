@@ -62,7 +62,11 @@ def prepare_qat(
     # As generated code, the hook needs nothing but torch, and so can stay after `convert`.
     hook = fx.symbolic_trace(_quantize_input).forward
     for layer, of_weight, of_input in planned:
-        _attach_to_weight(layer, of_weight)
+        if type(layer) in QAT_TYPES:
+            layer.__class__ = QAT_TYPES[type(layer)]
+            layer.weight_fake_quant = of_weight
+        else:  # Its forward may do anything with the weight.
+            parametrize.register_parametrization(layer, "weight", of_weight, unsafe=True)
         # MultiheadAttention reads this layer's weight, but never calls it.
         if not isinstance(layer, NonDynamicallyQuantizableLinear):
             layer.input_fake_quant = of_input
@@ -76,14 +80,6 @@ def prepare_qat(
 def _quantize_input(layer: Any, positional: Any, named: Any) -> tuple[Any, Any]:
     x = (positional + (named.pop("input", None),))[0]  # noqa: RUF005 (fx cannot unpack)
     return (layer.input_fake_quant(x),) + positional[1:], named  # noqa: RUF005
-
-
-def _attach_to_weight(layer: nn.Module, quantizer: FakeQuantize) -> None:
-    if type(layer) in QAT_TYPES:
-        layer.__class__ = QAT_TYPES[type(layer)]
-        layer.weight_fake_quant = quantizer
-    else:  # Its forward may do anything with the weight.
-        parametrize.register_parametrization(layer, "weight", quantizer, unsafe=True)
 
 
 def _calibrate_on(quantizer: FakeQuantize, weight: Tensor, name: str) -> None:

@@ -161,21 +161,18 @@ TENSOR_WEIGHT = Fault(
     until=(2, 15),
 )
 _CASTS = "dtype_of(self) != dtype_of(src)"
+_EITHER_SIDE = (  # The blank is a measure.
+    "(not is_on_host(self) and {0}(self) > max_elements"
+    " or not is_on_host(src) and {0}(src) > max_elements)"
+)
 STRIDED_COPY = Fault(
     "strided copy",
-    "(not is_on_host(self) and span(self) > max_elements"
-    " or not is_on_host(src) and span(src) > max_elements)"
+    f"{_EITHER_SIDE.format('span')}"
     " and not (is_contiguous(self) and is_contiguous(src) and numel(self) == numel(src))",
     "pytorch#182052",
     until=(2, 13),
 )
-CAST = Fault(
-    "cast",
-    f"{_CASTS} and (not is_on_host(self) and reach(self) > max_elements"
-    " or not is_on_host(src) and reach(src) > max_elements)",
-    HOST_CODE,
-    until=(2, 13),
-)
+CAST = Fault("cast", f"{_CASTS} and {_EITHER_SIDE.format('reach')}", HOST_CODE, until=(2, 13))
 CAST_TO_HOST = Fault(
     "cast to the host",
     f"is_on_host(self) and {_CASTS}"

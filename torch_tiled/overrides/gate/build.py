@@ -15,12 +15,11 @@ from torch_tiled.common import isolation
 SOURCES = Path(__file__).parent
 _TORCH = Path(torch.__file__).parent
 _PATIENCE_SECONDS = 300.0  # For the compiler, for the child, and for another process's build.
-_CHILD_PROGRAM = "from torch_tiled.overrides.gate import library; library.check({!r})"
 _MOST_QUOTED_CHARACTERS = 300
 
 
 class Unavailable(Exception):
-    """Why there is no gate, as a clause."""
+    """Why there is no gate, as a clause. Only a failure that `would_recur` is cached."""
 
     def __init__(self, reason: str, *, would_recur: bool = False) -> None:
         super().__init__(reason)
@@ -28,9 +27,9 @@ class Unavailable(Exception):
 
 
 def checked_library(*, retry: bool = False) -> Path:
-    """From the cache, if it is whole. A failure is cached until `retry` or another compiler."""
+    """From the cache, if it is intact. A failure is cached until `retry` or another compiler."""
     binary = isolation.cache_folder() / f"gate-{_fingerprint()}.so"
-    if _is_whole(binary):
+    if _is_intact(binary):
         return binary
     if not isolation.is_possible():
         raise Unavailable("there is no Python interpreter to check it")
@@ -40,7 +39,7 @@ def checked_library(*, retry: bool = False) -> Path:
         binary.parent.mkdir(parents=True, exist_ok=True)
         # The system frees the lock of a process that is killed.
         with FileLock(binary.with_suffix(".lock"), timeout=_PATIENCE_SECONDS):
-            if not _is_whole(binary):
+            if not _is_intact(binary):
                 _build(binary, retry)
     except Timeout:
         raise Unavailable("another process has been building it for minutes") from None
@@ -69,7 +68,7 @@ def _fingerprint() -> str:
     return _digest(repr([sources, torch.__version__, torch.version.git_version, _TORCH]))
 
 
-def _is_whole(binary: Path) -> bool:
+def _is_intact(binary: Path) -> bool:
     """Loading a truncated library would kill the process."""
     try:
         return binary.with_suffix(".sum").read_bytes() == _digest(binary.read_bytes()).encode()
@@ -83,7 +82,7 @@ def _say(line: str) -> None:
 
 
 def _identify(compiler: list[str]) -> tuple[str, bool]:
-    """What changes with the compiler, and whether it works. On macOS its file is a fixed stub."""
+    """A cache key for the compiler, and whether it runs. On macOS only `--version` changes."""
     try:
         version = _run([*compiler, "--version"])
     except Unavailable as error:
@@ -121,12 +120,7 @@ def _build(binary: Path, retry: bool) -> None:
 def _run(arguments: list[str]) -> str:
     try:
         done = subprocess.run(
-            arguments,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_PATIENCE_SECONDS,
+            arguments, input="", capture_output=True, errors="replace", timeout=_PATIENCE_SECONDS
         )
     except subprocess.TimeoutExpired:
         raise Unavailable("its compiler hung", would_recur=True) from None
@@ -144,11 +138,9 @@ def _run(arguments: list[str]) -> str:
 
 def _check(binary: Path) -> None:
     environment = {k: v for k, v in os.environ.items() if not k.startswith("TORCH_TILED_")}
-    outcome = isolation.run(
-        _CHILD_PROGRAM.format(str(binary)),
-        seconds=_PATIENCE_SECONDS,
-        environment={**environment, "TORCH_TILED_DEVICES": "none"},
-    )
+    environment["TORCH_TILED_DEVICES"] = "none"
+    program = f"from torch_tiled.overrides.gate import library; library.check({str(binary)!r})"
+    outcome = isolation.run(program, seconds=_PATIENCE_SECONDS, environment=environment)
     if outcome.failure:
         reason = f"its self-check {outcome.failure}"
         raise Unavailable(reason, would_recur=not outcome.is_inconclusive)

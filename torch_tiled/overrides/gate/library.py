@@ -18,7 +18,7 @@ from torch_tiled.overrides import formulas
 from torch_tiled.table.entries import EVERY_DEVICE
 from torch_tiled.tiling import Limits
 
-# Given an op's arguments, it returns None to leave the call to torch, or else what computes it.
+# Given an op's arguments, it returns a function that computes the call, or None for torch's kernel.
 Judge = Callable[..., Callable[[], Any] | None]
 # Takes the formulas and `Watch.sees_refusals`. With no formula, every call goes straight to torch.
 SetFormulas = Callable[..., None]
@@ -61,7 +61,7 @@ class Gates:
         self._twins.impl(self._twins.define(schema), kernel, "CPU")
 
     def _define_twin(self, number: int) -> None:
-        """At an op's first suspect call, since defining all would slow the import."""
+        """The gate asks for this when a formula first holds. Defining all would slow the import."""
         with self._lock:
             if (entry := self._judges[number]) is None:
                 return

@@ -26,7 +26,7 @@ def cdist(call: Call) -> Tensor:
 
 
 def leaf(call: Call) -> Tensor:
-    """What a traced program calls in the place of cdist."""
+    """`_cdist_forward`, which a traced program calls in the place of cdist."""
     with inside_op():
         return cdist(call)
 

@@ -155,10 +155,10 @@ def combine(
     values: Tensor,
     how: str = "sum",
     scale: Any = 1,
-    keeps: bool = True,
+    include_self: bool = True,
     start: Tensor | None = None,
 ) -> None:
-    """Combines `values` with `table` as `scatter_reduce_` does. `keeps` is its `include_self`.
+    """Combines `values` with `table` as `scatter_reduce_` does.
 
     `start` may hold the table's earlier values, which spares a pass over them.
     """
@@ -177,14 +177,14 @@ def combine(
     target = (nest.write if earlier else nest.update)(table, dtype, of_table)
     nest.allocates(source, 2)
     nest.allocates(picks, 3)
-    if how == "mean" or not keeps:
+    if is_counted := how == "mean" or not include_self:
         nest.allocates(source, 1, torch.int32)
         nest.allocates(target, 4)
 
     def kernel(tile: Tile) -> None:
         old = tile.write(target).copy_(tile.read(earlier)) if earlier else tile.update(target)
-        total = old if keeps else torch.full_like(old, neutral)
-        counts = torch.zeros_like(old, dtype=torch.int32) if how == "mean" or not keeps else None
+        total = old if include_self else torch.full_like(old, neutral)
+        counts = torch.zeros_like(old, dtype=torch.int32) if is_counted else None
         for step in tile.steps():
             local = step.read(picks) - start_of(tile, window)
             is_outside = (local < 0) | (local >= old.shape[dim])
@@ -208,7 +208,7 @@ def combine(
         if counts is not None:
             if how == "mean":
                 rounding = None if dtype.is_floating_point or dtype.is_complex else "floor"
-                total = total.div((counts + keeps).clamp_(min=1), rounding_mode=rounding)
+                total = total.div((counts + include_self).clamp_(min=1), rounding_mode=rounding)
             old.copy_(total.where(counts > 0, old))
 
     # Torch's kernel goes row by row, so long rows repay their scratch.

@@ -19,10 +19,6 @@ def _in_order_of(result: Tensor) -> Callable[[Tensor], Tensor]:
     return lambda t: t[(None,) * (len(order) - t.dim())].permute(order) if t.dim() else t
 
 
-def _is_on_device(call: Call, value: object) -> bool:
-    return isinstance(value, Tensor) and (value.dim() > 0 or device_of(value) == call.device)
-
-
 def each(call: Call, *, reads_self: bool = True, counts_bytes: bool = False) -> None:
     results, signature = call.results, call.signature
     is_constant = call.name in ("fill", "zero")  # Torch lets these write an element many times.
@@ -31,8 +27,8 @@ def each(call: Call, *, reads_self: bool = True, counts_bytes: bool = False) -> 
     nest = Nest(call.device, loops(view(results[0]).shape))
     inputs = {
         name: nest.read(view(value))
-        for name, value in call.arguments.items()
-        if _is_on_device(call, value) and name not in signature.destinations
+        for name, value in call.inputs_that_are_tensors.items()
+        if (value.dim() or device_of(value) == call.device) and name not in signature.destinations
     }
     is_update = reads_self and signature.is_in_place
     declare = nest.update if is_update else partial(nest.write, may_overlap_itself=is_constant)

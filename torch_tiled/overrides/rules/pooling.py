@@ -58,7 +58,7 @@ def gradient(call: Call) -> Tensor:
 
 
 def by_indices(call: Call) -> Tensor:
-    """For a gradient that only MPS has a kernel for, and so the host cannot compute."""
+    """max_pool2d's gradient, from recomputed indices. The host has no kernel to fall back on."""
     _, indices = torch.ops.aten.max_pool2d_with_indices(*call.inputs[1:])
     return torch.ops.aten.max_pool2d_with_indices_backward(*call.inputs, indices)
 

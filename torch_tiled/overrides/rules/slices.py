@@ -137,14 +137,19 @@ def matrices(call: Call) -> None:
     named = zip(call.signature.result_names, results, strict=True)
     axes = loops(max((each.shape[: each.dim() - ndim(name)] for name, each in named), key=len))
 
-    def as_the_whole(a: Tensor) -> dict[str, Any]:
+    def with_layout_of_a(a: Tensor) -> dict[str, Any]:
         """Torch transposes A if it is contiguous, so a tile needs the whole A's layout."""
         if call.signature.first != "A":
             return {}
         return {"A": a.contiguous() if call["A"].is_contiguous() else a.mT.contiguous().mT}
 
     _run(
-        call, axes, lambda name, _: [*axes, *[None] * ndim(name)], results, as_the_whole, **replaced
+        call,
+        axes,
+        lambda name, _: [*axes, *[None] * ndim(name)],
+        results,
+        with_layout_of_a,
+        **replaced,
     )
 
 

@@ -9,7 +9,7 @@ from torch_tiled.tiling.nest import Reach
 
 
 class Halo:
-    """Axes along the fine side of a sliding op, such as a convolution's input, or the coarse."""
+    """Axes along a sliding op's fine side (a convolution's input) or coarse side (its output)."""
 
     def __init__(self, slides: Sequence[Slide], side: int, *, of_fine: bool, most: int = 2**62):
         self._of_fine = of_fine

@@ -107,13 +107,13 @@ def _unsaved_buffers(
 
 
 def _initial_values(module: nn.Module, names: list[str], initialize: Any) -> dict[str, Tensor]:
-    twin = copy.deepcopy(module)  # Its parameters get initialized too.
+    clone = copy.deepcopy(module)  # Its parameters get initialized too.
     with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
         for name in names:
-            setattr(twin, name, torch.empty_like(getattr(twin, name), device="cpu"))
-        initialize(twin)
+            setattr(clone, name, torch.empty_like(getattr(clone, name), device="cpu"))
+        initialize(clone)
     return {
-        name: getattr(twin, name) for name in names if internals.version_of(getattr(twin, name))
+        name: getattr(clone, name) for name in names if internals.version_of(getattr(clone, name))
     }
 
 
