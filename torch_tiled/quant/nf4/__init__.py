@@ -1,11 +1,11 @@
 """NF4 weights: the tensor, the layer that holds one, and the conversion of whole models.
 
-`NF4Tensor` runs an op by its handler, from `views`, `copies`, `writes` or `collectives`. Any other
+`NF4Tensor` runs an op by its handler, from `views`, `copies` or `collectives`. Any other
 op acts on the values, as `stand_in` describes.
 """
 
 # ruff: noqa: F401
-from torch_tiled.quant.nf4 import collectives, copies, views, writes  # They register the handlers.
+from torch_tiled.quant.nf4 import collectives, copies, views  # They register the handlers.
 from torch_tiled.quant.nf4.config import NF4Config
 from torch_tiled.quant.nf4.layers import NF4Linear
 from torch_tiled.quant.nf4.models import linears_to_dense, linears_to_nf4
