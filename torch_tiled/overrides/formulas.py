@@ -81,7 +81,7 @@ MEASURES: dict[str, Callable[..., Any]] = {
 }
 _ARITHMETIC = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.FloorDiv: "//"}
 _ORDER = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.Eq: "==", ast.NotEq: "!="}
-_OPERATORS = {**_ARITHMETIC, **_ORDER, ast.And: "and", ast.Or: "or"}
+_OPERATORS: dict[Any, str] = {**_ARITHMETIC, **_ORDER, ast.And: "and", ast.Or: "or"}
 
 
 def _translate(node: ast.expr) -> tuple[str, str]:
