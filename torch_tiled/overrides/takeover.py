@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torch_tiled import internals
 from torch_tiled.common import history, tape
+from torch_tiled.common.tensors import tensors_in
 from torch_tiled.errors import NoTileFits
 from torch_tiled.ops import checks, destination
 from torch_tiled.overrides import host
@@ -16,13 +17,13 @@ from torch_tiled.overrides.hazards import function_named
 from torch_tiled.overrides.rules.moves import copy, through_copy
 from torch_tiled.table import Fault, Row
 from torch_tiled.tiling import aliasing, layout, limits_for, statistics
-from torch_tiled.tiling.call import Call, DoubtfulCall, tensors_in
+from torch_tiled.tiling.call import Call, DoubtfulCall
 from torch_tiled.tiling.context import flagged, plain_ops, state
 
 
 def take_over(call: Call, row: Row, hazard: Fault) -> Any:
     """Rules may call unsafe ops in turn. Their work counts as that of the outermost call."""
-    tape.abandon()  # A replay goes past the patch.
+    tape.abandon()  # A replay of the recorded kernels would bypass the patch.
     outer = state.taken_over
     tally = outer or statistics.Tally(call.label)
     setting = contextlib.nullcontext() if row.is_composite else plain_ops()
@@ -31,7 +32,7 @@ def take_over(call: Call, row: Row, hazard: Fault) -> Any:
             results, obstacle = by_rules(call, row, hazard), None
         except NoTileFits as error:
             obstacle = str(error)
-        if obstacle is not None:  # Only here is what the rules allocated free again.
+        if obstacle is not None:  # After `except`, whose traceback holds the rules' tensors.
             tally, outer = statistics.Tally(call.label, "host"), None
             results = host.run(Call(call.op, call.arguments, call.label), row, obstacle)
     if outer is None:
@@ -77,7 +78,7 @@ def _may_write_twice(call: Call) -> bool:
 
 
 def _small_views_copied(call: Call) -> dict[str, Tensor]:
-    """Some inputs are unsafe only for the storage behind them."""
+    """Copies of the inputs that are unsafe only for the large storage behind them."""
     limits = limits_for(call.device)
     views = {
         name: value

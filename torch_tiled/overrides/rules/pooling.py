@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.shared.sliding import in_whole_plane, pooling_slides, spatial_ndim
+from torch_tiled.common.tensors import tensors_in
 from torch_tiled.overrides.rules import indexing
 from torch_tiled.overrides.rules.shared import wide
 from torch_tiled.overrides.rules.sliding import Halo
 from torch_tiled.tiling import Tile
-from torch_tiled.tiling.call import Call, tensors_in
+from torch_tiled.tiling.call import Call
 from torch_tiled.tiling.nest import Nest, loops, with_halo
 
 
@@ -57,7 +58,7 @@ def gradient(call: Call) -> Tensor:
 
 
 def by_indices(call: Call) -> Tensor:
-    """For a gradient that only MPS has a kernel for, and so the host cannot compute."""
+    """max_pool2d's gradient, from recomputed indices. The host has no kernel to fall back on."""
     _, indices = torch.ops.aten.max_pool2d_with_indices(*call.inputs[1:])
     return torch.ops.aten.max_pool2d_with_indices_backward(*call.inputs, indices)
 
