@@ -6,13 +6,16 @@ import torch_tiled
 from torch_tiled.backends.routes import Routes
 from torch_tiled.ops import checks
 from torch_tiled.ops.primitive import Operator, Primitive, Result
-from torch_tiled.tiling import Axis, Input, Job, Output, Temporary, device_of
+from torch_tiled.tiling import Axis, Nest, device_of
 
 
 # backends/portable/lengths.py
 def measure(x, out):
     rows, columns = Axis("rows", x.shape[0]), Axis("columns", x.shape[1])
-    values, lengths = Input(x, [rows, columns]), Output(out, [rows])
+    nest = Nest(device_of(x), [rows, columns])
+    values, lengths = nest.read(x), nest.fill(out, axes=[rows])
+    nest.allocates(values)  # The kernel's squares,
+    nest.allocates(lengths)  # and their sums.
 
     def kernel(tile):
         total = tile.write(lengths).zero_()
@@ -20,15 +23,7 @@ def measure(x, out):
             total += step.read(values).square().sum(1)
         total.sqrt_()
 
-    return Job(
-        route="portable",
-        device=device_of(x),
-        axes=[rows, columns],
-        reduced=[columns],
-        operands=[values, lengths],
-        temporaries=[Temporary([rows, columns], x.dtype), Temporary([rows], x.dtype)],
-        kernel=kernel,
-    )
+    return nest.job(kernel, reduced=[columns])
 
 
 # ops/lengths.py

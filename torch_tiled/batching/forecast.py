@@ -10,8 +10,9 @@ from torch import Tensor
 
 from torch_tiled import internals
 from torch_tiled.backends.portable.topk import sorting_bytes
+from torch_tiled.common.tensors import tensors_in
 from torch_tiled.internals import OpOverload
-from torch_tiled.tiling.call import Call, signature_of, tensors_in
+from torch_tiled.tiling.call import Call, signature_of
 
 _MOST_REMEMBERED = 8192
 _PLAIN_TYPES = frozenset([int, float, bool, type(None)])

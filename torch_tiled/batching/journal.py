@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torch_tiled import internals
 from torch_tiled.batching.forecast import device_for, storages_of
-from torch_tiled.tiling.call import tensors_in
+from torch_tiled.common.tensors import tensors_in
 from torch_tiled.tiling.context import state
 from torch_tiled.tiling.ledger import Ledger
 

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch_tiled import internals
 from torch_tiled.batching.forecast import Forecast, device_for, forecast, is_dense, storages_of
 from torch_tiled.batching.journal import Effects, effects_of
+from torch_tiled.common.tensors import tensors_in
 from torch_tiled.deferring import thresholds
 from torch_tiled.internals import DispatchKey, OpOverload, exclude_key, hide_from_dynamo
 from torch_tiled.table.deferral import start_of
-from torch_tiled.tiling.call import tensors_in
 from torch_tiled.tiling.context import Change, Context, flag, flagged, scope, state
 from torch_tiled.tiling.layout import distinct_bytes
 from torch_tiled.tiling.ledger import Ledger

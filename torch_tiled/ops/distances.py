@@ -230,11 +230,11 @@ def iter_cdist(x1: Tensor, x2: Tensor, p: float = 2.0) -> Iterator[tuple[Index, 
     The caller owns each tile. Tiles hold whole rows if one row fits the limits.
     """
     x1, x2, p = _checked("iter_cdist", x1, x2, p, casts=True)
-    shape, dtype = _one_for_each_pair("iter_cdist", x1, x2)
+    shape = _one_for_each_pair("iter_cdist", x1, x2).shape
     x1, x2 = (points.expand(*shape[:-2], -1, -1) for points in (x1, x2))
 
     def compute(index: Index) -> Tensor:
         *batch, rows, columns = index
         return measure("cdist", x1[(*batch, rows)], x2[(*batch, columns)], p, AUTOMATIC)
 
-    return iter_matrices("iter_cdist", shape, dtype, device_of(x1), compute)
+    return iter_matrices("iter_cdist", shape, x1, compute)

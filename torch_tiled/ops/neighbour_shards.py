@@ -17,7 +17,7 @@ from torch_tiled.ops import checks
 from torch_tiled.ops.neighbour_gradients import Matches
 from torch_tiled.ops.neighbour_primitives import allocate_pairs, find_nearest
 from torch_tiled.ops.sums import cast
-from torch_tiled.tiling import Axis, Job, Output, Temporary, Tile, inside_op, plan_job, ranks, run
+from torch_tiled.tiling import Axis, Nest, Tile, inside_op, plan_job, ranks, run
 from torch_tiled.tiling.ranks import Group
 from torch_tiled.tiling.sampling import fetch
 
@@ -102,8 +102,9 @@ def _merge(op: str, out: Sequence[Tensor], metric: str, has_points: bool, group:
     """Replaces each rank's own nearest by the group's."""
     k = out[0].shape[-1]
     rows = Axis("queries", out[0].numel() // k)
-    gathered = k * torch.distributed.get_world_size(group)
-    outputs = [Output(each.view(-1, k), [rows, None]) for each in out]
+    nest = Nest(out[0].device, [rows, None])
+    outputs = [nest.fill(each.view(-1, k)) for each in out]
+    nest.temporary([rows, k * torch.distributed.get_world_size(group)], torch.int64, copies=9)
 
     def kernel(tile: Tile) -> None:
         distances, indices = map(tile.update, outputs)
@@ -116,16 +117,7 @@ def _merge(op: str, out: Sequence[Tensor], metric: str, has_points: bool, group:
         distances.copy_(signed(floats_of(best.values), metric))
         indices.copy_(best.indices)
 
-    job = Job(
-        route="portable",
-        device=out[0].device,
-        axes=[rows],
-        operands=outputs,
-        temporaries=[Temporary([rows, gathered], torch.int64, copies=9)],
-        kernel=kernel,
-        cost=SORT * k,  # The gathered lists are sorted.
-        preparatory=True,
-    )
+    job = nest.job(kernel, cost=SORT * k, preparatory=True)  # The gathered lists are sorted.
     # Each tile is a collective, so all ranks take the tiles of the one with least room.
     with ranks.failing_together(group):
         longest = plan_job(op, job).tile_shape[0]

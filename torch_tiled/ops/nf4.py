@@ -15,17 +15,7 @@ from torch_tiled.backends.routes import Routes
 from torch_tiled.backends.shared.nf4 import EXPONENTS
 from torch_tiled.backends.shared.nf4_layout import ZERO_BYTE, Packed, divide_up, lay_out
 from torch_tiled.ops.primitive import Operator, Primitive, Result
-from torch_tiled.tiling import (
-    Axis,
-    Job,
-    Temporary,
-    Tile,
-    allocate,
-    device_of,
-    limits_for,
-    run,
-    staging,
-)
+from torch_tiled.tiling import Axis, Nest, Tile, allocate, device_of, limits_for, run, staging
 
 PACKED_SCHEMA = (
     "Tensor codes, Tensor scales, Tensor? group_scales, Tensor? offset, SymInt block_size,"
@@ -96,8 +86,10 @@ def _in_pieces(
         return
     count = source.length if isinstance(source, Quantized) else source.numel()
     axis = Axis("blocks", divide_up(count, unit))
-    shape: list[Axis | int] = [axis, min(unit, count)]
-    piece = Temporary(shape, source.dtype)
+    device = device_of(source.packed.codes if isinstance(source, Quantized) else source)
+    nest = Nest(device, [axis], "gathered")
+    piece = nest.temporary([axis, min(unit, count)], source.dtype)
+    nest.temporary(piece.shape, torch.uint8, _PIECE_SCRATCH_BYTES)
 
     def kernel(tile: Tile) -> None:
         start = tile.start(axis) * unit
@@ -105,17 +97,8 @@ def _in_pieces(
         _gather(op, source, start, values)
         visit(start, values)
 
-    job = Job(
-        route="gathered",
-        device=device_of(source.packed.codes if isinstance(source, Quantized) else source),
-        axes=[axis],
-        operands=[],
-        temporaries=[piece, Temporary(shape, torch.uint8, _PIECE_SCRATCH_BYTES)],
-        kernel=kernel,
-        cost=portable.CODEC.cost * unit,  # A piece is coded or decoded, on the slowest route.
-        preparatory=is_first_pass,
-    )
-    run(op, job)
+    cost = portable.CODEC.cost * unit  # A piece is coded or decoded, on the slowest route.
+    run(op, nest.job(kernel, cost=cost, preparatory=is_first_pass))
 
 
 def are_equal(op: str, weight: Quantized, dense: Tensor) -> bool:

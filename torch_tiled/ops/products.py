@@ -275,4 +275,4 @@ def iter_bmm(a: Tensor, b: Tensor) -> Iterator[tuple[Index, Tensor]]:
         count = [batch.stop - batch.start]
         return _product("bmm", a[batch, rows], b[batch, :, columns], None, 1, 0, count, dtype)
 
-    return iter_matrices("iter_bmm", [*a.shape[:2], b.shape[2]], dtype, device_of(a), compute)
+    return iter_matrices("iter_bmm", [*a.shape[:2], b.shape[2]], a, compute)

@@ -2,30 +2,16 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-import torch
 from torch import Tensor
 
-from torch_tiled.tiling import (
-    UNLIMITED,
-    Axis,
-    Job,
-    Temporary,
-    Tile,
-    axes_of,
-    fits,
-    inside_op,
-    stream,
-)
+from torch_tiled.tiling import UNLIMITED, Axis, Job, Nest, Tile, axes_of, device_of, fits, stream
+from torch_tiled.tiling.context import inside_op
 
 Index = tuple[slice, ...]
 
 
 def iter_matrices(
-    op: str,
-    shape: Sequence[int],
-    dtype: torch.dtype,
-    device: torch.device,
-    compute: Callable[[Index], Tensor],
+    op: str, shape: Sequence[int], like: Tensor, compute: Callable[[Index], Tensor]
 ) -> Iterator[tuple[Index, Tensor]]:
     """Covers a (*batch, rows, columns) result with `compute(index)`, in whole rows if one fits."""
 
@@ -37,15 +23,9 @@ def iter_matrices(
             index = tuple(tile.span(axis) for axis in axes)
             return index, compute(index)
 
-        return Job(
-            route="streamed",
-            device=device,
-            axes=axes,
-            operands=[],
-            temporaries=[Temporary(axes, dtype)],
-            kernel=kernel,
-            preferred_scratch_bytes=128 * 2**20,
-        )
+        nest = Nest(device_of(like), axes, "streamed")
+        nest.temporary(axes, like.dtype)
+        return nest.job(kernel, preferred_scratch_bytes=128 * 2**20)
 
     with inside_op():
         whole_rows = job_with(UNLIMITED)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_tiled.backends.costs import SORT
 from torch_tiled.backends.shared import reducers
-from torch_tiled.tiling import Axis, Input, Job, Output, Temporary, Tile, axes_of, device_of
+from torch_tiled.tiling import Axis, Job, Nest, Tile, axes_of, device_of
 
 
 def sorting_bytes(dtype: torch.dtype) -> int:
@@ -19,8 +19,9 @@ def topk(source: Tensor, values: Tensor, indices: Tensor, largest: bool) -> Job:
     k, dtype = values.shape[-1], source.dtype
     rows = axes_of("rows", source.shape[:-1])
     columns = Axis("columns", source.shape[-1], efficient=max(16 * k, 2**16))
-    read = Input(source, [*rows, columns], contiguous=True)
-    written = Output(values, [*rows, None]), Output(indices, [*rows, None])
+    nest = Nest(device_of(source), [*rows, columns])
+    read = nest.read(source, contiguous=True)
+    written = [nest.fill(each, axes=[*rows, None]) for each in (values, indices)]
     reducer = reducers.best(k, -1, dtype, largest=largest)
 
     def kernel(tile: Tile) -> None:
@@ -30,16 +31,6 @@ def topk(source: Tensor, values: Tensor, indices: Tensor, largest: bool) -> Job:
 
     # A sort's two results, and its temporaries.
     bytes_each = dtype.itemsize + torch.int64.itemsize + sorting_bytes(dtype)
-    return Job(
-        route="portable",
-        device=device_of(source),
-        axes=[*rows, columns],
-        reduced=[columns],
-        operands=[read, *written],
-        temporaries=[
-            Temporary([*rows, columns], torch.int64, copies=-(-bytes_each // 8)),
-            Temporary([*rows, 2 * k], torch.int64, copies=-(-bytes_each // 4)),
-        ],
-        kernel=kernel,
-        cost=SORT,  # With ties, or on MPS, a tile is sorted whole.
-    )
+    nest.temporary([*rows, columns], torch.int64, copies=-(-bytes_each // 8))
+    nest.temporary([*rows, 2 * k], torch.int64, copies=-(-bytes_each // 4))
+    return nest.job(kernel, reduced=[columns], cost=SORT)  # With ties, or on MPS, it sorts a tile.
