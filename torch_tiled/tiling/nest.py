@@ -99,6 +99,7 @@ class Nest:
         self.operands: list[Operand] = []
         self.temporaries: list[Temporary] = []
         self._bounds: list[Bound] = []
+        self.details: dict[str, Any] = {"native": self.is_native}  # Further fields of the job.
 
     def add(
         self, kind: type[Kind], tensor: Tensor, dtype: DType, axes: Axes | None, **options: Any
@@ -182,8 +183,7 @@ class Nest:
         self._bounds.append(Bound(name, axes, most))
 
     def job(self, kernel: Callable[[Tile], Any], **details: Any) -> Job:
-        """`details` are further fields of the job. It is `native` by default, unless portable."""
-        details.setdefault("native", self.is_native)
+        """`details` add to those of the nest, or replace them."""
         return Job(
             route=self.route,
             device=self.device,
@@ -192,7 +192,7 @@ class Nest:
             temporaries=self.temporaries,
             bounds=self._bounds,
             kernel=kernel,
-            **details,
+            **self.details | details,
         )
 
     def run(

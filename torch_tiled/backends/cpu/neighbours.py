@@ -160,13 +160,10 @@ class _Trees(_Tiles):
         self.temporary([self.rows], torch.uint8, self._row_bytes)
         self.temporary(self.of_points, torch.uint8, each)
         self.temporary([self.batch], torch.uint8, 128 * each)  # To fill up leaves and branches.
-        return self.job(
-            kernel,
-            untimed=[self.columns],
-            cost=SORT * (4 + self._k // 4),
-            fixed_scratch_bytes=self._own[0] * (self._own[1] + 256) + 512 + self._log_bytes,
-            preferred_scratch_bytes=2**27 + 2 * each * self.columns.extent,
-        )
+        fixed = self._own[0] * (self._own[1] + 256) + 512 + self._log_bytes
+        self.details.update(untimed=[self.columns], cost=SORT * (4 + self._k // 4))
+        preferred = 2**27 + 2 * each * self.columns.extent
+        return self.job(kernel, fixed_scratch_bytes=fixed, preferred_scratch_bytes=preferred)
 
     def _trees(self, step: Tile) -> Tensor:
         search, place = self.search, (step.span(self.batch), step.span(self.columns))

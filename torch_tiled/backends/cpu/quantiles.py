@@ -29,16 +29,17 @@ class _CpuKernels(Kernels):
         self._length = rows.length
         self._workers = max(min(torch.get_num_threads(), shares), 1)
 
-    def needs(self, selector: Selector) -> tuple[int, int]:
-        workers, bits = self._workers, selector.digit_bits
-        if bits is None:
+    def declare_needs(self, selector: Selector) -> None:
+        if (bits := selector.digit_bits) is None:
             key_bytes = key_dtype(selector.source.tensor.dtype).itemsize
-            scratch_bytes = workers * (2 * self._length + 2 * _PADDING) * key_bytes
-            return 3 * PASS, scratch_bytes  # Make the keys, count them, keep some.
-        selector.temporary([selector.quantile_axis], torch.int32, workers * 2 << bits)
-        # A few targets are compared as fast as values are read. More are looked up one by one.
-        cost = PASS // 2 if selector.quantile_axis.extent <= 4 else 3 * PASS
-        return cost, workers * 4 * (_COPIES * (2**bits + 1) + _PADDING)
+            bytes_each = (2 * self._length + 2 * _PADDING) * key_bytes
+            cost = 3 * PASS  # Make the keys, count them, keep some.
+        else:
+            selector.temporary([selector.quantile_axis], torch.int32, self._workers * 2 << bits)
+            bytes_each = 4 * (_COPIES * (2**bits + 1) + _PADDING)
+            # A few targets are compared as fast as values are read. More are looked up one by one.
+            cost = PASS // 2 if selector.quantile_axis.extent <= 4 else 3 * PASS
+        selector.details.update(cost=cost, fixed_scratch_bytes=self._workers * bytes_each)
 
     def count_nans(self, values: Tensor) -> Tensor:
         counts = values.new_empty(len(values), 1, dtype=torch.int64)

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -102,6 +101,10 @@ class _Tiles(PairNest):
         used = min(self.rows.extent, BLOCK) * min(self.columns.extent, BLOCK)
         self.cost = _COSTS.get(pairs.p, _POWER_COST) * BLOCK**2 // used
         self.cost *= -(-SIDE // self.dims.extent)
+        if by_products:
+            self.details["preferred_scratch_bytes"] = _PRODUCT_SCRATCH
+            for side in (self.rows, self.columns, self.dims):
+                self.bound("a grid", [*self.batch, side], _MOST_POINTS)
 
     def measurer(self) -> Callable[[Tensor, Tensor, Tensor], None]:
         """The function that fills its third tensor with the distances between the others."""
@@ -109,13 +112,6 @@ class _Tiles(PairNest):
             return lambda x1, x2, out: differences.fill_distances(x1, x2, out, self.pairs.p)
         euclidean.declare_distance_temporaries(self)
         return euclidean.fill_distances
-
-    def job(self, kernel: Callable[[Tile], None], **details: Any) -> Job:
-        if self.by_products:
-            details["preferred_scratch_bytes"] = _PRODUCT_SCRATCH
-            for side in (self.rows, self.columns, self.dims):
-                self.bound("a grid", [*self.batch, side], _MOST_POINTS)
-        return super().job(kernel, **details)
 
 
 def _distances(tiles: _Tiles, out: Tensor) -> Job:

@@ -24,8 +24,8 @@ class _Kernels(portable.PortableKernels):
     def __init__(self, route: str) -> None:
         self.route = route
 
-    def needs(self, selector: Selector) -> tuple[int, int]:
-        return counting.COST, 0
+    def declare_needs(self, selector: Selector) -> None:
+        selector.details["cost"] = counting.COST
 
     def count_first_digits(self, values: Tensor, bits: int, counts: Tensor) -> None:
         _count(values, None, 32 - bits, bits, counts)

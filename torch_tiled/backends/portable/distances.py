@@ -46,14 +46,12 @@ class _Products(_Tiles):
         super().__init__(pairs, "portable", _PRODUCT_SIDE)
         self._rooms = [self.temporary(self.of_pairs) for _ in range(rooms)]
         distance_products.declare_temporaries(self)
+        # In multiply-adds: enough that a tile stays short if many pairs are recomputed.
+        cost = 8 if self.device.type == "cpu" else 32
+        self.details.update(cost=cost, preferred_scratch_bytes=96 * 2**20)
 
     def rooms(self, tile: Tile) -> list[Tensor]:
         return [tile.temporary(room).flatten(0, -3) for room in self._rooms]
-
-    def job(self, kernel: Callable[[Tile], None], **details: Any) -> Job:
-        # In multiply-adds: enough that a tile stays short if many pairs are recomputed.
-        cost = 8 if self.device.type == "cpu" else 32
-        return super().job(kernel, cost=cost, preferred_scratch_bytes=96 * 2**20, **details)
 
 
 class _Differences(_Tiles):

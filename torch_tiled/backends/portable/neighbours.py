@@ -1,7 +1,5 @@
 """Neighbour searches in plain torch ops: a lower bound filters, and survivors are recomputed."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -159,9 +157,9 @@ class _Step:
 class _Tiles(SearchTiles):
     def __init__(self, search: Search, k: int = 0) -> None:
         dtype, dims = search.working_dtype, search.dims
-        self._has_products = metrics.has_product_form(search.metric)
+        has_products = metrics.has_product_form(search.metric)
         # Each step sorts the k best again, which only many new points make worthwhile.
-        queries = min(512 if self._has_products else 32, 2**17 // (k + 1) + 1)
+        queries = min(512 if has_products else 32, 2**17 // (k + 1) + 1)
         super().__init__(search, "portable", dtype, queries)
         self.columns.efficient = max(self.columns.efficient, 4 * k)
         # The most that a step holds, which is when every pair survives.
@@ -174,8 +172,12 @@ class _Tiles(SearchTiles):
         # Joined for sorting, the k best and a step's pairs are at most twice the larger.
         self.temporary([*self.of_pairs, 2], torch.int8)
         self.temporary([*self.of_queries, 2 * k], torch.int8)
-        if not self._has_products:
+        if not has_products:
             self.temporary([*self.of_pairs, dims], dtype)
+        # A product, allowing for more centres and for survivors, and four passes to filter it.
+        # Or else three passes over all the differences.
+        self.details["cost"] = 16 * dims + 4 * PASS if has_products else 3 * PASS * dims
+        self.details["preferred_scratch_bytes"] = 96 * 2**20 if self.device.type == "cpu" else 2**30
 
     def pairs(self, step: Tile) -> _Step:
         return _Step(self, step, self._room)
@@ -184,19 +186,11 @@ class _Tiles(SearchTiles):
         k, worst = best.values.shape[-1], best.values[..., -1:].contiguous()
         return best_of([best, self.pairs(step).best(worst, k)], k)
 
-    def portable_job(self, kernel: Callable[[Tile], None]) -> Job:
-        # A product, allowing for more centres and for survivors, and four passes to filter it.
-        # Or else three passes over all the differences.
-        dims = self.search.dims
-        cost = 16 * dims + 4 * PASS if self._has_products else 3 * PASS * dims
-        preferred = (96 if self.device.type == "cpu" else 1024) * 2**20
-        return self.job(kernel, cost=cost, preferred_scratch_bytes=preferred)
-
 
 def nearest(search: Search, distances: Tensor, indices: Tensor) -> Job:
     """Fills the two (batch, queries, k) results."""
     tiles = _Tiles(search, indices.shape[-1])
-    return tiles.portable_job(Nearest(tiles, distances, indices, _Tiles.add_nearest))
+    return tiles.job(Nearest(tiles, distances, indices, _Tiles.add_nearest))
 
 
 def count_within(search: Search, r: float, counts: Tensor) -> Job:
@@ -210,7 +204,7 @@ def count_within(search: Search, r: float, counts: Tensor) -> Job:
         for step in tile.steps():
             total.add_(tiles.pairs(step).count(worst))
 
-    return tiles.portable_job(kernel)
+    return tiles.job(kernel)
 
 
 def list_within(search: Search, r: float, result: Ragged) -> Job:
@@ -234,4 +228,4 @@ def list_within(search: Search, r: float, result: Ragged) -> Job:
         staging.copy(result.distances[span], distances.to(result.distances.dtype), limits)
         staging.copy(result.indices[span], best.indices.view(-1)[kept], limits)
 
-    return tiles.portable_job(kernel)
+    return tiles.job(kernel)

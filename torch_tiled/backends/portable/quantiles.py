@@ -19,12 +19,13 @@ class PortableKernels(Kernels):
     largest_table = 2**18
     most_values = MOST_SCATTERED
 
-    def needs(self, selector: Selector) -> tuple[int, int]:
+    def declare_needs(self, selector: Selector) -> None:
         dtype = key_dtype(selector.source.tensor.dtype)
         # The most is held during a sort: its keys, a mask, its two results and its temporaries.
         bytes_each = 2 * dtype.itemsize + 1 + torch.int64.itemsize + sorting_bytes(dtype)
         selector.temporary(selector.of_values, torch.int64, copies=-(-bytes_each // 8))
-        return 3 * SORT, 64  # A sort, and a search and a scatter that are each as slow.
+        # A sort, and a search and a scatter that are each as slow.
+        selector.details.update(cost=3 * SORT, fixed_scratch_bytes=64)
 
     def count_nans(self, values: Tensor) -> Tensor:
         return values.isnan().sum(1, keepdim=True).to(ledger_device(values.device))

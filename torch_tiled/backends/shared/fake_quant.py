@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -71,6 +71,8 @@ class Pass(Nest):
         self.channel.name = "channels"
         self.other_dims = [dim for dim in range(len(self.axes)) if dim != self._dim]
         self.other_axes = [self.axes[dim] for dim in self.other_dims]
+        # A native kernel fuses the six or so passes that torch's ops make.
+        self.details["cost"] = PASS if self.is_native else 6 * PASS
 
     def input(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Input:
         return self.read(self._arranged(tensor), dtype or self._dtype_for(tensor))
@@ -88,10 +90,6 @@ class Pass(Nest):
     def fold(self, tile: Tensor) -> Tensor:
         """A contiguous tile as [outer, channels, inner]."""
         return tile.view(self._folded(tile.shape))
-
-    def job(self, kernel: Callable[[Tile], None], **details: Any) -> Job:
-        # A native kernel fuses the six or so passes that torch's ops make.
-        return super().job(kernel, cost=PASS if self.is_native else 6 * PASS, **details)
 
     def _folded(self, shape: Sequence[int]) -> list[int]:
         dim = self._dim

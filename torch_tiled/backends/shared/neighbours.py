@@ -16,7 +16,7 @@ from torch_tiled.backends.dtypes import accumulation_dtype
 from torch_tiled.backends.shared.best import Best
 from torch_tiled.backends.shared.keys import floats_of, key_dtype, keys_of, power_of_two
 from torch_tiled.errors import ResultTooLargeError
-from torch_tiled.tiling import Axis, Input, Job, Nest, Tile, device_of, limits_for, staging
+from torch_tiled.tiling import Axis, Input, Nest, Tile, device_of, limits_for, staging
 from torch_tiled.tiling.results import require_room
 
 # The C++ and Metal kernels number the metrics in this order.
@@ -115,6 +115,7 @@ class SearchTiles(Nest):
         self.of_points = [self.batch, self.columns]
         self.of_pairs = [self.batch, self.rows, self.columns]
         super().__init__(search.device, self.of_pairs, route)
+        self.details["reduced"] = [self.columns]
 
         def with_packed_rows(tensor: Tensor, axes: list[Axis]) -> Input:
             is_strided = search.dims > 1 and tensor.stride(-1) != 1
@@ -148,9 +149,6 @@ class SearchTiles(Nest):
         if not self.search.exclude_self:
             return step.length(self.columns)
         return self.search.first_query + step.start(self.rows) - self.first_index(step)
-
-    def job(self, kernel: Callable[[Tile], None], **details: Any) -> Job:
-        return super().job(kernel, reduced=[self.columns], **details)
 
 
 class Nearest:

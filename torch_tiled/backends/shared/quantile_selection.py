@@ -49,8 +49,8 @@ class Kernels(ABC):
     most_values: int  # That one call can count.
 
     @abstractmethod
-    def needs(self, selector: "Selector") -> tuple[int, int]:
-        """Declares its temporaries, and returns the job's cost and its fixed bytes of scratch."""
+    def declare_needs(self, selector: "Selector") -> None:
+        """Its temporaries, and among the `details` the cost and the fixed bytes of scratch."""
 
     @abstractmethod
     def count_nans(self, values: Tensor) -> Tensor:
@@ -129,15 +129,9 @@ class Selector(Nest):
             self.temporary([*self.of_quantiles, max(ends << bits, 2**bits + 1)], torch.int64, 3)
             passes = math.ceil(key_bits(self.source.tensor.dtype) / bits)
         self.bound("a count", self.of_values, self.kernels.most_values)
-        cost, fixed = self.kernels.needs(self)
-        return self.job(
-            kernel,
-            reduced=self.values,
-            passes=passes + locates,
-            untimed=[self.quantile_axis],
-            cost=cost,
-            fixed_scratch_bytes=fixed,
-        )
+        self.kernels.declare_needs(self)
+        untimed = [self.quantile_axis]
+        return self.job(kernel, reduced=self.values, passes=passes + locates, untimed=untimed)
 
     def select(self, tile: Tile) -> Selection:
         if self.digit_bits is not None:
