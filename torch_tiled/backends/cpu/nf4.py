@@ -20,34 +20,24 @@ _MOST_INPUT_ELEMENTS = 2**21
 _WIDEST_PANEL = 64
 
 
-def _sum_scales_tile(values: Tensor, block_size: int, sums: Tensor) -> None:
-    native.run("nf4_sum_scales", values, block_size, sums)
+class _Codec(Codec):
+    def sum_scales_tile(self, values: Tensor, block_size: int, sums: Tensor) -> None:
+        native.run("nf4_sum_scales", values, block_size, sums)
+
+    def encode_tile(self, values: Tensor, block_size: int, codes: Tensor, scales: Tensor) -> None:
+        native.run("nf4_encode", values, levels_on(_CPU), block_size, codes, scales)
+
+    def encode_scales(self, scales: Tensor, offset: Tensor, codes: Tensor, groups: Tensor) -> None:
+        native.run("nf4_encode_scales", scales, offset, levels_on(_CPU), codes, groups)
+
+    def decode_tile(self, packed: Packed, out: Tensor) -> None:
+        native.run("nf4_decode", *packed, levels_on(_CPU), out)
+
+    def decode_panel(self, packed: Packed, inner: int, column: int, out: Tensor) -> None:
+        native.run("nf4_decode_panel", *packed, levels_on(_CPU), inner, column, out)
 
 
-def _encode_tile(values: Tensor, block_size: int, codes: Tensor, scales: Tensor) -> None:
-    native.run("nf4_encode", values, levels_on(_CPU), block_size, codes, scales)
-
-
-def _encode_scales_tile(scales: Tensor, offset: Tensor, codes: Tensor, groups: Tensor) -> None:
-    native.run("nf4_encode_scales", scales, offset, levels_on(_CPU), codes, groups)
-
-
-def _decode_tile(packed: Packed, out: Tensor) -> None:
-    native.run("nf4_decode", *packed, levels_on(_CPU), out)
-
-
-def _decode_panel(packed: Packed, inner: int, column: int, out: Tensor) -> None:
-    native.run("nf4_decode_panel", *packed, levels_on(_CPU), inner, column, out)
-
-
-CODEC = Codec(
-    route="cpu",
-    sum_scales_tile=_sum_scales_tile,
-    encode_tile=_encode_tile,
-    encode_scales_tile=_encode_scales_tile,
-    decode_tile=_decode_tile,
-    decode_panel=_decode_panel,
-)
+CODEC = _Codec("cpu")
 
 
 def multiply(product: Product) -> Job:

@@ -7,7 +7,8 @@ import math
 
 from torch import Tensor
 
-from torch_tiled.backends.gpu.kernels import FLOAT_DTYPES, Family, groups_for, is_aligned
+from torch_tiled.backends.gpu.kernels import FLOAT_DTYPES, Family, is_aligned
+from torch_tiled.backends.gpu.launching import groups_for
 
 SIDE, BLOCK = 16, 64  # As in blocks.metal.
 NORMS = (0, 1, 2, math.inf)  # Each has a variant, and all other p share the next.

@@ -69,12 +69,12 @@ def _checked_distances(pairs: Pairs, out: Tensor) -> Job:
     return portable.distances(Pairs(pairs.x1, pairs.x2, pairs.p) if is_unchecked else pairs, out)
 
 
-@native_route("cdist", reference=_checked_distances, cases=_distance_cases)
+@native_route("cdist", _checked_distances, _distance_cases)
 def distances(pairs: Pairs, out: Tensor) -> Job | None:
     return _fastest(_distances, pairs, out)
 
 
-@native_route("cdist_backward", reference=portable.gradient, cases=_gradient_cases)
+@native_route("cdist_backward", portable.gradient, _gradient_cases)
 def gradient(pairs: Pairs, grad: Tensor, known: Tensor | None, out: Tensor) -> Job | None:
     return _fastest(_gradient, pairs, grad, known, out)
 

@@ -8,15 +8,13 @@ The gradient of a is `a * sum(w) - w @ b`, with weights `w = grad / distance`. C
 weight 0 there, and are added one by one. Tensors here are tiles with one batch dimension.
 """
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from torch_tiled.backends.gpu import differences
-from torch_tiled.backends.gpu.kernels import FLOAT_DTYPES, Family, groups_for, groups_for_simd
-from torch_tiled.backends.gpu.launching import SIMD_WIDTH
-from torch_tiled.backends.portable.distance_products import has_full_precision_products
+from torch_tiled.backends.gpu.kernels import FLOAT_DTYPES, Family
+from torch_tiled.backends.gpu.launching import SIMD_WIDTH, groups_for, groups_for_simd
+from torch_tiled.backends.portable.distance_products import Centred, has_full_precision_products
 from torch_tiled.backends.shared.distances import UNCHECKED_PRODUCTS, PairNest, Pairs
 from torch_tiled.tiling import limits_for
 
@@ -28,11 +26,6 @@ _LEAST_DIMS, _LEAST_POINTS, _LEAST_WORK = 32, 32, 2**24
 _MOST_SUMMED_DIMS, _MOST_SUMMED_COLUMNS = 1024, 2048
 _LEAST_SHARE = 0.25
 _DIMS_OF_A_SIMD_GROUP = 4 * SIMD_WIDTH  # In finish_gradient.
-
-
-class _Centred(NamedTuple):
-    points: Tensor  # (batch * slices, count, width)
-    squared_norms: Tensor
 
 
 def suits(pairs: Pairs) -> bool:
@@ -70,13 +63,9 @@ def fill_distances(x1: Tensor, x2: Tensor, out: Tensor) -> None:
     products = torch.bmm(first.points, second.points.mT)
     blocks = differences.block_count(out)
     is_crowded = x1.new_empty(blocks, dtype=torch.uint8)
-    _KERNELS.launch(
-        "finish_distances",
-        (out.dtype,),
-        *(x1, x2, out, products, first.squared_norms, second.squared_norms, is_crowded),
-        *(differences.pair_sizes(x1, x2, out), slices, _trusted_share(width)),
-        groups=blocks,
-    )
+    tensors = x1, x2, out, products, first.squared_norms, second.squared_norms, is_crowded
+    numbers = differences.pair_sizes(x1, x2, out), slices, _trusted_share(width)
+    _KERNELS.launch("finish_distances", (out.dtype,), *tensors, *numbers, groups=blocks)
     differences.fill_distances(x1, x2, out, 2, wanted=is_crowded)
 
 
@@ -101,36 +90,29 @@ def _add_slices(
     weights = x1.new_empty(batch * slices, *((width, rows) if is_transposed else (rows, width)))
     strips = x1.new_empty(batch, rows, groups_for(columns, SIMD_WIDTH), dtype=torch.int64)
     sizes = differences.gradient_sizes(x1, x2, grad, lengths, out, is_first)
-    _KERNELS.launch(
-        "weigh_pairs",
-        variant,
-        *(grad, lengths, first.squared_norms, second.squared_norms, weights, strips),
-        *(sizes, (slices, is_transposed), _LEAST_SHARE),
-        groups=groups_for_simd(batch * groups_for(rows, SIMD_WIDTH) * strips.shape[2]),
-    )
+    tensors = grad, lengths, first.squared_norms, second.squared_norms, weights, strips
+    numbers = sizes, (slices, is_transposed), _LEAST_SHARE
+    groups = groups_for_simd(batch * groups_for(rows, SIMD_WIDTH) * strips.shape[2])
+    _KERNELS.launch("weigh_pairs", variant, *tensors, *numbers, groups=groups)
     sliced = second.points.view(batch * slices, width, dims)
     products = torch.bmm(weights.mT if is_transposed else weights, sliced)
-    _KERNELS.launch(
-        "finish_gradient",
-        variant,
-        *(x1, x2, grad, lengths, out, first.points, products, strips, sizes, slices),
-        groups=groups_for_simd(len(out) * rows * groups_for(dims, _DIMS_OF_A_SIMD_GROUP)),
-    )
+    arguments = x1, x2, grad, lengths, out, first.points, products, strips, sizes, slices
+    groups = groups_for_simd(len(out) * rows * groups_for(dims, _DIMS_OF_A_SIMD_GROUP))
+    _KERNELS.launch("finish_gradient", variant, *arguments, groups=groups)
 
 
-def _centre(x1: Tensor, x2: Tensor, slices: int, width: int, dtype: torch.dtype) -> list[_Centred]:
+def _centre(x1: Tensor, x2: Tensor, slices: int, width: int, dtype: torch.dtype) -> list[Centred]:
     """Both sets of points, moved by the same centre. `dtype` names a variant that is in use."""
 
     def sizes_of(points: Tensor) -> tuple[int, ...]:
         return *points.shape, slices, width, *points.stride()
 
-    def moved(points: Tensor) -> _Centred:
+    def moved(points: Tensor) -> Centred:  # With points of shape (batch * slices, count, width).
         count = points.shape[1]
-        result = _Centred(x1.new_empty(batch * slices, count, width), x1.new_empty(batch, count))
+        result = Centred(x1.new_empty(batch * slices, count, width), x1.new_empty(batch, count))
         arguments = points, centre, *result, sizes_of(points)
-        _KERNELS.launch(
-            "centre_points", (dtype,), *arguments, groups=groups_for_simd(batch * count)
-        )
+        groups = groups_for_simd(batch * count)
+        _KERNELS.launch("centre_points", (dtype,), *arguments, groups=groups)
         return result
 
     batch, _, dims = x2.shape

@@ -6,15 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.gpu.kernels import (
-    FLOAT_DTYPES,
-    Family,
-    groups_for,
-    groups_for_simd,
-    is_aligned,
-    route_for,
-)
-from torch_tiled.backends.gpu.launching import SIMD_WIDTH, Argument
+from torch_tiled.backends.gpu.kernels import FLOAT_DTYPES, Family, is_aligned, route_for
+from torch_tiled.backends.gpu.launching import SIMD_WIDTH, Argument, groups_for, groups_for_simd
 from torch_tiled.backends.gpu.route import Arguments, native_route
 from torch_tiled.backends.portable import fake_quant as portable
 from torch_tiled.backends.shared.fake_quant import Gradients, Grid, GridPass, Pass, Quantized
@@ -89,12 +82,9 @@ def _grid_arguments(walk: GridPass, tile: Tile, *tensors: Tensor | None) -> list
     zero_points, zero_point = vector_and_number(walk.zero_point)
     present, grid = [each for each in tensors if each is not None], walk.grid
     flags = _are_aligned(*present), scales is not None, zero_points is not None
-    return [
-        scales,
-        zero_points,
-        (*walk.fold(present[0]).shape, *flags, grid.nan_code),
-        (float(grid.quant_min), float(grid.quant_max), scale, zero_point),
-    ]
+    sizes = *walk.fold(present[0]).shape, *flags, grid.nan_code
+    numbers = float(grid.quant_min), float(grid.quant_max), scale, zero_point
+    return [scales, zero_points, sizes, numbers]
 
 
 def _are_aligned(*tiles: Tensor) -> bool:
@@ -106,7 +96,7 @@ def _launch_pass(name: str, values: Tensor, *arguments: Argument) -> None:
     _KERNELS.launch(name, (values.dtype,), *arguments, groups=groups)
 
 
-@native_route("fake_quant", reference=portable.quantize, cases=_quantize_cases, float64=False)
+@native_route("fake_quant", portable.quantize, _quantize_cases, float64=False)
 def quantize(
     x: Tensor, grid: Grid, out: Quantized, enabled: Tensor | None, fractional: bool
 ) -> Job | None:
@@ -125,7 +115,7 @@ def quantize(
     return _job(walk, kernel)
 
 
-@native_route("fake_quant_decode", reference=portable.decode, cases=_decode_cases, float64=False)
+@native_route("fake_quant_decode", portable.decode, _decode_cases, float64=False)
 def decode(codes: Tensor, mask: Tensor, grid: Grid, out: Tensor) -> Job | None:
     if out.dtype not in FLOAT_DTYPES:
         return None
@@ -139,7 +129,7 @@ def decode(codes: Tensor, mask: Tensor, grid: Grid, out: Tensor) -> Job | None:
     return _job(walk, kernel)
 
 
-@native_route("fake_quant_mask", reference=portable.apply_mask, cases=_apply_mask_cases)
+@native_route("fake_quant_mask", portable.apply_mask, _apply_mask_cases)
 def apply_mask(grad: Tensor, mask: Tensor, out: Tensor) -> Job | None:
     if grad.dtype not in FLOAT_DTYPES:
         return None
@@ -153,9 +143,7 @@ def apply_mask(grad: Tensor, mask: Tensor, out: Tensor) -> Job | None:
     return _job(walk, kernel)
 
 
-@native_route(
-    "fake_quant_backward", reference=portable.gradients, cases=_gradients_cases, float64=False
-)
+@native_route("fake_quant_backward", portable.gradients, _gradients_cases, float64=False)
 def gradients(grad: Tensor, x: Tensor, grid: Grid, factor: float, out: Gradients) -> Job | None:
     if x.dtype not in FLOAT_DTYPES or x.numel() == 0:
         return None

@@ -36,7 +36,7 @@ def _cases() -> Iterator[Arguments]:
     yield case(torch.arange(99) + 2**60, IntegerBins(2**60 + 3, 2**60 + 90, 7))
 
 
-@native_route("histograms", reference=portable.count, cases=_cases, float64=False)
+@native_route("histograms", portable.count, _cases, float64=False)
 def count(values: Tensor, bins: Bins, repeats: int, out: Tensor) -> Job | None:
     if values.dtype not in (FLOAT_DTYPES if isinstance(bins, FloatBins) else INTEGER_TYPES):
         return None

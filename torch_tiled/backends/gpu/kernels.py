@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.gpu import cuda, metal
-from torch_tiled.backends.gpu.launching import GROUP_SIZE, SIMD_WIDTH, Argument, RouteError
+from torch_tiled.backends.gpu.launching import Argument, RouteError
 from torch_tiled.common import tape
 from torch_tiled.tiling import device_of
 
@@ -72,16 +72,6 @@ class Family:
 def route_for(tensor: Tensor) -> str:
     """What `stats()` and `explain` call the kernels on this tensor's device."""
     return PLATFORMS[device_of(tensor).type].ROUTE
-
-
-def groups_for(count: int, per_group: int = GROUP_SIZE) -> int:
-    """How many groups cover `count` items: by default, one for each thread."""
-    return -(-count // per_group)
-
-
-def groups_for_simd(count: int) -> int:
-    """How many groups have a SIMD group for each of `count` items."""
-    return groups_for(count, GROUP_SIZE // SIMD_WIDTH)
 
 
 def byte_position(tensor: Tensor) -> int:

@@ -49,9 +49,7 @@ def _count_cases() -> Iterator[Arguments]:
     """Each radius takes in some points, and is none of the distances."""
     radii = {"euclidean": 10.1, "manhattan": 35.5, "chebyshev": 4.5, "cosine": 0.3}
     for search in _searches():
-        r = radii.get(
-            search.metric, 13.5 if search.metric == "inner_product" else 7.3 * search.dims
-        )
+        r = (radii | {"inner_product": 13.5, "sqeuclidean": 7.3 * search.dims})[search.metric]
         yield search, r, torch.zeros(search.queries.shape[:2], dtype=torch.int64)
 
 
@@ -64,7 +62,7 @@ def _list_cases() -> Iterator[Arguments]:
         yield search, r, Ragged(offsets, indices, indices.to(search.queries.dtype))
 
 
-@native_route("knn", reference=portable.nearest, cases=_nearest_cases, breaks_ties=True)
+@native_route("knn", portable.nearest, _nearest_cases, breaks_ties=True)
 def nearest(search: Search, distances: Tensor, indices: Tensor) -> Job | None:
     if not (tiles := Searcher(search)).is_expressible():
         return None
@@ -80,7 +78,7 @@ def nearest(search: Search, distances: Tensor, indices: Tensor) -> Job | None:
     return tiles.gpu_job(kernel, indices.shape[-1])
 
 
-@native_route("radius_count", reference=portable.count_within, cases=_count_cases)
+@native_route("radius_count", portable.count_within, _count_cases)
 def count_within(search: Search, r: float, counts: Tensor) -> Job | None:
     if not (tiles := Searcher(search)).is_expressible():
         return None
@@ -94,7 +92,7 @@ def count_within(search: Search, r: float, counts: Tensor) -> Job | None:
     return tiles.gpu_job(kernel, 1)
 
 
-@native_route("radius_list", reference=portable.list_within, cases=_list_cases)
+@native_route("radius_list", portable.list_within, _list_cases)
 def list_within(search: Search, r: float, result: Ragged) -> Job | None:
     """Each list is the query's nearest so many points, whichever route counted them."""
     if not (tiles := Searcher(search)).is_expressible():

@@ -1,6 +1,5 @@
 """NF4 on the kernels of csrc/gpu/nf4.metal."""
 
-import functools
 from collections.abc import Iterator
 
 import torch
@@ -8,27 +7,18 @@ from torch import Tensor
 
 from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.gpu import watchdog
-from torch_tiled.backends.gpu.kernels import (
-    FLOAT_DTYPES,
-    Family,
-    byte_position,
-    groups_for,
-    groups_for_simd,
-    is_aligned,
-    route_for,
-)
-from torch_tiled.backends.gpu.launching import SIMD_WIDTH, Argument
+from torch_tiled.backends.gpu.kernels import Family, byte_position, is_aligned, route_for
+from torch_tiled.backends.gpu.launching import SIMD_WIDTH, Argument, groups_for, groups_for_simd
 from torch_tiled.backends.gpu.route import Arguments, native_route
 from torch_tiled.backends.portable import nf4 as portable
 from torch_tiled.backends.shared.nf4 import EXPONENTS, Codec, Product, fused_job
 from torch_tiled.backends.shared.nf4_layout import DTYPES, Packed, lay_out, levels_on
 from torch_tiled.tiling import Job, run
 
-_KERNELS = Family("nf4", SCALAR=FLOAT_DTYPES)
+_KERNELS = Family("nf4", SCALAR=DTYPES)
 _EACH, _SUMMED_SPANS = 8, 4  # As in the kernels.
 _MOST_FUSED_ROWS, _MOST_FUSED_INNER = 8, 2**30
-# Costs, which also keep a tile's threads under 2**32.
-_CODING_COST = 3 * PASS  # Of a value: it is read for its block's scale and its code, and written.
+# This cost and the codec's also keep a tile's threads under 2**32.
 _FUSED_COST = 16  # Of a multiply-add, which has a code to look up and no matrix unit.
 
 
@@ -36,24 +26,6 @@ def _blocks(values: Tensor, block_size: int, *others: Tensor) -> tuple[tuple[int
     """`Blocks` of the kernels, and how many spans they make."""
     sizes = len(values), block_size.bit_length() - 1, is_aligned(values, *others)
     return sizes, groups_for(len(values), max(block_size, _EACH * SIMD_WIDTH))
-
-
-def _sum_scales_tile(values: Tensor, block_size: int, sums: Tensor) -> None:
-    sizes, spans = _blocks(values, block_size)
-    groups = groups_for_simd(groups_for(spans, _SUMMED_SPANS))
-    _KERNELS.launch("sum_scales", (values.dtype,), values, sums, sizes, groups=groups)
-
-
-def _encode_tile(values: Tensor, block_size: int, codes: Tensor, scales: Tensor) -> None:
-    sizes, spans = _blocks(values, block_size, codes)
-    arguments = values, levels_on(values.device), codes, scales, sizes
-    _KERNELS.launch("encode", (values.dtype,), *arguments, groups=groups_for_simd(spans))
-
-
-def _encode_scales_tile(scales: Tensor, offset: Tensor, codes: Tensor, groups: Tensor) -> None:
-    arguments = scales, offset, levels_on(scales.device), codes, groups, len(scales)
-    count = groups_for_simd(len(groups))
-    _KERNELS.launch("encode_scales", (torch.float32,), *arguments, groups=count)
 
 
 def _starts_on_a_run(packed: Packed, codes: int) -> bool:
@@ -69,12 +41,6 @@ def _weight_arguments(packed: Packed) -> tuple[Argument, ...]:
     return packed.codes, *scales, packed.offset, levels_on(packed.codes.device), layout
 
 
-def _decode_tile(packed: Packed, out: Tensor) -> None:
-    arguments = *_weight_arguments(packed), out, len(out), is_aligned(out)
-    groups = groups_for(groups_for(len(out), _EACH))
-    _KERNELS.launch("decode", (out.dtype,), *arguments, groups=groups)
-
-
 def _multiply_tile(weight: Packed, x: Tensor, bias: Tensor | None, out: Tensor) -> None:
     (rows, features), inner = out.shape, x.shape[1]
     if rows == 1 and inner % (2 * _EACH) == 0 and _starts_on_a_run(weight, 2 * _EACH):
@@ -87,17 +53,29 @@ def _multiply_tile(weight: Packed, x: Tensor, bias: Tensor | None, out: Tensor) 
     _KERNELS.launch(name, (x.dtype,), *arguments, groups=groups_for_simd(simd_groups))
 
 
-@functools.cache
-def _codec(route: str) -> Codec:
-    return Codec(
-        route=route,
-        sum_scales_tile=_sum_scales_tile,
-        encode_tile=_encode_tile,
-        encode_scales_tile=_encode_scales_tile,
-        decode_tile=_decode_tile,
-        to_host=watchdog.to_host,
-        cost=_CODING_COST,
-    )
+class _Codec(Codec):
+    cost = 3 * PASS  # A value is read for its block's scale and for its code, and written.
+    to_host = staticmethod(watchdog.to_host)
+
+    def sum_scales_tile(self, values: Tensor, block_size: int, sums: Tensor) -> None:
+        sizes, spans = _blocks(values, block_size)
+        groups = groups_for_simd(groups_for(spans, _SUMMED_SPANS))
+        _KERNELS.launch("sum_scales", (values.dtype,), values, sums, sizes, groups=groups)
+
+    def encode_tile(self, values: Tensor, block_size: int, codes: Tensor, scales: Tensor) -> None:
+        sizes, spans = _blocks(values, block_size, codes)
+        arguments = values, levels_on(values.device), codes, scales, sizes
+        _KERNELS.launch("encode", (values.dtype,), *arguments, groups=groups_for_simd(spans))
+
+    def encode_scales(self, scales: Tensor, offset: Tensor, codes: Tensor, groups: Tensor) -> None:
+        arguments = scales, offset, levels_on(scales.device), codes, groups, len(scales)
+        count = groups_for_simd(len(groups))
+        _KERNELS.launch("encode_scales", (torch.float32,), *arguments, groups=count)
+
+    def decode_tile(self, packed: Packed, out: Tensor) -> None:
+        arguments = *_weight_arguments(packed), out, len(out), is_aligned(out)
+        groups = groups_for(groups_for(len(out), _EACH))
+        _KERNELS.launch("decode", (out.dtype,), *arguments, groups=groups)
 
 
 def _scale_sum_cases() -> Iterator[Arguments]:
@@ -142,40 +120,30 @@ def _multiply_cases() -> Iterator[Arguments]:
     yield (Product(torch.randn(11, 21), weight, None, torch.zeros(11, 33), True),)
 
 
-@native_route(
-    "nf4_sum_scales", reference=portable.CODEC.sum_scales, cases=_scale_sum_cases, float64=False
-)
+@native_route("nf4_sum_scales", portable.CODEC.sum_scales, _scale_sum_cases, float64=False)
 def sum_scales(values: Tensor, dtype: torch.dtype, block_size: int, sums: Tensor) -> Job | None:
-    codec = _codec(route_for(values))
-    return codec.sum_scales(values, dtype, block_size, sums) if dtype in FLOAT_DTYPES else None
+    codec = _Codec(route_for(values))
+    return codec.sum_scales(values, dtype, block_size, sums) if dtype in DTYPES else None
 
 
-@native_route("nf4_encode", reference=portable.CODEC.encode, cases=_encode_cases, float64=False)
+@native_route("nf4_encode", portable.CODEC.encode, _encode_cases, float64=False)
 def encode(values: Tensor, dtype: torch.dtype, packed: Packed) -> Job | None:
-    codec = _codec(route_for(packed.codes))
-    return codec.encode(values, dtype, packed) if dtype in FLOAT_DTYPES else None
+    codec = _Codec(route_for(packed.codes))
+    return codec.encode(values, dtype, packed) if dtype in DTYPES else None
 
 
-@native_route("nf4_decode", reference=portable.CODEC.decode, cases=_decode_cases, float64=False)
+@native_route("nf4_decode", portable.CODEC.decode, _decode_cases, float64=False)
 def decode(packed: Packed, out: Tensor) -> Job | None:
-    return (
-        _codec(route_for(packed.codes)).decode(packed, out) if out.dtype in FLOAT_DTYPES else None
-    )
+    return _Codec(route_for(packed.codes)).decode(packed, out) if out.dtype in DTYPES else None
 
 
-@native_route("nf4_linear", reference=portable.CODEC.multiply, cases=_multiply_cases, float64=False)
+@native_route("nf4_linear", portable.CODEC.multiply, _multiply_cases, float64=False)
 def multiply(product: Product) -> Job | None:
-    x, codec = product.x, _codec(route_for(product.weight.codes))
-    if x.dtype not in FLOAT_DTYPES:
+    x, codec = product.x, _Codec(route_for(product.weight.codes))
+    if x.dtype not in DTYPES:
         return None
-    is_fusable = (
-        not product.is_reversed
-        and x.dim() == 2
-        and len(x) <= _MOST_FUSED_ROWS
-        and x.shape[1] % _EACH == 0
-        and x.shape[1] <= _MOST_FUSED_INNER
-        and _starts_on_a_run(product.weight, _EACH)
-    )
-    if is_fusable:
+    has_few_rows = not product.is_reversed and x.dim() == 2 and len(x) <= _MOST_FUSED_ROWS
+    is_in_runs = x.shape[-1] % _EACH == 0 and _starts_on_a_run(product.weight, _EACH)
+    if has_few_rows and is_in_runs and x.shape[1] <= _MOST_FUSED_INNER:
         return fused_job(codec.route, product, _multiply_tile, cost=_FUSED_COST * x.shape[1])
     return codec.multiply(product)

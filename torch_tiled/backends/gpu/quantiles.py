@@ -54,7 +54,7 @@ def _cases() -> Iterator[Arguments]:
         yield Rows(values.to(dtype), 1), quantiles, None, torch.empty(2, len(q), dtype=dtype)
 
 
-@native_route("quantiles", reference=portable.pick, cases=_cases, float64=False)
+@native_route("quantiles", portable.pick, _cases, float64=False)
 def pick(rows: Rows, quantiles: Quantiles, other: Tensor | None, out: Tensor) -> Job | None:
     is_long = rows.length > _Kernels.longest_short_row
     if other is not None or not is_long or rows.tensor.dtype not in FLOAT_DTYPES:

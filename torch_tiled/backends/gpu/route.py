@@ -9,7 +9,7 @@ For example, with a kernel in csrc/gpu/doubling.metal:
             x = torch.randn(70, 9).to(dtype)[3:].mT
             yield x, torch.empty(x.shape, dtype=dtype)
 
-    @native_route("double", reference=portable.double, cases=_cases)
+    @native_route("double", portable.double, _cases)
     def double(x, out):
         nest = Nest(device_of(x), axes_of("dim", x.shape), route_for(x))
         ...  # Its kernel calls _KERNELS.launch.
@@ -20,7 +20,7 @@ Pass the result to `Routes(gpu=...)`, which adds the self-check, the spot check 
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,7 +57,7 @@ class NativeRoute:
     obstacle: Callable[[torch.device], str | None] = _obstacle_to_kernels
     only_for_tiling: bool = False  # It leaves a call to the portable route if that takes one tile.
     breaks_ties: bool = False  # Its integers choose among near-ties, so the spot check skips them.
-    devices: tuple[str, ...] = GPUS  # The types that it serves.
+    devices: Sequence[str] = GPUS  # The types that it serves.
 
     def __call__(self, *arguments: Any) -> Job | None:
         return self.describe(*arguments)
@@ -66,11 +66,11 @@ class NativeRoute:
 _declared: dict[str, NativeRoute] = {}
 
 
-def native_route(name: str, **fields: Any) -> Callable[[Callable[..., Job | None]], NativeRoute]:
+def native_route(name: str, *fields: Any, **options: Any) -> Callable[..., NativeRoute]:
     """Declares a function that describes a native `Job`, with the other fields of its route."""
 
     def declare(describe: Callable[..., Job | None]) -> NativeRoute:
-        route = _declared[name] = NativeRoute(name, describe, **fields)
+        route = _declared[name] = NativeRoute(name, describe, *fields, **options)
         return route
 
     return declare

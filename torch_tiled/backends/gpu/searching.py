@@ -16,15 +16,8 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_tiled.backends.gpu import differences
-from torch_tiled.backends.gpu.kernels import (
-    FLOAT_DTYPES,
-    Family,
-    groups_for,
-    groups_for_simd,
-    is_aligned,
-    route_for,
-)
-from torch_tiled.backends.gpu.launching import SIMD_WIDTH
+from torch_tiled.backends.gpu.kernels import FLOAT_DTYPES, Family, is_aligned, route_for
+from torch_tiled.backends.gpu.launching import SIMD_WIDTH, groups_for, groups_for_simd
 from torch_tiled.backends.shared.neighbours import METRICS, Search, SearchTiles, signed
 from torch_tiled.common import tape
 from torch_tiled.tiling import Job, Tile, limits_for
@@ -87,12 +80,8 @@ class Searcher(SearchTiles):
 
     def is_expressible(self) -> bool:
         longest = limits_for(self.device).max_inner if self.uses_products else _MOST_WIDTH
-        return (
-            self.search.queries.dtype in FLOAT_DTYPES
-            and self.search.points.dtype in FLOAT_DTYPES
-            and self.width <= min(longest, _MOST_WIDTH)
-            and self.columns.extent <= _MOST_POINTS
-        )
+        is_small = self.width <= min(longest, _MOST_WIDTH) and self.columns.extent <= _MOST_POINTS
+        return is_small and all(x.tensor.dtype in FLOAT_DTYPES for x in (self.queries, self.points))
 
     def gpu_job(self, kernel: Callable[[Tile], None], k: int) -> Job:
         """For lists of up to `k` neighbours."""
@@ -122,7 +111,7 @@ class Searcher(SearchTiles):
         """Adds the step's pairs to contiguous int64 `results`: entries, or else counts."""
         points = self._points(step.read(self.points))
         queries, _ = self._gather(step.read(self.queries), scatter=1)
-        estimates, tables = self._estimate(queries, points)
+        estimates = self._estimate(queries, points)
         batch, count, _ = queries.shape
         sizes = (
             *(count, len(points.order), points.estimated, self.search.dims, self.width // 4),
@@ -130,7 +119,7 @@ class Searcher(SearchTiles):
             *(results.shape[-1] if goal == Goal.LIST else 1, step.is_first),
         )
         margins = float(signed(r, self.search.metric)), _product_error(self.width)
-        tensors = queries, points.rows, points.order, points.centres, estimates, *tables
+        tensors = queries, points.rows, points.order, points.centres, *estimates
         arguments = *tensors, offsets, results, sizes, margins
         _KERNELS.launch("search_points", self._variant, *arguments, groups=batch * count)
 
@@ -183,20 +172,18 @@ class Searcher(SearchTiles):
         _KERNELS.launch("split_rows", self._variant, *arguments, groups=groups)
         return split
 
-    def _estimate(
-        self, queries: Tensor, points: _Points
-    ) -> tuple[Tensor | None, list[Tensor | None]]:
+    def _estimate(self, queries: Tensor, points: _Points) -> list[Tensor | None]:
         """The estimates, and the scales and tables of the queries and then of the points."""
         if points.centres is not None and points.split is not None:
             split = self._split(queries, queries.shape[1], points.centres, is_query=True)
             products = _half_products(split.residuals, points.split.residuals)
-            return products, [*split[1:], *points.split[1:]]
+            return [products, *split[1:], *points.split[1:]]
         if not points.estimated:
-            return None, [None] * 4
+            return [None] * 5
         estimates = queries.new_empty(*queries.shape[:2], points.estimated, dtype=torch.bfloat16)
         p = _NORMS[self.search.metric]
         differences.fill_distances(queries, points.rows[:, : points.estimated], estimates, p)
-        return estimates, [None] * 4
+        return [estimates, None, None, None, None]
 
 
 def _golden_step(count: int) -> int:

@@ -53,19 +53,12 @@ def check(route: NativeRoute, device: torch.device) -> None:
         largest = max(tensor.numel() for tensor in _tensors_of(case))
         for max_elements in (None, largest // 3 + 1):
             with settings.config(max_elements=max_elements), inside_op():
-                if actual := _run_on_gpu(route, device, case):
+                actual = _copy(case, device, float64=False)
+                if (job := route(*actual)) and fits(job):
+                    run(route.name, job)
                     _compare(f"case {number}", _tensors_of(actual), _tensors_of(expected))
                 elif max_elements is None:
                     raise RouteError("it declined one of its own self-check cases")
-
-
-def _run_on_gpu(route: NativeRoute, device: torch.device, case: Arguments) -> Arguments | None:
-    arguments = _copy(case, device, float64=False)
-    job = route(*arguments)
-    if job is None or not fits(job):
-        return None
-    run(route.name, job)
-    return arguments
 
 
 def _compare(where: str, actual: list[Tensor], expected: list[Tensor]) -> None:

@@ -15,7 +15,8 @@ def admit(route: NativeRoute, device: torch.device, arguments: Arguments) -> Job
     """The route's job, if it takes the call and may be trusted with it."""
     if device.type not in route.devices or verdicts.is_ruled_out(route, device):
         return None
-    if route.only_for_tiling and _is_one_tile(route.reference(*arguments)):
+    portable = route.reference(*arguments) if route.only_for_tiling else None
+    if portable and fits(portable) and plan_job("", portable).tile_count <= 1:
         return None
     job = route(*arguments)
     if job is None or _reads_its_destination(job) or not fits(job):
@@ -50,10 +51,6 @@ def run_supervised(op: str, route: NativeRoute, job: Job, arguments: Arguments) 
         # If the portable route strays too, the data is ill-conditioned and no route to blame.
         if spot_check.agrees(mismatch):
             verdicts.switch_off(route, job.device, f"a large {op} did not match the CPU")
-
-
-def _is_one_tile(job: Job) -> bool:
-    return fits(job) and plan_job("", job).tile_count <= 1
 
 
 def _reads_its_destination(job: Job) -> bool:

@@ -105,11 +105,9 @@ def _ask_child(route: NativeRoute, device: torch.device) -> Verdict:
         return Verdict("unavailable", "there is no Python interpreter to run the self-check")
     # The user's limits could leave the cases no room, and the patch is not under test.
     environment = {k: v for k, v in os.environ.items() if not k.startswith("TORCH_TILED_")}
-    outcome = isolation.run(
-        _CHILD_PROGRAM.format(f"{route.name!r}, {str(device)!r}"),
-        seconds=_PATIENCE_SECONDS,
-        environment={**environment, "TORCH_TILED_DEVICES": "none"},
-    )
+    environment["TORCH_TILED_DEVICES"] = "none"
+    program = _CHILD_PROGRAM.format(f"{route.name!r}, {str(device)!r}")
+    outcome = isolation.run(program, seconds=_PATIENCE_SECONDS, environment=environment)
     if self_check.NO_ROOM in outcome.output:
         return Verdict("failed", "its self-check found no room on the GPU")
     if outcome.failure is None and self_check.PASSED in outcome.output:

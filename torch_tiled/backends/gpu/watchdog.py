@@ -36,7 +36,9 @@ _watch = _Watch()
 
 def run_watched(op: str, job: Job) -> None:
     """As `run`, for a job that can be run again. Raises RouteError if smaller tiles do not help."""
-    if not _has_long_tiles(op, job):
+    whole = timed_points(job, [axis.extent for axis in job.axes])
+    is_long = job.device.type == "mps" and whole * job.cost >= _LONG_WORK
+    if not is_long or _tile_points(op, job) * job.cost < _LONG_WORK:
         run(op, job)
         return
     tape.abandon()
@@ -67,13 +69,6 @@ def to_host(result: Tensor) -> Tensor:
     copy = result.cpu()
     _check()
     return copy
-
-
-def _has_long_tiles(op: str, job: Job) -> bool:
-    whole = timed_points(job, [axis.extent for axis in job.axes])
-    if job.device.type != "mps" or whole * job.cost < _LONG_WORK:
-        return False
-    return _tile_points(op, job) * job.cost >= _LONG_WORK
 
 
 def _tile_points(op: str, job: Job) -> int:

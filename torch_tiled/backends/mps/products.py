@@ -59,12 +59,7 @@ def _cases() -> Iterator[Arguments]:
 
 # Each tile waits for the GPU, which a call that torch can take whole has no need to do.
 @native_route(
-    "products",
-    reference=portable.multiply,
-    cases=_cases,
-    obstacle=_obstacle,
-    only_for_tiling=True,
-    devices=("mps",),
+    "products", portable.multiply, _cases, obstacle=_obstacle, only_for_tiling=True, devices=["mps"]
 )
 def multiply(product: Contraction) -> Job | None:
     if not _is_expressible(product):

@@ -26,7 +26,7 @@ _LEAST_DIMS, _LEAST_POINTS = 6, 8
 
 class Centred(NamedTuple):
     points: Tensor
-    squared_norms: Tensor  # Infinite where a sum of four could overflow.
+    squared_norms: Tensor
 
 
 def suits_products(pairs: Pairs) -> bool:
@@ -58,9 +58,8 @@ def centre(x1: Tensor, x2: Tensor) -> tuple[Centred, Centred]:
     def moved(points: Tensor) -> Centred:
         points = points - origin
         norms = points.square().sum(-1)
-        return Centred(
-            points, norms.masked_fill_(norms > torch.finfo(norms.dtype).max / 4, torch.inf)
-        )
+        is_huge = norms > torch.finfo(norms.dtype).max / 4  # A sum of four could overflow.
+        return Centred(points, norms.masked_fill_(is_huge, torch.inf))
 
     return moved(x1), moved(x2)
 

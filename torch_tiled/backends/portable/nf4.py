@@ -32,23 +32,6 @@ def _nearest(values: Tensor, levels: Tensor) -> Tensor:
     return torch.bucketize(values, midpoints, out_int32=True)
 
 
-def _sum_scales_tile(values: Tensor, block_size: int, sums: Tensor) -> None:
-    bits = _largest_magnitudes(_in_rows(values, block_size)).cpu().view(torch.int32).long()
-    exponents = bits >> _SIGNIFICAND_BITS
-    sums.index_add_(0, exponents, bits - ((exponents - 1).clamp_(min=0) << _SIGNIFICAND_BITS))
-
-
-def _encode_tile(values: Tensor, block_size: int, codes: Tensor, scales: Tensor) -> None:
-    blocks, whole = _in_rows(values, block_size), len(values) // block_size
-    divisors = scales.copy_(_largest_magnitudes(blocks)).clamp(min=_SMALLEST_DIVISOR)[:, None]
-    blocks[:whole].mul_(divisors[:whole].reciprocal())
-    if whole < len(blocks):  # bitsandbytes divides a short last block.
-        blocks[whole:].div_(divisors[whole:])
-    levels = levels_on(values.device)[: len(LEVELS)]
-    pairs = _nearest(blocks, levels).view(-1, 2)[: len(codes)]
-    codes.copy_(torch.add(pairs[:, 1], pairs[:, 0], alpha=16))
-
-
 def encode_scales(scales: Tensor, offset: Tensor, codes: Tensor, group_scales: Tensor) -> None:
     groups = _in_rows(scales - offset, GROUP_SIZE)
     group_scales.copy_(_largest_magnitudes(groups))
@@ -90,23 +73,34 @@ def _level_pairs(device: torch.device) -> Tensor:
     return torch.tensor(pairs, dtype=torch.float32, device=device)
 
 
-def _decode_tile(packed: Packed, out: Tensor) -> None:
-    scales, skip = _block_scales(packed), packed.first % packed.block_size
-    blocks = scales.new_empty(len(scales), packed.block_size)
-    pairs = _level_pairs(out.device).index_select(0, packed.codes.int())
-    blocks.view(-1, 2)[skip // 2 : skip // 2 + len(pairs)].copy_(pairs)
-    out.copy_(blocks.mul_(scales[:, None]).view(-1)[skip : skip + len(out)])
+class _Codec(Codec):
+    float_copies, cost = 3, 1000
+    encode_scales = staticmethod(encode_scales)
+
+    def sum_scales_tile(self, values: Tensor, block_size: int, sums: Tensor) -> None:
+        bits = _largest_magnitudes(_in_rows(values, block_size)).cpu().view(torch.int32).long()
+        exponents = bits >> _SIGNIFICAND_BITS
+        sums.index_add_(0, exponents, bits - ((exponents - 1).clamp_(min=0) << _SIGNIFICAND_BITS))
+
+    def encode_tile(self, values: Tensor, block_size: int, codes: Tensor, scales: Tensor) -> None:
+        blocks, whole = _in_rows(values, block_size), len(values) // block_size
+        divisors = scales.copy_(_largest_magnitudes(blocks)).clamp(min=_SMALLEST_DIVISOR)[:, None]
+        blocks[:whole].mul_(divisors[:whole].reciprocal())
+        if whole < len(blocks):  # bitsandbytes divides a short last block.
+            blocks[whole:].div_(divisors[whole:])
+        levels = levels_on(values.device)[: len(LEVELS)]
+        pairs = _nearest(blocks, levels).view(-1, 2)[: len(codes)]
+        codes.copy_(torch.add(pairs[:, 1], pairs[:, 0], alpha=16))
+
+    def decode_tile(self, packed: Packed, out: Tensor) -> None:
+        scales, skip = _block_scales(packed), packed.first % packed.block_size
+        blocks = scales.new_empty(len(scales), packed.block_size)
+        pairs = _level_pairs(out.device).index_select(0, packed.codes.int())
+        blocks.view(-1, 2)[skip // 2 : skip // 2 + len(pairs)].copy_(pairs)
+        out.copy_(blocks.mul_(scales[:, None]).view(-1)[skip : skip + len(out)])
 
 
-CODEC = Codec(
-    route="portable",
-    sum_scales_tile=_sum_scales_tile,
-    encode_tile=_encode_tile,
-    encode_scales_tile=encode_scales,
-    decode_tile=_decode_tile,
-    float_copies=3,
-    cost=1000,
-)
+CODEC = _Codec("portable")
 
 
 def decode_scales(packed: Packed, out: Tensor) -> Job:

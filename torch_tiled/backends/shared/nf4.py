@@ -1,7 +1,6 @@
 """The jobs of NF4, which every backend shares. Backends differ in what they do to one tile."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -9,18 +8,8 @@ from torch import Tensor
 
 from torch_tiled.backends.dtypes import accumulation_dtype, has_fast_gemm
 from torch_tiled.backends.shared.nf4_layout import GROUP_SIZE, Packed, divide_up
-from torch_tiled.tiling import (
-    UNLIMITED,
-    Axis,
-    Job,
-    Nest,
-    Packing,
-    Tile,
-    axes_of,
-    device_of,
-    fits,
-    limits_for,
-)
+from torch_tiled.tiling import Axis, Job, Nest, Packing, Tile, axes_of, device_of, fits, limits_for
+from torch_tiled.tiling.job import UNLIMITED
 
 EXPONENTS = 256  # Of float32.
 
@@ -62,20 +51,21 @@ class PackedInput:
         return Packed(codes, scales, group_scales, offset, self._packed.block_size, first)
 
 
-@dataclass(frozen=True, kw_only=True)
 class Codec:
-    """One backend's kernels, on flat contiguous tiles, and the jobs that they make."""
+    """The jobs of one backend. A subclass has its kernels, which take flat contiguous tiles."""
 
-    route: str
     sum_scales_tile: Callable[[Tensor, int, Tensor], None]  # values, block size, sums
     encode_tile: Callable[[Tensor, int, Tensor, Tensor], None]  # values, block size, codes, scales
-    encode_scales_tile: Callable[[Tensor, Tensor, Tensor, Tensor], None]  # scales, offset, results
+    encode_scales: Callable[[Tensor, Tensor, Tensor, Tensor], None]  # scales, offset, results
     decode_tile: Callable[[Packed, Tensor], None]
     # Takes rows of the weight, their length, the first column to decode, and the matrix to fill.
     decode_panel: Callable[[Packed, int, int, Tensor], None] | None = None
-    to_host: Callable[[Tensor], Tensor] = Tensor.cpu
-    float_copies: int = 0  # How many float32 copies of a tile the kernels may allocate.
-    cost: int = 100  # Of one element.
+    to_host: Callable[[Tensor], Tensor] = staticmethod(Tensor.cpu)
+    float_copies = 0  # How many float32 copies of a tile the kernels may allocate.
+    cost = 100  # Of one element.
+
+    def __init__(self, route: str) -> None:
+        self.route = route
 
     def declare_scratch(self, nest: Nest, axis: Axis, each: int, block_size: int) -> None:
         if self.float_copies:
@@ -100,10 +90,8 @@ class Codec:
                 self.sum_scales_tile(step.read(source), block_size, found)
             sums.add_(self.to_host(found).to(sums.device))
 
-        cost, size = self.cost * block_size, 2 * sums.nbytes
-        return nest.job(
-            kernel, reduced=[axis], cost=cost, fixed_scratch_bytes=size, preparatory=True
-        )
+        nest.details.update(cost=self.cost * block_size, fixed_scratch_bytes=2 * sums.nbytes)
+        return nest.job(kernel, reduced=[axis], preparatory=True)
 
     def encode(self, values: Tensor, dtype: torch.dtype, packed: Packed) -> Job:
         """Quantizes flat `values`, cast to `dtype`, around the offset that `packed` has already."""
@@ -127,7 +115,7 @@ class Codec:
                 return
             exact = tile.temporary(exact_scales).view(-1)[: len(stored)]
             self.encode_tile(tile.read(source), block_size, tile.write(codes), exact)
-            self.encode_scales_tile(exact, tile.read(offset), stored, tile.write(group_scales))
+            self.encode_scales(exact, tile.read(offset), stored, tile.write(group_scales))
 
         return nest.job(kernel, cost=self.cost * each)
 
@@ -201,8 +189,7 @@ class Codec:
             total = tile.write(out).flatten(0, -2)
             added = None if bias is None else tile.read(bias)
             for step in tile.steps():
-                left, right = step.read(x).flatten(0, -2), dense(step)
-                _add_product(added, left, right, total)
+                _add_product(added, step.read(x).flatten(0, -2), dense(step), total)
                 added = total
 
         return nest.job(kernel, reduced=[depth], native=False)  # The product is torch's.
