@@ -66,20 +66,17 @@ def attend(
     group = 1
     if enable_gqa:
         key, value, group = _share_heads(query, key, value)
-    batch = _batch_shape(query, key, value, group)
+    shared = checks.broadcast(_OP, key.shape[:-2], value.shape[:-2])
+    batch = checks.broadcast(_OP, query.shape[:-2], [*shared[:-1], 1] if group > 1 else shared)
     if mask is not None:
         checks.expands_to(_OP, "attn_mask", mask, [*batch, query.shape[-2], key.shape[-2]])
 
     ndim = max(len(batch) + 2, 4)
-    tensors = (
-        _grouped(query, ndim, group),
-        _grouped(key, ndim, 1),
-        _grouped(value, ndim, 1),
-        None if mask is None else _grouped(mask, ndim, group),
-    )
+    mask = None if mask is None else _grouped(mask, ndim, group)
+    tensors = _grouped(query, ndim, group), _grouped(key, ndim, 1), _grouped(value, ndim, 1), mask
     options = float(dropout_p), is_causal, None if scale is None else float(scale)
     is_eager = not torch.compiler.is_compiling() and not internals.is_in_transform()
-    if is_eager and (job := _HAND_OVER.tuned(query.device, *tensors, *options)):
+    if is_eager and (job := _HAND_OVER.tuned(query.device, tensors, *options)):
         (result,) = stream(_OP, job)
     else:
         seeds = None
@@ -132,10 +129,3 @@ def _share_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Ten
     shared = math.lcm(key_heads, value_heads)
     key = key.repeat_interleave(shared // key_heads, -3)
     return key, value.repeat_interleave(shared // value_heads, -3), heads // shared
-
-
-def _batch_shape(query: Tensor, key: Tensor, value: Tensor, group: int) -> list[int]:
-    shared = checks.broadcast(_OP, key.shape[:-2], value.shape[:-2])
-    if group > 1:
-        shared[-1] = 1
-    return checks.broadcast(_OP, query.shape[:-2], shared)

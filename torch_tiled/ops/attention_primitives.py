@@ -160,8 +160,8 @@ class _AttendTangent(_OfAttention):
         )
         call = _with_log_sum_exp(op, call) if _lacks_log_sum_exp(call) else call
         run(op, attention_tangents.move_result(call))
-        for job in attention_tangents.move_gradients(call) if any(wanted) else ():
-            run(op, job)
+        if any(wanted):
+            _DIFFERENTIATE.run_portable(op, call, attention_tangents.MovingBackward)
 
     def backward(self, ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
         saved, (earlier_grad, *tangents) = _saved(ctx)
@@ -200,6 +200,5 @@ def _with_log_sum_exp(op: str, call: Call) -> Call:
     call = replace(call, peaks=peaks, totals=totals)
     nothing = call.out.new_empty(*call.out.shape[:-1], 0)  # Writing to a view would age `out`.
     job = portable.attend(replace(call, value=call.value[..., :0], out=nothing, seeds=None))
-    job.preparatory = True
-    run(op, job)
+    run(op, replace(job, preparatory=True))
     return call

@@ -12,13 +12,8 @@ from torch_tiled.backends.dtypes import HALF_TYPES
 from torch_tiled.backends.gpu import distances as gpu
 from torch_tiled.backends.portable import distances as portable
 from torch_tiled.backends.routes import Routes
-from torch_tiled.backends.shared.distances import (
-    AUTOMATIC,
-    COMPUTE_MODES,
-    UNCHECKED_PRODUCTS,
-    Pairs,
-    align_batches,
-)
+from torch_tiled.backends.shared import distances as shared
+from torch_tiled.backends.shared.distances import AUTOMATIC, COMPUTE_MODES, Pairs, align_batches
 from torch_tiled.ops import checks
 from torch_tiled.ops.primitive import Operator, Primitive, Result, as_batch, or_zeros
 from torch_tiled.ops.repeats import replayed
@@ -94,7 +89,7 @@ class _Distances(_ForEachPair):
     def setup_context(self, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.op, x1, x2, ctx.p, mode = inputs
         # Rounded or unchecked distances would spoil the gradient, which then recomputes them.
-        is_precise = output.dtype not in HALF_TYPES and mode != UNCHECKED_PRODUCTS
+        is_precise = output.dtype not in HALF_TYPES and mode != shared.UNCHECKED_PRODUCTS
         ctx.save_for_backward(x1, x2, output if is_precise and ctx.p not in (0, 1) else None)
         ctx.save_for_forward(x1, x2)
 

@@ -16,11 +16,10 @@ from torch_tiled.backends.shared.fake_quant import Gradients, Grid, Quantized, m
 from torch_tiled.ops.primitive import Operator, Primitive, or_zeros
 from torch_tiled.ops.quant_grid import check_host_values
 from torch_tiled.ops.repeats import replayed
-from torch_tiled.tiling import allocate, device_of, inside_op, layout
+from torch_tiled.tiling import allocate, device_of, inside_op, layout, run
 
 _QUANTIZE = Routes(portable=portable.quantize, cpu=cpu.quantize, gpu=gpu.quantize)
 _GRADIENTS = Routes(portable=portable.gradients, cpu=cpu.gradients, gpu=gpu.gradients)
-_TANGENT = Routes(portable=portable.tangent)
 _APPLY_MASK = Routes(portable=portable.apply_mask, cpu=cpu.apply_mask, gpu=gpu.apply_mask)
 _DECODE = Routes(portable=portable.decode, cpu=cpu.decode, gpu=gpu.decode)
 
@@ -161,7 +160,7 @@ class _FakeQuantizeTangent(Primitive):
         x, *grid, factor, dx, dscale, dzero_point = arguments
         changes = Gradients(dx, dscale * factor, dzero_point * factor)
         out = _allocate_like(op, x, x.dtype)
-        _TANGENT.run(op, device_of(x), changes, x, Grid(*grid), out)
+        run(op, portable.tangent(changes, x, Grid(*grid), out))
         return out
 
     def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

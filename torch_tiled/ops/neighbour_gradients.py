@@ -4,15 +4,14 @@ The gradient is tiled. Forward mode and higher derivatives gather both rows of e
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_tiled.backends.cpu import neighbours as cpu
-from torch_tiled.backends.dtypes import accumulation_dtype
 from torch_tiled.backends.portable import neighbour_gradients as portable
-from torch_tiled.backends.portable import neighbour_metrics as metrics
+from torch_tiled.backends.portable.neighbour_gradients import Matches
 from torch_tiled.backends.routes import Routes
 from torch_tiled.ops.primitive import Operator, Primitive, Result
 from torch_tiled.ops.sums import write_zeros
@@ -21,43 +20,13 @@ from torch_tiled.tiling import device_of
 _GRADIENT = Routes(portable=portable.gradient, cpu=cpu.gradient)
 
 
-class Matches(NamedTuple):
-    """What a search's derivatives depend on."""
-
-    queries: Tensor
-    points: Tensor
-    indices: Tensor
-    offsets: Tensor | None  # Only `radius` has them.
-    metric: str
-    first_index: int = 0  # Of `points`, where they are a shard.
-
-    def gradients(self, op: str, wanted: Sequence[bool], grad: Tensor) -> list[Tensor | None]:
-        """Of the queries and of the points."""
-        name, (queries, points, *lists) = f"{op}_backward", self
-        return [
-            _gradient(name, queries, points, grad, *lists, True) if wanted[0] else None,
-            _gradient(name, points, queries, grad, *lists, False) if wanted[1] else None,
-        ]
-
-    def slopes(self, of_queries: Tensor, of_points: Tensor) -> Tensor:
-        """How fast each distance changes when the queries and the points move as given."""
-        queries, points = self._rows(self.queries, self.points)
-        of_queries, of_points = self._rows(of_queries, of_points)
-        terms = metrics.derivative(queries, points, self.metric) * of_queries
-        return (terms + metrics.derivative(points, queries, self.metric) * of_points).sum(-1)
-
-    def _rows(self, queries: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
-        indices, dims = self.indices.to(points.device), points.shape[-1]
-        if self.offsets is None:
-            flat = indices.flatten(-2).unsqueeze(-1).expand(*indices.shape[:-2], -1, dims)
-            points = points.expand(*flat.shape[:-2], -1, -1).gather(-2, flat)
-            queries, points = queries.unsqueeze(-2), points.view(*indices.shape, dims)
-        else:
-            pairs = torch.arange(len(indices), device=queries.device)
-            queries = queries[torch.searchsorted(self.offsets[1:], pairs, right=True)]
-            points = points[indices]
-        dtype = accumulation_dtype(queries.dtype)
-        return queries.to(dtype), points.to(queries.device, dtype)
+def gradients(op: str, found: Matches, wanted: Sequence[bool], grad: Tensor) -> list[Tensor | None]:
+    """Of the queries and of the points."""
+    name, (queries, points, *lists) = f"{op}_backward", found
+    return [
+        _gradient(name, queries, points, grad, *lists, True) if wanted[0] else None,
+        _gradient(name, points, queries, grad, *lists, False) if wanted[1] else None,
+    ]
 
 
 class _NeighbourGradient(Primitive):
@@ -79,8 +48,8 @@ class _NeighbourGradient(Primitive):
         own, other, out = (x[(None,) * (indices.dim() - x.dim())] for x in (own, other, out))
         queries, points = (own, other) if of_queries else (other, own)
         offsets = None if offsets is None else offsets.cpu()
-        found = portable.Found(queries, points, metric, indices, grad, offsets, first_index)
-        _GRADIENT.run(op, device_of(queries), found, of_queries, out)
+        found = Matches(queries, points, indices, offsets, metric, first_index)
+        _GRADIENT.run(op, device_of(queries), found, grad, of_queries, out)
 
     def backward(self, ctx: Any, direction: Tensor) -> tuple[Tensor | None, ...]:
         still = torch.zeros_like(ctx.saved_tensors[1])

@@ -13,20 +13,15 @@ from torch_tiled.backends.cpu import neighbours as cpu
 from torch_tiled.backends.gpu import neighbours as gpu
 from torch_tiled.backends.portable import neighbour_metrics as metrics
 from torch_tiled.backends.portable import neighbours as portable
+from torch_tiled.backends.portable.neighbour_gradients import Matches
 from torch_tiled.backends.routes import Routes
-from torch_tiled.backends.shared.neighbours import (
-    OF_PRODUCTS,
-    Ragged,
-    Search,
-    TooManyPairs,
-    require_room_for_pairs,
-    signed,
-)
+from torch_tiled.backends.shared import neighbours as shared
+from torch_tiled.backends.shared.neighbours import OF_PRODUCTS, Ragged, Search, TooManyPairs, signed
 from torch_tiled.common.units import format_bytes
 from torch_tiled.errors import ResultTooLargeError
 from torch_tiled.ops import checks
 from torch_tiled.ops.extremes import range_of
-from torch_tiled.ops.neighbour_gradients import Matches
+from torch_tiled.ops.neighbour_gradients import gradients
 from torch_tiled.ops.primitive import Operator, Primitive, Result, or_zeros, samples_first
 from torch_tiled.tiling import allocate, device_of, layout, limits_for
 
@@ -50,23 +45,16 @@ def allocate_pairs(
     """Distances and indices, which must fit together."""
     try:
         if device.type == "cpu":  # Pages that are not yet written still show as free.
-            require_room_for_pairs(math.prod(shape), dtype, device)
+            shared.require_room_for_pairs(math.prod(shape), dtype, device)
         return allocate(op, shape, dtype, device), allocate(op, shape, torch.int64, device)
     except (TooManyPairs, ResultTooLargeError):
         raise _refusal(op, math.prod(shape), dtype, device) from None
 
 
 def find_nearest(
-    op: str,
-    queries: Tensor,
-    points: Tensor,
-    metric: str,
-    exclude_self: bool,
-    out: Sequence[Tensor],
-    first_index: int = 0,
-    **more: Any,
+    op: str, queries: Tensor, points: Tensor, out: Sequence[Tensor], *fields: Any, **more: Any
 ) -> None:
-    """Fills `out`, the distances and the indices. `more` has further fields of `Search`."""
+    """Fills `out`, the distances and the indices. The other arguments are those of a `Search`."""
     if out[0].numel() == 0:
         return
     batch = out[0].shape[:-2]
@@ -74,11 +62,11 @@ def find_nearest(
     views = layout.coalesce([each[None] for each in (*inputs, *out)], stop=len(batch) + 1)
     for index in itertools.product(*map(range, views[0].shape[:-3])):
         queries, points, *results = (view[index] for view in views)
-        if points.stride(0) == 0 and not exclude_self and layout.can_merge(queries, 0):
+        search = Search(queries, points, *fields, **more)
+        if points.stride(0) == 0 and not search.exclude_self and layout.can_merge(queries, 0):
             # Queries that share their points are one search, which prepares each point once.
             queries, *results = (each.flatten(0, 1)[None] for each in (queries, *results))
-            points = points[:1]
-        search = Search(queries, points, metric, exclude_self, first_index, **more)
+            search = Search(queries, points[:1], *fields, **more)
         _NEAREST.run(op, search.device, search, *results)
 
 
@@ -116,7 +104,7 @@ def _order_overflows(op: str, search: Search, found: Ragged) -> None:
             span = slice(int(found.offsets[start]), int(found.offsets[stop]))
             out = [each[span].view(-1, k) for each in (found.distances, found.indices)]
             rows = search.queries[0, start:stop], search.points[0]
-            find_nearest(op, *rows, search.metric, search.exclude_self, out, first_query=start)
+            find_nearest(op, *rows, out, search.metric, search.exclude_self, first_query=start)
 
 
 def _with_default(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -144,7 +132,7 @@ class _Searching(Primitive):
     def backward(self, ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if (grad := grads[self.distances_at]) is None:
             return (None,) * 8
-        return None, *_matches(ctx).gradients(ctx.op, ctx.needs_input_grad[1:3], grad), *[None] * 5
+        return None, *gradients(ctx.op, _matches(ctx), ctx.needs_input_grad[1:3], grad), *[None] * 5
 
 
 class _Nearest(_Searching):
@@ -163,7 +151,7 @@ class _Nearest(_Searching):
     def forward(self, op: str, *arguments: Any) -> tuple[Tensor, Tensor]:
         queries, points, _, metric, exclude_self, _, prepared = _with_default(arguments)
         out = allocate_pairs(op, *self.result(op, *arguments)[0], device_of(queries))
-        find_nearest(op, queries, points, metric, exclude_self, out, prepared=prepared)
+        find_nearest(op, queries, points, out, metric, exclude_self, prepared=prepared)
         return out
 
     def jvp(self, ctx: Any, _: None, of_queries: Tensor, of_points: Tensor, *__: None) -> Any:
@@ -194,7 +182,7 @@ class _Within(_Searching):
         offsets = allocate(op, [len(queries) + 1], torch.int64, torch.device("cpu")).zero_()
         if len(queries) and len(points):
             try:
-                require_room_for_pairs(_surely_within(search, r), dtype, search.device)
+                shared.require_room_for_pairs(_surely_within(search, r), dtype, search.device)
                 _COUNT_WITHIN.run(op, search.device, search, r, offsets[None, 1:])
             except TooManyPairs as error:
                 raise _refusal(op, error.args[0], dtype, search.device) from None
@@ -209,11 +197,8 @@ class _Within(_Searching):
 
     def fake(self, op: str, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
         queries, total = arguments[0], torch.library.get_ctx().new_dynamic_size()
-        return (
-            queries.new_empty(queries.shape[0] + 1, dtype=torch.int64),
-            queries.new_empty(total, dtype=torch.int64),
-            queries.new_empty(total, dtype=arguments[5]),
-        )
+        offsets = queries.new_empty(queries.shape[0] + 1, dtype=torch.int64)
+        return offsets, offsets.new_empty(total), queries.new_empty(total, dtype=arguments[5])
 
     def jvp(self, ctx: Any, _: None, of_queries: Tensor, of_points: Tensor, *__: None) -> Any:
         return None, None, _slopes(ctx, of_queries, of_points)

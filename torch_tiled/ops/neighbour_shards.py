@@ -10,11 +10,12 @@ from torch.autograd.function import once_differentiable
 
 from torch_tiled.backends.costs import SORT
 from torch_tiled.backends.dtypes import accumulation_dtype
+from torch_tiled.backends.portable.neighbour_gradients import Matches
 from torch_tiled.backends.shared.best import Best, best_of
 from torch_tiled.backends.shared.keys import floats_of, keys_of
 from torch_tiled.backends.shared.neighbours import NO_POINT, empty_key, signed
 from torch_tiled.ops import checks
-from torch_tiled.ops.neighbour_gradients import Matches
+from torch_tiled.ops.neighbour_gradients import gradients
 from torch_tiled.ops.neighbour_primitives import allocate_pairs, find_nearest
 from torch_tiled.ops.sums import cast
 from torch_tiled.tiling import Axis, Nest, Tile, inside_op, plan_job, ranks, run
@@ -74,7 +75,7 @@ class ShardedNearest(torch.autograd.Function):
                 # Rounded to a half type, distinct distances would tie between ranks.
                 out = allocate_pairs(op, shape, accumulation_dtype(dtype), queries.device)
                 if has_points:
-                    find_nearest(op, queries, points, metric, exclude_self, out, shard.first_index)
+                    find_nearest(op, queries, points, out, metric, exclude_self, shard.first_index)
             if out[0].numel():
                 _merge(op, out, metric, has_points, group)
             distances, indices = cast(out[0], dtype), out[1]
@@ -91,7 +92,7 @@ class ShardedNearest(torch.autograd.Function):
         if grad is None:  # The other ranks still wait for this one's share.
             grad = queries.new_zeros(()).expand(indices.shape)
         matches = Matches(queries, points, indices, None, ctx.metric, ctx.shard.first_index)
-        of_queries, of_points = matches.gradients(ctx.op, ctx.needs_input_grad[1:3], grad)
+        of_queries, of_points = gradients(ctx.op, matches, ctx.needs_input_grad[1:3], grad)
         if of_queries is not None:
             sent = of_queries.cpu() if of_queries.is_mps else of_queries
             of_queries = ranks.sum_tensors(sent, ctx.group).to(queries.device)

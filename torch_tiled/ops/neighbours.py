@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 else:
     Rows = Tensor  # NumPy need not be installed.
 
+Prepared = Tensor | None  # What an `Index` keeps for searches of its points.
+
 _INDEX_FORMAT = 1
 _adding = fork_safe_lock()
 
@@ -76,12 +78,7 @@ def knn(
 
 
 def radius(
-    queries: Rows,
-    points: Rows,
-    r: float,
-    *,
-    metric: str = "euclidean",
-    exclude_self: bool = False,
+    queries: Rows, points: Rows, r: float, *, metric: str = "euclidean", exclude_self: bool = False
 ) -> NeighbourLists:
     """The points at most `r` from each query, nearest first, with ties going to the lower index.
 
@@ -104,7 +101,7 @@ class Index:
         nothing = torch.empty(0, points.shape[-1], dtype=points.dtype, device=points.device)
         # The points, what is prepared, and the points' room. `add` writes only behind the first
         # two, and then replaces all three at once, so a search needs no lock.
-        self._contents: tuple[Tensor, Tensor | None, Tensor] = nothing, None, nothing
+        self._contents: tuple[Tensor, Prepared, Tensor] = nothing, None, nothing
         self._metric = metric
         self.add(points)
 
@@ -183,12 +180,7 @@ class Index:
 
 @replayed
 def _nearest(
-    queries: Tensor,
-    points: Tensor,
-    k: int,
-    metric: str,
-    exclude_self: bool,
-    prepared: Tensor | None,
+    queries: Tensor, points: Tensor, k: int, metric: str, exclude_self: bool, prepared: Prepared
 ) -> Neighbours:
     dtype = _check_inputs("knn", queries, points, metric)
     _check_k(k := _integer(k), points.shape[-2], exclude_self)
@@ -198,12 +190,7 @@ def _nearest(
 
 @replayed
 def _within(
-    queries: Tensor,
-    points: Tensor,
-    r: float,
-    metric: str,
-    exclude_self: bool,
-    prepared: Tensor | None,
+    queries: Tensor, points: Tensor, r: float, metric: str, exclude_self: bool, prepared: Prepared
 ) -> NeighbourLists:
     dtype = _check_inputs("radius", queries, points, metric)
     checks.ndim("radius", 2, queries=queries, points=points)

@@ -95,9 +95,9 @@ def multiply(
     a: Tensor,
     b: Tensor,
     addend: Tensor | None = None,
-    *,
     alpha: Scalar = 1,
     beta: Scalar = 1,
+    *,
     sum_batches: bool = False,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
@@ -121,17 +121,10 @@ def multiply(
         result = result.unsqueeze(-1) if b.dim() == 1 else result
         return result.unsqueeze(-2) if a.dim() == 1 and result.dim() > 0 else result
 
-    result = _product(
-        op,
-        a.unsqueeze(0) if a.dim() == 1 else a,
-        b.unsqueeze(-1) if b.dim() == 1 else b,
-        None if addend is None else as_matrices(addend),
-        alpha,
-        beta,
-        batch,
-        dtype,
-        out=None if out is None else as_matrices(out),
-    )
+    factors = a.unsqueeze(0) if a.dim() == 1 else a, b.unsqueeze(-1) if b.dim() == 1 else b
+    addend = None if addend is None else as_matrices(addend)
+    target = None if out is None else as_matrices(out)
+    result = _product(op, *factors, addend, alpha, beta, batch, dtype, out=target)
     if out is not None:
         return out
     return result.view(shape) if a.dim() == 1 or b.dim() == 1 else result
@@ -224,9 +217,7 @@ def baddbmm(
 ) -> Tensor:
     """`torch.baddbmm` at any size. With `beta=0`, `input` is never read."""
     _check_factors("baddbmm", 3, batch1=batch1, batch2=batch2)
-    return multiply(
-        "baddbmm", batch1, batch2, input, alpha=alpha, beta=beta, out_dtype=out_dtype, out=out
-    )
+    return multiply("baddbmm", batch1, batch2, input, alpha, beta, out_dtype=out_dtype, out=out)
 
 
 @replayed
@@ -242,9 +233,7 @@ def addmm(
 ) -> Tensor:
     """`torch.addmm` at any size. With `beta=0`, `input` is never read."""
     _check_factors("addmm", 2, mat1=mat1, mat2=mat2)
-    return multiply(
-        "addmm", mat1, mat2, input, alpha=alpha, beta=beta, out_dtype=out_dtype, out=out
-    )
+    return multiply("addmm", mat1, mat2, input, alpha, beta, out_dtype=out_dtype, out=out)
 
 
 @replayed

@@ -8,16 +8,13 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.portable import softmax as portable
-from torch_tiled.backends.routes import Routes
 from torch_tiled.ops import checks
 from torch_tiled.ops.primitive import Operator, Primitive, Result, as_batch
 from torch_tiled.ops.repeats import replayed
 from torch_tiled.ops.sums import cast, sum_to
-from torch_tiled.tiling import device_of
+from torch_tiled.tiling import run
 from torch_tiled.tiling.context import state
 
-_NORMALIZE = Routes(portable=portable.normalize)
-_DIFFERENTIATE = Routes(portable=portable.differentiate)
 _AUTOCAST_TO_FLOAT32 = ("mps", "cuda")
 
 
@@ -41,14 +38,14 @@ class _Normalize(_AlongDim):
     in_place_argument = 0
 
     def compute(self, op: str, values: Tensor, dim: int, _: torch.dtype, out: Tensor) -> None:
-        _NORMALIZE.run(op, device_of(values), values, out, dim, self.is_log)
+        run(op, portable.normalize(values, out, dim, self.is_log))
 
 
 class _Gradient(_AlongDim):
     schema = "(str op, Tensor grad, Tensor result, int dim, ScalarType dtype) -> Tensor"
 
     def compute(self, op: str, grad: Tensor, result: Tensor, *rest: Any, out: Tensor) -> None:
-        _DIFFERENTIATE.run(op, device_of(result), grad, result, out, rest[0], self.is_log)
+        run(op, portable.differentiate(grad, result, out, rest[0], self.is_log))
 
 
 class _LogSoftmax(_Normalize):

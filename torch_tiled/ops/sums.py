@@ -6,11 +6,8 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.portable import sums as portable
-from torch_tiled.backends.routes import Routes
 from torch_tiled.ops.primitive import Operator, Primitive, Result, samples_first
-from torch_tiled.tiling import device_of
-
-_SUM_TO = Routes(portable=portable.sum_to)
+from torch_tiled.tiling import run
 
 
 class _SumTo(Primitive):
@@ -22,11 +19,9 @@ class _SumTo(Primitive):
     def result(self, op: str, tensor: Tensor, shape: Any, scale: complex, dtype: Any) -> Result:
         return Result(shape, dtype)
 
-    def compute(
-        self, op: str, tensor: Tensor, _: Any, scale: complex, *__: Any, out: Tensor
-    ) -> None:
-        out = out[(None,) * (tensor.dim() - out.dim())]
-        _SUM_TO.run(op, device_of(tensor), tensor, out, scale)
+    def compute(self, op: str, tensor: Tensor, *others: Any, out: Tensor) -> None:
+        _, scale, _ = others
+        run(op, portable.sum_to(tensor, out[(None,) * (tensor.dim() - out.dim())], scale))
 
     def setup_context(self, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.op, tensor, ctx.shape, ctx.scale, ctx.dtype = inputs
@@ -52,7 +47,7 @@ sum_to = Operator(_SumTo)
 def write_zeros(op: str, out: Tensor, like: Tensor) -> None:
     """`out.zero_()` for a tensor of any size, as a job on the device of `like`."""
     if out.numel():
-        _SUM_TO.run_portable(op, like.new_zeros(()).expand(out.shape), out, 1)
+        run(op, portable.sum_to(like.new_zeros(()).expand(out.shape), out, 1))
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

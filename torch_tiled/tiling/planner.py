@@ -16,8 +16,6 @@ from torch_tiled.tiling.limits import Limits, limits_for
 
 # Multiply-adds in about a third of a second, on one CPU thread or on a modest GPU.
 _TILE_WORK = {"cpu": 2**33, "mps": 2**39, "cuda": 2**42}
-# Larger tiles than these gain nothing, so the rest of the budget is left to the program.
-_PREFERRED_CPU_SCRATCH, _PREFERRED_GPU_SCRATCH = 32 * 2**20, 256 * 2**20
 
 
 @dataclass(frozen=True)
@@ -126,10 +124,9 @@ def _most_points(job: Job) -> int:
     return min(max(tile_work(job.device) // job.cost, smallest_tile, 1), UNLIMITED)
 
 
-def _preferred_scratch(job: Job) -> int:
-    on_cpu = job.device.type == "cpu"
-    default = _PREFERRED_CPU_SCRATCH if on_cpu else _PREFERRED_GPU_SCRATCH
-    return job.preferred_scratch_bytes or default
+def usual_scratch(device: torch.device) -> int:
+    """Larger tiles gain nothing, so the rest of the budget is left to the program."""
+    return (32 if device.type == "cpu" else 256) * 2**20
 
 
 def _as_one_tile(job: Job, limits: Limits) -> Tiling | str:
@@ -143,16 +140,16 @@ def _as_one_tile(job: Job, limits: Limits) -> Tiling | str:
         if (count := _whole_size(bound.axes)) > bound.most:
             return f"{bound.name} of {count:,} is over the limit of {bound.most:,}"
     if scratch > limits.budget:
-        return (
-            f"{format_bytes(scratch)} of scratch is over the {format_bytes(limits.budget)} budget"
-        )
+        needed, budget = format_bytes(scratch), format_bytes(limits.budget)
+        return f"{needed} of scratch is over the {budget} budget"
     extents = [axis.extent for axis in job.axes]
     points = timed_points(job, extents)
     if points * job.cost > tile_work(job.device) and points > _most_points(job):
         return "one tile would run too long to be interrupted"
     if any(axis.extent > axis.most and axis.extent > axis.least for axis in job.axes):
         return "the kernel takes smaller tiles"
-    if job.device.type == "cpu" and scratch > _preferred_scratch(job):
+    preferred = job.preferred_scratch_bytes or usual_scratch(job.device)
+    if job.device.type == "cpu" and scratch > preferred:
         return "smaller tiles are as fast, in less memory"
     return Tiling([n or 1 for n in extents], scratch)
 
@@ -172,8 +169,8 @@ def choose_tiling(job: Job, limits: Limits) -> Tiling | None:
         return job.planned[1]
     if isinstance(whole := _as_one_tile(job, limits), Tiling):
         return whole
-    preferred = min(_preferred_scratch(job) + job.fixed_scratch_bytes, limits.budget)
-    points = _most_points(job)
+    wanted, points = job.preferred_scratch_bytes or usual_scratch(job.device), _most_points(job)
+    preferred = min(wanted + job.fixed_scratch_bytes, limits.budget)
     return _cut(job, limits, preferred, points) or _cut(job, limits, limits.budget, points)
 
 

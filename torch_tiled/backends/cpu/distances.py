@@ -45,11 +45,8 @@ def gradient(pairs: Pairs, grad: Tensor, known: Tensor | None, out: Tensor) -> J
     if measure:
         room = nest.temporary(nest.of_pairs)
     bytes_each, workers = 0, torch.get_num_threads()
-    if (
-        pairs.p == 2
-        and pairs.working_dtype == torch.float32
-        and fastest_form(pairs) == Form.PRODUCTS
-    ):
+    has_products = pairs.p == 2 and pairs.working_dtype == torch.float32
+    if has_products and fastest_form(pairs) == Form.PRODUCTS:
         needed = native.run("gradient_scratch_bytes_each", nest.dims.extent)
         most = limits_for(pairs.device).budget // (4 * workers)
         bytes_each = needed if needed <= most else 0

@@ -7,25 +7,13 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.costs import PASS, SORT
-from torch_tiled.backends.cpu.neighbour_preparation import (
-    BLOCK,
-    DIMS_FOR_BYTES,
-    kind_for,
-    prepare,
-    scratch,
-)
-from torch_tiled.backends.portable.neighbour_gradients import Found, Gradient
+from torch_tiled.backends.cpu import neighbour_preparation as preparation
+from torch_tiled.backends.cpu.neighbour_preparation import BLOCK, DIMS_FOR_BYTES, kind_for, scratch
+from torch_tiled.backends.portable.neighbour_gradients import Gradient, Matches
 from torch_tiled.backends.portable.neighbour_metrics import has_product_form
+from torch_tiled.backends.shared import neighbours as shared
 from torch_tiled.backends.shared.best import Best
-from torch_tiled.backends.shared.neighbours import (
-    METRICS,
-    Nearest,
-    Ragged,
-    Search,
-    SearchTiles,
-    key_of_radius,
-    require_room_for_pairs,
-)
+from torch_tiled.backends.shared.neighbours import METRICS, Nearest, Ragged, Search, SearchTiles
 from torch_tiled.common import native
 from torch_tiled.tiling import UNLIMITED, Job, Tile, limits_for
 
@@ -93,26 +81,18 @@ class _Filters(_Tiles):
         # A batch of small searches gives each thread whole searches.
         is_small = self.columns.extent * row_bytes * threads <= chunk_bytes
         self._at_once = threads if is_small and self.batch.extent >= 2 * threads else 1
-        self._workers = threads // self._at_once
-        self._chunk_points = min(max(chunk_bytes // row_bytes, 1), self.columns.extent)
-        wanted_slices = -(-self._workers * _QUERIES_FOR_A_THREAD // self.rows.extent)
-        self._slices = min(wanted_slices, self._workers)
+        workers = threads // self._at_once
+        chunk_points = min(max(chunk_bytes // row_bytes, 1), self.columns.extent)
+        self._slices = min(-(-workers * _QUERIES_FOR_A_THREAD // self.rows.extent), workers)
+        self._settings = int(self._filter), chunk_points, workers, self._slices
 
     def launches(self, kernel: str, step: Tile, *results: Tensor | int | None) -> Iterator[int]:
-        size = self._at_once, self._scratch_bytes(step.length(self.rows))
-        yield native.run(
-            kernel,
-            self.read_queries(step),
-            step.read(self.points),
-            self.search.prepared,
-            METRICS.index(self.search.metric),
-            self.self_shift(step),
-            *self._settings(),
-            torch.empty(size, dtype=torch.uint8, device="cpu"),
-            step.start(self.columns),
-            self.first_index(step),
-            *results,
-        )
+        search, size = self.search, (self._at_once, self._scratch_bytes(step.length(self.rows)))
+        inputs = self.read_queries(step), step.read(self.points), search.prepared
+        rule = METRICS.index(search.metric), self.self_shift(step), *self._settings
+        room = torch.empty(size, dtype=torch.uint8, device="cpu")
+        place = step.start(self.columns), self.first_index(step)
+        yield native.run(kernel, *inputs, *rule, room, *place, *results)
 
     def cpu_job(self, kernel: Callable[[Tile], None], kept_share: float) -> Job:
         """`kept_share` is that of the pairs that are recomputed and sorted."""
@@ -125,12 +105,9 @@ class _Filters(_Tiles):
         fixed = self._at_once * (self._scratch_bytes(1) + 1024) + self._log_bytes
         return self.job(kernel, cost=cost, fixed_scratch_bytes=fixed)
 
-    def _settings(self) -> tuple[int, ...]:
-        return int(self._filter), self._chunk_points, self._workers, self._slices
-
     def _scratch_bytes(self, queries: int) -> int:
         shape = queries, self.search.dims, self._k
-        return int(native.run("search_scratch_bytes", *self._settings(), *shape))
+        return int(native.run("search_scratch_bytes", *self._settings, *shape))
 
 
 class _Trees(_Tiles):
@@ -171,7 +148,8 @@ class _Trees(_Tiles):
             return search.prepared.expand(step.length(self.batch), -1)
         if search.kept.get("place") != place:
             search.kept.update(place=None, trees=None)  # Frees the last ones first.
-            search.kept.update(place=place, trees=prepare(step.read(self.points), search.metric))
+            trees = preparation.prepare(step.read(self.points), search.metric)
+            search.kept.update(place=place, trees=trees)
         return search.kept["trees"]
 
 
@@ -226,7 +204,7 @@ def _log_length(search: Search) -> int:
 def count_within(search: Search, r: float, counts: Tensor) -> Job | None:
     if not (tiles := _tiles_for(search, 0)):
         return None
-    result, radius = tiles.fill(counts, axes=tiles.of_queries), key_of_radius(search, r)
+    result, radius = tiles.fill(counts, axes=tiles.of_queries), search.key_of_radius(r)
 
     def kernel(tile: Tile) -> None:
         total, start = tile.write(result).zero_(), tile.start(tiles.rows)
@@ -235,7 +213,7 @@ def count_within(search: Search, r: float, counts: Tensor) -> Job | None:
             log[0].zero_()
         for step in tile.steps():
             for _ in tiles.launches("add_within", step, radius, start, total, log, None, None):
-                require_room_for_pairs(int(log[0]), search.queries.dtype, search.device)
+                shared.require_room_for_pairs(int(log[0]), search.queries.dtype, search.device)
 
     return tiles.cpu_job(kernel, kept_share=1 / 8)
 
@@ -243,7 +221,7 @@ def count_within(search: Search, r: float, counts: Tensor) -> Job | None:
 def list_within(search: Search, r: float, result: Ragged) -> Job | None:
     if not (tiles := _tiles_for(search, 0)):
         return None
-    radius, mean_count = key_of_radius(search, r), len(result.indices) / tiles.rows.extent
+    radius, mean_count = search.key_of_radius(r), len(result.indices) / tiles.rows.extent
     tiles.rows.most = _queries_sorted_at_once(mean_count)
 
     def kernel(tile: Tile) -> None:
@@ -261,7 +239,7 @@ def list_within(search: Search, r: float, result: Ragged) -> Job | None:
 
 
 class _Gradient(Gradient):
-    copies_of_rows, passes = 0, 1
+    route, copies_of_rows, passes = "cpu", 0, 1
 
     def add_pairs(self, step: Tile, total: Tensor, *pairs: Tensor) -> None:
         rows, metric = map(step.read, (self.queries, self.points)), METRICS.index(self.found.metric)
@@ -269,6 +247,6 @@ class _Gradient(Gradient):
         native.run("add_neighbour_gradient", *rows, *pairs, metric, self.of_queries, total)
 
 
-def gradient(found: Found, of_queries: bool, out: Tensor) -> Job | None:
+def gradient(found: Matches, grad: Tensor, of_queries: bool, out: Tensor) -> Job | None:
     is_fit = out.dim() <= native.MOST_DIMS
-    return _Gradient(found, of_queries, out, "cpu").gradient_job() if is_fit else None
+    return _Gradient(found, grad, of_queries, out).gradient_job() if is_fit else None

@@ -37,10 +37,8 @@ def is_for_blas_alone(dtype: torch.dtype) -> bool:
     """Whether any product of this dtype would be one call of torch's BLAS."""
     limits = limits_for(torch.device("cpu"))
     is_free = not limits.restricts_tensors and limits.max_inner == UNLIMITED
-    is_blas = dtype == torch.float64 or (
-        dtype == torch.float32 and not _blas_leaves_avx512_unused()
-    )
-    return is_free and is_blas
+    is_float32_blas = dtype == torch.float32 and not _blas_leaves_avx512_unused()
+    return is_free and (is_float32_blas or dtype == torch.float64)
 
 
 def _is_faster_than_blas(product: Contraction) -> bool:

@@ -3,7 +3,7 @@
 Only the CPU's kernel returns the log-sum-exp and has a backward that tiles can call.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,33 +12,20 @@ from torch import Tensor
 
 from torch_tiled.backends.dtypes import HALF_TYPES, accumulation_dtype, has_fast_gemm
 from torch_tiled.backends.fused import conditions
-from torch_tiled.backends.shared.attention import (
-    Attention,
-    AttentionNest,
-    GradientSums,
-    MaskBias,
-    causal_bias,
-)
-from torch_tiled.tiling import (
-    UNLIMITED,
-    Axis,
-    Input,
-    Job,
-    Nest,
-    Output,
-    Tile,
-    fits,
-    layout,
-    limits_for,
-)
+from torch_tiled.backends.shared import attention as shared
+from torch_tiled.backends.shared.attention import Attention, AttentionNest, GradientSums, MaskBias
+from torch_tiled.tiling import UNLIMITED, Input, Job, Output, Tile, fits, layout, limits_for
+from torch_tiled.tiling.job import Axis
+from torch_tiled.tiling.nest import Axes, Nest
+from torch_tiled.tiling.planner import usual_scratch
 
 _FEWEST_QUERIES, _EFFICIENT_QUERIES = 32, 1024
 _CPU_BLOCK = 256, 512  # The scores that each thread of torch's kernel holds.
-_PREFERRED_CPU_SCRATCH, _PREFERRED_GPU_SCRATCH = 32 * 2**20, 256 * 2**20
 _MASK_BYTES = 8  # For each element, as CUDA converts a mask and then pads it.
 _LONGEST_GPU_HEAD = 2**40  # Multiply-adds, of which a causal kernel skips half.
 
 _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
 class _Tiles(AttentionNest):
@@ -56,7 +43,7 @@ class _Tiles(AttentionNest):
         self.value = self.input(call.value, self.of_keys)
         self._mask = None if call.mask is None else self._mask_bias(call.mask)
 
-    def input(self, tensor: Tensor, axes: Sequence[Axis | None]) -> Input:
+    def input(self, tensor: Tensor, axes: Axes) -> Input:
         operand = self.read(tensor, axes=axes, contiguous=tensor.stride(-1) != 1)
         if tensor.shape[-1] != self.width or not _merges_group(tensor):
             self.allocates_padded(operand)
@@ -78,9 +65,12 @@ class _Tiles(AttentionNest):
             self.temporary(bias.input.tile_shape)
         if bias.room and self.queries in bias.input.cuts:
             # A tile of the mask is then converted once for all the heads that share it.
-            shared = [axis for axis in self.matrices if axis not in bias.input.cuts]
-            self.axes = [axis for axis in self.of_scores if axis not in shared] + shared
+            broadcast = [axis for axis in self.matrices if axis not in bias.input.cuts]
+            self.axes = [axis for axis in self.of_scores if axis not in broadcast] + broadcast
         return bias
+
+    def query_key_value(self, tile: Tile) -> list[Tensor]:
+        return [self.padded(tile, each) for each in (self.query, self.key, self.value)]
 
     def padded(self, tile: Tile, operand: Input) -> Tensor:
         values = heads(tile.read(operand))
@@ -109,7 +99,7 @@ class _Tiles(AttentionNest):
         fixed = threads * rows * (3 * columns + self.width) * itemsize if self.on_cpu else 0
         # However few its queries, a tile holds copies of all the keys of a head for each thread.
         for_keys = 8 * self.keys.extent * self.width * itemsize * threads
-        usual = _PREFERRED_CPU_SCRATCH if self.on_cpu else _PREFERRED_GPU_SCRATCH
+        usual = usual_scratch(self.device)
         # For a few queries, backward mostly copies the keys' gradients, which should stay cached.
         is_copying = products > 2 and self.queries.extent <= _FEWEST_QUERIES
         details["preferred_scratch_bytes"] = max(for_keys, usual // 4 if is_copying else usual)
@@ -151,8 +141,7 @@ def attend(call: Attention) -> Job | None:
         dtype = dtype if has_fast_gemm(call.device, dtype) else torch.float32
     elif call.has_additive_mask and call.mask is not None:
         dtype = torch.promote_types(dtype, call.mask.dtype)
-    tiles = _tiles(call, dtype)
-    if tiles is None:
+    if (tiles := _tiles(call, dtype)) is None:
         return None
     return _attend_on_cpu(tiles) if tiles.on_cpu else _attend_on_gpu(tiles)
 
@@ -166,7 +155,7 @@ def _attend_on_cpu(tiles: _Tiles) -> Job:
         tiles.allocates_padded(tiles.key, 2)  # It may repack keys and values.
 
     def kernel(tile: Tile) -> None:
-        query, key, value = (tiles.padded(tile, x) for x in (tiles.query, tiles.key, tiles.value))
+        query, key, value = tiles.query_key_value(tile)
         options = {"attn_mask": tiles.mask(tile), "scale": call.scale}
         (result, log_total), *others = [
             _flash(query, key[:, :, seen], value[:, :, seen], 0.0, is_causal, **options)
@@ -193,11 +182,11 @@ def _attend_on_gpu(tiles: _Tiles) -> Job:
         tiles.temporary([*tiles.matrices, few, tiles.keys], torch.float32, 3)
 
     def kernel(tile: Tile) -> None:
-        query, key, value = (tiles.padded(tile, x) for x in (tiles.query, tiles.key, tiles.value))
+        query, key, value = tiles.query_key_value(tile)
         mask, is_causal, rows = tiles.mask(tile), call.is_causal, tile.span(tiles.queries)
         if is_causal and rows.start > 0:  # The kernels count queries from 0.
             key, value = key[:, :, : rows.stop], value[:, :, : rows.stop]
-            mask = causal_bias(tile.temporary(triangle), rows.start, 0)[:, : rows.stop]
+            mask = shared.causal_bias(tile.temporary(triangle), rows.start, 0)[:, : rows.stop]
             is_causal = False
         result = _stock((query, key, value, mask), 0.0, is_causal, call.scale)
         _store(tile.write(out), result)
@@ -225,13 +214,11 @@ def _stock(tensors: Any, dropout_p: float, is_causal: bool, scale: float | None)
 def differentiate(call: Attention) -> Job | None:
     grads = call.grads
     assert grads is not None
-    if grads.mask is not None:
+    # With padding, the portable loop is the faster one.
+    if grads.mask is not None or call.key.shape[-1] != call.value.shape[-1]:
         return None
-    if call.key.shape[-1] != call.value.shape[-1]:
-        return None  # With padding, the portable loop is the faster one.
     # In a half type, torch's kernel would round its sums after each block.
-    tiles = _tiles(call, accumulation_dtype(call.query.dtype))
-    if tiles is None:
+    if (tiles := _tiles(call, accumulation_dtype(call.query.dtype))) is None:
         return None
     sums = GradientSums(tiles, ["key", "value", "query"], tiles.of_scores[:-1])
     if sums.rounds_partial_sums:
@@ -245,18 +232,11 @@ def differentiate(call: Attention) -> Job | None:
     def add_parts(
         gradients: dict[str, Tensor], step: Tile, seen: slice, is_causal: bool, unset: set[str]
     ) -> None:
-        parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            tiles.padded(step, grad),
-            tiles.padded(step, tiles.query),
-            tiles.padded(step, tiles.key)[:, :, seen],
-            tiles.padded(step, tiles.value)[:, :, seen],
-            tiles.padded(step, out),
-            heads(step.read(totals).log().add_(step.read(peaks))).squeeze(-1),
-            0.0,
-            is_causal,
-            attn_mask=tiles.mask(step),
-            scale=call.scale,
-        )
+        query, key, value = tiles.query_key_value(step)
+        log_total = heads(step.read(totals).log().add_(step.read(peaks))).squeeze(-1)
+        saved = query, key[:, :, seen], value[:, :, seen], tiles.padded(step, out), log_total
+        options = {"attn_mask": tiles.mask(step), "scale": call.scale}
+        parts = _flash_backward(tiles.padded(step, grad), *saved, 0.0, is_causal, **options)
         inputs = {"query": tiles.query, "key": tiles.key, "value": tiles.value}
         for (name, operand), part in zip(inputs.items(), parts, strict=True):
             if name in gradients:
@@ -277,19 +257,12 @@ def differentiate(call: Attention) -> Job | None:
     return tiles.job_of(kernel, products=4, reduced=sums.reduced)
 
 
-def hand_over(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-) -> Job | None:
+def hand_over(given: Any, dropout_p: float, is_causal: bool, scale: float | None) -> Job | None:
     """One tile that is the whole call, for `stream`, so that torch's kernel keeps its autograd.
 
     It suits CUDA, whose kernels have dropout and a backward, and no limit on size.
     """
+    query, key, value, mask = given
     limits = limits_for(query.device)
     is_broadcast = not query.shape[:-3] == key.shape[:-3] == value.shape[:-3]
     if query.dim() > 5 or is_broadcast or limits.restricts_tensors:

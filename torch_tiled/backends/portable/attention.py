@@ -10,13 +10,8 @@ from torch import Tensor
 from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.dtypes import accumulation_dtype
 from torch_tiled.backends.portable.dropout import Dropout
-from torch_tiled.backends.shared.attention import (
-    Attention,
-    AttentionNest,
-    GradientSums,
-    MaskBias,
-    causal_bias,
-)
+from torch_tiled.backends.shared import attention as shared
+from torch_tiled.backends.shared.attention import Attention, AttentionNest, GradientSums, MaskBias
 from torch_tiled.backends.shared.reducers import exp_, join_weighted, peaks_of
 from torch_tiled.tiling import Axis, Job, Tile, limits_for
 
@@ -72,7 +67,8 @@ class Scores(AttentionNest):
         if self._mask:
             scores.add_(self._mask.read(step))
         if self.call.is_causal and keys.stop - 1 > queries.start:
-            scores.add_(causal_bias(step.temporary(self._triangle), queries.start, keys.start))
+            room = step.temporary(self._triangle)
+            scores.add_(shared.causal_bias(room, queries.start, keys.start))
         return scores, scaled
 
     def multiply(self, left: Tensor, right: Tensor, out: Tensor) -> Tensor:

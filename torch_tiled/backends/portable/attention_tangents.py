@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from torch_tiled.backends.portable import attention
 from torch_tiled.backends.portable.attention import Backward, Scores, matrices
 from torch_tiled.backends.shared.attention import Tangents
 from torch_tiled.backends.shared.reducers import exp_
@@ -71,7 +70,9 @@ def move_result(call: Tangents) -> Job:
     return moving.job_of(kernel, [moving.keys], passes=3)
 
 
-class _MovingBackward(Backward, _Moving):
+class MovingBackward(Backward, _Moving):
+    """Fills `grads` with the tangents of the gradients, once `move_result` is done."""
+
     passes = 8
 
     def declare_inputs(self, call: Tangents) -> None:
@@ -103,8 +104,3 @@ class _MovingBackward(Backward, _Moving):
             else:
                 part = d_by_scores
             yield name, part.view(step.temporary(self.room.get(name, self.room["scores"])).shape)
-
-
-def move_gradients(call: Tangents) -> Iterator[Job]:
-    """Fills `grads` with the tangents of the gradients, once `move_result` is done."""
-    return attention.differentiate(call, _MovingBackward)

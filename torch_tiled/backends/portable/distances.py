@@ -8,13 +8,8 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.costs import PASS
-from torch_tiled.backends.portable import distance_products
-from torch_tiled.backends.portable.distance_norms import (
-    norm_,
-    norm_curvature_,
-    norm_gradient_,
-    weigh_,
-)
+from torch_tiled.backends.portable import distance_norms, distance_products
+from torch_tiled.backends.portable.distance_norms import norm_, norm_gradient_, weigh_
 from torch_tiled.backends.shared.distances import UNCHECKED_PRODUCTS, PairNest, Pairs
 from torch_tiled.tiling import Input, Job, Output, Tile, fits, limits_for
 
@@ -126,10 +121,9 @@ def gradient(pairs: Pairs, grad: Tensor, known: Tensor | None, out: Tensor) -> J
 
     `known` holds the distances at full working precision; without it they are recomputed.
     """
-    if distance_products.suits_products(pairs):
-        job = _gradient_by_products(pairs, grad, known, out)
-        if fits(job):
-            return job
+    suits = distance_products.suits_products(pairs)
+    if suits and fits(job := _gradient_by_products(pairs, grad, known, out)):
+        return job
     recomputes = known is None and pairs.gradient_needs_distances
     job = _gradient_by_differences(pairs, grad, known, out, whole_dims=True)
     if recomputes or fits(job):
@@ -189,8 +183,8 @@ def curvature(pairs: Pairs, grad: Tensor, v1: Tensor, v2: Tensor, out: Tensor) -
     directions, weights = tiles.directions(v1, v2), tiles.read(grad, axes=tiles.of_pairs)
 
     def part(step: Tile) -> Tensor:
-        lengths = tiles.lengths(step)
-        terms = norm_curvature_(tiles.differences(step), lengths, directions(step), pairs.p)
+        lengths, differences = tiles.lengths(step), tiles.differences(step)
+        terms = distance_norms.norm_curvature_(differences, lengths, directions(step), pairs.p)
         return weigh_(terms, step.read(weights).flatten(0, -3), lengths).sum(-2)
 
     cost = 20 * PASS  # As for `slopes`, and eight more ops for the Hessian.

@@ -1,6 +1,6 @@
 """The gradient of the distances that a search found, by its queries or by its points."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,24 +12,43 @@ from torch_tiled.backends.shared.neighbours import longest_list
 from torch_tiled.tiling import Axis, Job, Nest, Tile, axes_of, device_of, limits_for, staging
 
 
-@dataclass(frozen=True)
-class Found:
-    """The pairs that a search found, and the gradient of each one's distance."""
+class Matches(NamedTuple):
+    """The pairs that a search found, which are all that its derivatives depend on."""
 
     queries: Tensor  # (*batch, queries, dims), of length 1 where it is broadcast.
     points: Tensor  # (*batch, points, dims), likewise.
-    metric: str
     indices: Tensor  # (*batch, queries, k), or flat.
-    grad: Tensor  # Like `indices`.
-    offsets: Tensor | None = None  # On the host: where each query's pairs start in flat lists.
+    offsets: Tensor | None  # Only `radius` has them: where each query's pairs start in flat lists.
+    metric: str
     first_index: int = 0  # Of the first point. Pairs with the points of other shards are skipped.
+
+    def slopes(self, of_queries: Tensor, of_points: Tensor) -> Tensor:
+        """How fast each distance changes when the queries and the points move as given."""
+        queries, points = self._rows(self.queries, self.points)
+        of_queries, of_points = self._rows(of_queries, of_points)
+        terms = metrics.derivative(queries, points, self.metric) * of_queries
+        return (terms + metrics.derivative(points, queries, self.metric) * of_points).sum(-1)
+
+    def _rows(self, queries: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+        indices, dims = self.indices.to(points.device), points.shape[-1]
+        if self.offsets is None:
+            flat = indices.flatten(-2).unsqueeze(-1).expand(*indices.shape[:-2], -1, dims)
+            points = points.expand(*flat.shape[:-2], -1, -1).gather(-2, flat)
+            queries, points = queries.unsqueeze(-2), points.view(*indices.shape, dims)
+        else:
+            pairs = torch.arange(len(indices), device=queries.device)
+            queries = queries[torch.searchsorted(self.offsets[1:], pairs, right=True)]
+            points = points[indices]
+        dtype = accumulation_dtype(queries.dtype)
+        return queries.to(dtype), points.to(queries.device, dtype)
 
 
 class Gradient(Nest):
+    route = "portable"
     copies_of_rows, passes = 8, 10  # Two gathers, the derivative's ops and a scatter.
 
-    def __init__(self, found: Found, of_queries: bool, out: Tensor, route: str) -> None:
-        self.found, self.of_queries = found, of_queries
+    def __init__(self, found: Matches, grad: Tensor, of_queries: bool, out: Tensor) -> None:
+        self.found, self._grad, self.of_queries = found, grad, of_queries
         offsets, dims = found.offsets, found.queries.shape[-1]
         most_pairs = found.indices.shape[-1] if offsets is None else longest_list(offsets)
         batch = axes_of("batch", found.indices.shape[:-2])
@@ -37,7 +56,7 @@ class Gradient(Nest):
         self._slots = Axis("neighbours", most_pairs, efficient=16)
         self._columns = columns = Axis("points", found.points.shape[-2], efficient=4096)
         of_pairs, dtype = [*batch, rows, self._slots], accumulation_dtype(out.dtype)
-        super().__init__(device_of(found.queries), [*of_pairs, columns], route, dtype)
+        super().__init__(device_of(found.queries), [*of_pairs, columns], self.route, dtype)
 
         self.queries = self.read(found.queries, axes=[*batch, rows, None], contiguous=True)
         self.points = self.read(found.points, axes=[*batch, columns, None], contiguous=True)
@@ -46,7 +65,7 @@ class Gradient(Nest):
         self._lists = []
         if offsets is None:
             indices = self.read(found.indices, found.indices.dtype, of_pairs)
-            self._lists = [indices, self.read(found.grad, axes=of_pairs)]
+            self._lists = [indices, self.read(grad, axes=of_pairs)]
         self.temporary([*of_pairs, dims], copies=self.copies_of_rows)
         self.temporary(of_pairs, torch.int64, copies=12 + len(batch))
 
@@ -98,11 +117,11 @@ class Gradient(Nest):
         owners = torch.searchsorted(offsets[1:], places, right=True).to(self.device)
         indices, grad = (
             staging.copy_to(self.device, each[start:stop], limits_for(self.device))
-            for each in (self.found.indices, self.found.grad)
+            for each in (self.found.indices, self._grad)
         )
         return owners[None], indices[None], grad.to(self._dtype)[None]
 
 
-def gradient(found: Found, of_queries: bool, out: Tensor) -> Job:
-    """Fills `out`, which has the shape of the queries or of the points."""
-    return Gradient(found, of_queries, out, "portable").gradient_job()
+def gradient(found: Matches, grad: Tensor, of_queries: bool, out: Tensor) -> Job:
+    """Fills `out`, which is like the queries or the points. Any offsets must be on the host."""
+    return Gradient(found, grad, of_queries, out).gradient_job()

@@ -5,10 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.portable.distance_products import (
-    has_full_precision_products,
-    inner_products,
-)
+from torch_tiled.backends.portable import distance_products as products
 from torch_tiled.backends.shared.keys import power_of_two
 
 _SUMS_OF_SIZES = ("manhattan", "chebyshev")
@@ -110,7 +107,7 @@ def lower_bounds(
         if metric == "chebyshev":
             return torch.amax(sizes, -1, out=out)
         return torch.sum(sizes, -1, out=out).clamp_(max=info.max).mul_(1 - error)
-    if out.dtype == torch.float32 and not has_full_precision_products(out.device):
+    if out.dtype == torch.float32 and not products.has_full_precision_products(out.device):
         error += _COARSEST_PRODUCT_ERROR
     underflow = info.tiny * 2**24
 
@@ -120,11 +117,9 @@ def lower_bounds(
 
     # The extra columns make one product of the whole bound.
     if metric == "inner_product":
-        of_queries, of_points = (
-            squared_norms(x).add_(underflow).sqrt_() for x in (queries, points)
-        )
-        left = torch.cat([queries, of_queries.mul_(error)], -1).neg_()
-        right = torch.cat([points, of_points], -1)
+        lengths = [squared_norms(x).add_(underflow).sqrt_() for x in (queries, points)]
+        left = torch.cat([queries, lengths[0].mul_(error)], -1).neg_()
+        right = torch.cat([points, lengths[1]], -1)
     else:
         left, right = queries - centre, points - centre
         of_queries, of_points = (squared_norms(x).mul_(1 - error) for x in (left, right))
@@ -132,7 +127,7 @@ def lower_bounds(
             of_points.add_((points == 0).all(-1, keepdim=True), alpha=0.99)
         left = torch.cat([left.mul_(-2), of_queries - underflow, torch.ones_like(of_queries)], -1)
         right = torch.cat([right, torch.ones_like(of_points), of_points], -1)
-    return inner_products(left, right, out, torch.empty_like(out))
+    return products.inner_products(left, right, out, torch.empty_like(out))
 
 
 def as_bound(scores: Tensor, metric: str) -> Tensor:

@@ -5,18 +5,10 @@ from torch import Tensor
 
 from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.portable import neighbour_metrics as metrics
+from torch_tiled.backends.shared import neighbours as shared
 from torch_tiled.backends.shared.best import Best, best_of
 from torch_tiled.backends.shared.keys import floats_of, keys_of
-from torch_tiled.backends.shared.neighbours import (
-    Nearest,
-    Ragged,
-    Search,
-    SearchTiles,
-    key_of_radius,
-    longest_list,
-    no_neighbours,
-    signed,
-)
+from torch_tiled.backends.shared.neighbours import Nearest, Ragged, Search, SearchTiles, signed
 from torch_tiled.tiling import Job, Temporary, Tile, limits_for, staging
 
 # Bounding all pairs again takes as long as recomputing one in so many.
@@ -60,7 +52,7 @@ class _Step:
         del survivors
         starts, counts = self._runs(positions)
         width = int(counts.amax())
-        found = no_neighbours([*worst.shape[:2], width], worst.dtype, worst.device)
+        found = shared.no_neighbours([*worst.shape[:2], width], worst.dtype, worst.device)
         if width:
             owners = positions // self._columns
             slots = self._count_to(len(positions)).sub_(starts[owners]).add_(owners.mul_(width))
@@ -196,7 +188,7 @@ def nearest(search: Search, distances: Tensor, indices: Tensor) -> Job:
 def count_within(search: Search, r: float, counts: Tensor) -> Job:
     """Fills the (1, queries) `counts`."""
     tiles = _Tiles(search)
-    result, radius = tiles.fill(counts, axes=tiles.of_queries), key_of_radius(search, r)
+    result, radius = tiles.fill(counts, axes=tiles.of_queries), search.key_of_radius(r)
 
     def kernel(tile: Tile) -> None:
         total = tile.write(result).zero_()
@@ -209,15 +201,14 @@ def count_within(search: Search, r: float, counts: Tensor) -> Job:
 
 def list_within(search: Search, r: float, result: Ragged) -> Job:
     """Fills a result whose offsets are known: each query's list is its nearest so many points."""
-    tiles = _Tiles(search, longest_list(result.offsets))
-    radius, limits = key_of_radius(search, r), limits_for(search.device)
+    tiles = _Tiles(search, shared.longest_list(result.offsets))
+    radius, limits = search.key_of_radius(r), limits_for(search.device)
 
     def kernel(tile: Tile) -> None:
         offsets = result.offsets[tile.start(tiles.rows) :][: tile.length(tiles.rows) + 1]
-        k = longest_list(offsets)
-        if k == 0:
+        if (k := shared.longest_list(offsets)) == 0:
             return
-        best = no_neighbours([1, len(offsets) - 1, k], search.key_dtype, search.device)
+        best = shared.no_neighbours([1, len(offsets) - 1, k], search.key_dtype, search.device)
         worst = torch.full_like(best.values[..., :1], radius)
         for step in tile.steps():
             best = best_of([best, tiles.pairs(step).best(worst, k)], k)

@@ -15,10 +15,9 @@ def multiply(product: Contraction) -> Job:
     # A half-precision GEMM sums in float32 itself, but rounds each partial result it returns.
     is_one_sum = product.addend is None and product.alpha == 1
     is_uniform = product.a.dtype == product.b.dtype == dtype
-    if wide != dtype and is_one_sum and is_uniform and has_fast_gemm(product.device, dtype):
-        job = _multiply_in(dtype, product, whole_inner=True)
-        if fits(job):
-            return job
+    suits = wide != dtype and is_one_sum and is_uniform and has_fast_gemm(product.device, dtype)
+    if suits and fits(job := _multiply_in(dtype, product, whole_inner=True)):
+        return job
     return _multiply_in(wide, product, whole_inner=False)
 
 

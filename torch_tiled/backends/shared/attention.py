@@ -58,9 +58,8 @@ class Attention:
         """The same call with as few outer dimensions as the strides allow, and no expanded mask."""
         stop = self.out.dim() - 4
         named = {name: each for name, each in vars(self).items() if isinstance(each, Tensor)}
-        grads = (
-            {n: g for n, g in self.grads._asdict().items() if g is not None} if self.grads else {}
-        )
+        fields = self.grads._asdict() if self.grads else {}
+        grads = {name: each for name, each in fields.items() if each is not None}
         batch = self.out.shape[: stop + 1]
         tensors = [each.expand(*batch, -1, -1, -1) for each in (*named.values(), *grads.values())]
         views = iter(layout.coalesce(tensors, stop=stop))

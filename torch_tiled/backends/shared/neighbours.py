@@ -54,6 +54,10 @@ class Search:
     def key_dtype(self) -> torch.dtype:
         return key_dtype(self.working_dtype)
 
+    def key_of_radius(self, r: float) -> int:
+        score = torch.tensor(signed(r, self.metric), dtype=torch.float64, device="cpu")
+        return int(keys_of(score.to(self.working_dtype)))
+
 
 class Ragged(NamedTuple):
     """The result of `radius`. Tiles cannot cut it by query, so it is no operand of a job."""
@@ -88,17 +92,10 @@ def signed(values: Any, metric: str) -> Any:
     return 0.0 - values if metric == "inner_product" else values
 
 
-def key_of_radius(search: Search, r: float) -> int:
-    score = torch.tensor(signed(r, search.metric), dtype=torch.float64, device="cpu")
-    return int(keys_of(score.to(search.working_dtype)))
-
-
 def no_neighbours(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Best:
     """A search keeps the keys of its best pairs, of shape (batch, queries, k)."""
-    return Best(
-        torch.full(shape, empty_key(dtype), dtype=dtype, device=device),
-        torch.full(shape, NO_POINT, dtype=torch.int64, device=device),
-    )
+    keys = torch.full(shape, empty_key(dtype), dtype=dtype, device=device)
+    return Best(keys, torch.full_like(keys, NO_POINT, dtype=torch.int64))
 
 
 class SearchTiles(Nest):

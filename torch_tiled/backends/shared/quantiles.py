@@ -69,8 +69,7 @@ def _dense(selector: Selector, kind: type[Kind], tensor: Tensor, axes: Axes) -> 
 
 
 def _job(kernels: Kernels, rows: Rows, quantiles: Quantiles, describe: Callable[..., Job]) -> Job:
-    if rows.length <= kernels.longest_short_row:
-        job = describe(Selector(kernels, rows, quantiles, is_short=True))
-        if fits(job):
-            return job
+    is_short = rows.length <= kernels.longest_short_row
+    if is_short and fits(job := describe(Selector(kernels, rows, quantiles, is_short=True))):
+        return job
     return describe(Selector(kernels, rows, quantiles, is_short=False))
