@@ -1,4 +1,5 @@
 """Units for `Job.cost`, in multiply-adds of a matrix product. Each is for one element."""
 
-PASS = 100  # A pass over memory, as one elementwise op of torch makes.
+from torch_tiled.tiling.job import PASS
+
 SORT = 20 * PASS  # About a pass for each halving of a row of a million.

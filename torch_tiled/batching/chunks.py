@@ -84,8 +84,7 @@ def _slice(tensor: Tensor, dim: int, start: int, count: int) -> Tensor:
     view, limits = tensor.narrow(dim, start, count), limits_for(tensor.device)
     if not limits.restricts_tensors or layout.storage_behind(view) <= limits.max_elements:
         return view
-    copy = view.new_empty(view.shape)
-    staging.copy(copy, view, limits)
+    staging.copy(copy := view.new_empty(view.shape), view, limits)
     return copy
 
 
@@ -95,8 +94,7 @@ class _Gathered:
     def __init__(self, first: Any, dim: int, count: int, length: int) -> None:
         self._dim = dim
         leaves, self._structure = pytree.tree_flatten(first)
-        for leaf in leaves:
-            self._check_length(leaf, count)
+        self._check_lengths(leaves, count)
         self._models = [None if leaf is None else self._model(leaf, length) for leaf in leaves]
         self.is_allocated = False
 
@@ -107,8 +105,7 @@ class _Gathered:
 
     def store(self, piece: Any, start: int, count: int) -> None:
         leaves, structure = pytree.tree_flatten(piece)
-        for leaf in leaves:
-            self._check_length(leaf, count)
+        self._check_lengths(leaves, count)
         parts = [w if w is None else w.narrow(self._dim, start, count) for w in self._wholes]
         expected, found = [_spell(part) for part in parts], [_spell(leaf) for leaf in leaves]
         if structure != self._structure or found != expected:
@@ -124,19 +121,19 @@ class _Gathered:
     def result(self) -> Any:
         return pytree.tree_unflatten(self._wholes, self._structure)
 
-    def _check_length(self, leaf: Any, count: int) -> None:
-        if leaf is None:
-            return
-        if not isinstance(leaf, Tensor):
-            raise TypeError(
-                f"{_OP}: fn must return tensors, alone or in tuples, lists and dicts, but returned "
-                f"a {type(leaf).__name__}."
-            )
-        if not -leaf.dim() <= self._dim < leaf.dim() or leaf.shape[self._dim] != count:
-            raise RuntimeError(
-                f"{_OP}: fn got slices of length {count} along dim {self._dim}, but returned shape "
-                f"{list(leaf.shape)}. Keep that dimension, and reduce the gathered result."
-            )
+    def _check_lengths(self, leaves: list[Any], count: int) -> None:
+        for leaf in (each for each in leaves if each is not None):
+            if not isinstance(leaf, Tensor):
+                raise TypeError(
+                    f"{_OP}: fn must return tensors, alone or in tuples, lists and dicts, but "
+                    f"returned a {type(leaf).__name__}."
+                )
+            if not -leaf.dim() <= self._dim < leaf.dim() or leaf.shape[self._dim] != count:
+                raise RuntimeError(
+                    f"{_OP}: fn got slices of length {count} along dim {self._dim}, but returned "
+                    f"shape {list(leaf.shape)}. Keep that dimension, and reduce the gathered "
+                    "result."
+                )
 
     def _model(self, leaf: Tensor, length: int) -> tuple[Tensor, list[int]]:
         shape = list(leaf.shape)

@@ -22,7 +22,7 @@ from torch_tiled.tiling.ledger import Ledger
 # Not composites to autograd, but made of other ops, with temporaries as large as their results.
 _OPENED_TOO = ("aten::_euclidean_dist", "aten::_safe_softmax")
 _NEVER_OPENED = ("aten::linear",)  # A composite, but one kernel on MPS.
-_NEVER_DEFERRED = 2**16  # Bytes that are not worth asking about.
+_SMALL_BYTES = 2**16  # Such a result is never deferred, and not worth asking about.
 _AUTOCAST_KEYS = {
     "cpu": DispatchKey.AutocastCPU,
     "mps": DispatchKey.AutocastMPS,
@@ -76,9 +76,7 @@ class _Meter(internals.DispatchWatcher):
 
     def _run_kernel(self, op: OpOverload, args: Any, kwargs: Any, pointwise: bool = False) -> Any:
         expected = forecast(op, args, kwargs, pointwise)
-        if expected is None or (
-            expected.peak_bytes > _NEVER_DEFERRED and _defers(op, args, expected)
-        ):
+        if expected is None or (expected.peak_bytes > _SMALL_BYTES and _defers(op, args, expected)):
             return self._run_and_count(op, args, kwargs)
         ledger = self._ledger
         ledger.require(op, expected.device, expected.peak_bytes)

@@ -42,10 +42,8 @@ class DivergedError(Exception):
     """A replay found a value or a shape that differs from the recorded one."""
 
 
-class _Entry(NamedTuple):
-    function: Callable[..., Any]
-    pick_arguments: Callable[[list[Any]], Sequence[Any]]
-    slot: int
+# A function, what picks its arguments from the slots, and the slot of its result.
+_Entry = tuple[Callable[..., Any], Callable[[list[Any]], Sequence[Any]], int]
 
 
 class Tape(NamedTuple):
@@ -243,8 +241,8 @@ class Recorder(TorchFunctionMode):
         # Of one index, `itemgetter` would return the bare value, and it needs at least one.
         first = arguments[0] if arguments else 0
         picked = arguments if len(arguments) > 1 else [slice(first, first + len(arguments))]
-        self._entries.append(_Entry(function, itemgetter(*picked), self._constant(None)))
-        return self._entries[-1].slot
+        self._entries.append((function, itemgetter(*picked), slot := self._constant(None)))
+        return slot
 
 
 def _storage_key(tensor: Tensor) -> Hashable:

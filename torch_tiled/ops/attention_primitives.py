@@ -146,18 +146,11 @@ class _AttendTangent(_OfAttention):
     def compute(self, op: str, *arguments: Any, out: Sequence[Tensor]) -> None:
         *saved, d_query, d_key, d_value, d_mask, grad, d_grad, wanted = arguments
         (query, key, value), totals = saved[:3], saved[-1]
-        call = _describe(
-            Tangents,
-            saved,
-            Gradients(grad, *_only(wanted, out[1:])) if any(wanted) else None,
-            d_query=or_zeros(d_query, query),
-            d_key=or_zeros(d_key, key),
-            d_value=or_zeros(d_value, value),
-            d_mask=d_mask,
-            d_grad=or_zeros(d_grad, out[0]),
-            d_out=out[0],
-            drifts=allocate(op, totals.shape, totals.dtype, device_of(totals)),
-        )
+        grads = Gradients(grad, *_only(wanted, out[1:])) if any(wanted) else None
+        moves = map(or_zeros, (d_query, d_key, d_value, d_grad), (query, key, value, out[0]))
+        more = dict(zip(("d_query", "d_key", "d_value", "d_grad"), moves, strict=True))
+        drifts = allocate(op, totals.shape, totals.dtype, device_of(totals))
+        call = _describe(Tangents, saved, grads, d_mask=d_mask, d_out=out[0], drifts=drifts, **more)
         call = _with_log_sum_exp(op, call) if _lacks_log_sum_exp(call) else call
         run(op, attention_tangents.move_result(call))
         if any(wanted):

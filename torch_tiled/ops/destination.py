@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_tiled.ops import checks
-from torch_tiled.tiling import layout
-from torch_tiled.tiling.aliasing import overlap, overlap_error
+from torch_tiled.tiling import aliasing, layout
 from torch_tiled.tiling.results import require_room
 
 
@@ -35,8 +34,7 @@ def prepare(
 
 
 def _check_resize(op: str, out: Tensor, shape: Sequence[int], arguments: Sequence[Any]) -> None:
-    if any(isinstance(each, Tensor) and overlap(out, each) for each in arguments):
-        raise overlap_error(op)
+    aliasing.refuse_overlaps(op, out, arguments)
     if math.prod(shape) > layout.storage_behind(out) and not out.is_meta:
         if not out.untyped_storage().resizable():
             raise RuntimeError(

@@ -92,9 +92,8 @@ def _histc_on_ranks(
             destination.prepare(op, out, (bins,), dtype, [input.detach()])
             aliasing.check_memory(op, out, [input])
         own_span = range_of(op, input) if low == high else None
-    calls, spans = zip(
-        *ranks.gather_objects(((bins, low, high, input.dtype), own_span), group), strict=True
-    )
+    answers = ranks.gather_objects(((bins, low, high, input.dtype), own_span), group)
+    calls, spans = zip(*answers, strict=True)
     if len(set(calls)) > 1:
         raise RuntimeError(
             f"{op}: all ranks must pass the same bins, min, max and input dtype, but got {calls}."

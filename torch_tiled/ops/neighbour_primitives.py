@@ -117,22 +117,22 @@ def _matches(ctx: Any) -> Matches:
     return Matches(queries, points, indices, offsets[0] if offsets else None, ctx.metric)
 
 
-def _slopes(ctx: Any, of_queries: Tensor | None, of_points: Tensor | None) -> Tensor:
-    matches = _matches(ctx)
-    moves = or_zeros(of_queries, matches.queries), or_zeros(of_points, matches.points)
-    return matches.slopes(*moves).to(ctx.dtype)
-
-
 class _Searching(Primitive):
     """Only the distances among its results have a gradient."""
 
     materializes_grads = False  # Or the indices get a gradient of zeros, as large as they.
     distances_at: int
+    result_count: int
 
     def backward(self, ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if (grad := grads[self.distances_at]) is None:
             return (None,) * 8
         return None, *gradients(ctx.op, _matches(ctx), ctx.needs_input_grad[1:3], grad), *[None] * 5
+
+    def jvp(self, ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        matches = _matches(ctx)
+        slopes = matches.slopes(*map(or_zeros, tangents, matches[:2])).to(ctx.dtype)
+        return tuple(slopes if n == self.distances_at else None for n in range(self.result_count))
 
 
 class _Nearest(_Searching):
@@ -141,7 +141,7 @@ class _Nearest(_Searching):
         "ScalarType dtype, Tensor? prepared=None) -> (Tensor, Tensor)"
     )
     saved = "queries", "points", 1
-    distances_at = 0
+    distances_at, result_count = 0, 2
 
     def result(self, op: str, queries: Tensor, points: Tensor, *others: Any) -> list[Result]:
         k, _, _, dtype = others[:4]
@@ -153,9 +153,6 @@ class _Nearest(_Searching):
         out = allocate_pairs(op, *self.result(op, *arguments)[0], device_of(queries))
         find_nearest(op, queries, points, out, metric, exclude_self, prepared=prepared)
         return out
-
-    def jvp(self, ctx: Any, _: None, of_queries: Tensor, of_points: Tensor, *__: None) -> Any:
-        return _slopes(ctx, of_queries, of_points), None
 
     def vmap(self, info: Any, in_dims: Sequence[Any], op: str, *arguments: Any) -> Any:
         """Unlike `as_batch` it expands nothing, so shared points get one gradient for all."""
@@ -173,7 +170,7 @@ class _Within(_Searching):
         "ScalarType dtype, Tensor? prepared=None) -> (Tensor, Tensor, Tensor)"
     )
     saved = "queries", "points", 1, 0
-    distances_at = 2
+    distances_at, result_count = 2, 3
 
     def forward(self, op: str, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
         queries, points, r, metric, exclude_self, dtype, prepared = _with_default(arguments)
@@ -199,9 +196,6 @@ class _Within(_Searching):
         queries, total = arguments[0], torch.library.get_ctx().new_dynamic_size()
         offsets = queries.new_empty(queries.shape[0] + 1, dtype=torch.int64)
         return offsets, offsets.new_empty(total), queries.new_empty(total, dtype=arguments[5])
-
-    def jvp(self, ctx: Any, _: None, of_queries: Tensor, of_points: Tensor, *__: None) -> Any:
-        return None, None, _slopes(ctx, of_queries, of_points)
 
     def vmap(self, info: Any, in_dims: Sequence[Any], op: str, *arguments: Any) -> Any:
         if all(dim is None for dim in in_dims):

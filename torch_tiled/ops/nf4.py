@@ -180,7 +180,7 @@ def decode_into(op: str, packed: Packed, out: Tensor) -> None:
 
 def decode_scales_into(op: str, packed: Packed, out: Tensor) -> None:
     if not out.is_meta:
-        run(op, portable.decode_scales(packed, out))
+        run(op, portable.fill_scales(packed, out))
 
 
 def zeros(count: int, block_size: int, double_quant: bool, device: torch.device) -> Packed:
@@ -199,9 +199,8 @@ class _Nf4Quantize(Primitive):
 
     def forward(self, op: str, weight: Tensor, dtype: torch.dtype, *arguments: Any) -> Any:
         block_size, double_quant, device = arguments
-        packed = lay_out(
-            weight.numel(), block_size, double_quant, lambda n, dt: allocate(op, [n], dt, device)
-        )
+        count = weight.numel()
+        packed = lay_out(count, block_size, double_quant, lambda n, t: allocate(op, [n], t, device))
         total, is_near_overflow = sum_scales(op, weight, dtype, block_size)
         encode_into(op, weight, dtype, packed, total / max(len(packed.scales), 1), is_near_overflow)
         return _four_tensors(packed)

@@ -157,10 +157,8 @@ def _record(
     devices = {tensor.device for tensor in tensors}
     if not devices or any(device.type not in _DEVICES for device in devices):
         return None, call()
-    room = min(
-        _MOST_SCRATCH_BYTES, *(limits_for(device).budget // _BUDGET_SHARE for device in devices)
-    )
-    recorder = tape.Recorder(tensors, room)
+    budget = min(limits_for(device).budget for device in devices)
+    recorder = tape.Recorder(tensors, min(_MOST_SCRATCH_BYTES, budget // _BUDGET_SHARE))
     watching = internals.function_mode_switches(recorder)
     with scope(flag("settings", chosen), recorder.switch(), *watching):
         result = call()

@@ -5,6 +5,7 @@ and a kernel for one `Tile`. `plan_job` fits the tile to the device's `Limits`, 
 the tiles, staging what the device cannot use in place. Kernels never slice, stage or retry.
 """
 
+# ruff: noqa: F401
 from torch_tiled.tiling.context import device_of, inside_op
 from torch_tiled.tiling.executor import run, stream
 from torch_tiled.tiling.job import (
@@ -24,28 +25,3 @@ from torch_tiled.tiling.nest import Nest
 from torch_tiled.tiling.planner import Plan, fits, plan_job
 from torch_tiled.tiling.results import allocate
 from torch_tiled.tiling.tile import Tile
-
-__all__ = [
-    "UNLIMITED",
-    "Accumulator",
-    "Axis",
-    "Bound",
-    "Input",
-    "Job",
-    "Limits",
-    "Nest",
-    "Output",
-    "Packing",
-    "Plan",
-    "Temporary",
-    "Tile",
-    "allocate",
-    "axes_of",
-    "device_of",
-    "fits",
-    "inside_op",
-    "limits_for",
-    "plan_job",
-    "run",
-    "stream",
-]

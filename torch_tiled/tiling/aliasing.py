@@ -20,8 +20,7 @@ def check_memory(op: str, out: Tensor, arguments: Sequence[Any]) -> None:
             f"{op}: more than one element of out refers to a single memory location (its strides "
             f"are {out.stride()}). Pass a tensor that is not expanded or unfolded."
         )
-    if any(isinstance(each, Tensor) and overlap(out, each) for each in arguments):
-        raise overlap_error(op)
+    refuse_overlaps(op, out, arguments)
     if out.is_cpu and not out.untyped_storage().resizable() and not _is_writable(out):
         raise RuntimeError(
             f"{op}: out is mapped read-only, or its file is shorter than the mapping. Map it with "
@@ -39,11 +38,12 @@ def overlaps_itself(tensor: Tensor) -> bool:
     return False
 
 
-def overlap_error(op: str) -> RuntimeError:
-    return RuntimeError(
-        f"{op}: out overlaps an input in memory, so tiles would read what others wrote. "
-        "Pass a separate tensor."
-    )
+def refuse_overlaps(op: str, out: Tensor, arguments: Sequence[Any]) -> None:
+    if any(isinstance(each, Tensor) and overlap(out, each) for each in arguments):
+        raise RuntimeError(
+            f"{op}: out overlaps an input in memory, so tiles would read what others wrote. "
+            "Pass a separate tensor."
+        )
 
 
 def overlap(first: Tensor, second: Tensor) -> bool:

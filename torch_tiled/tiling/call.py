@@ -65,10 +65,8 @@ def with_numbers_as_tensors(op: OpOverload, args: Sequence[Any]) -> Sequence[Any
     like = max(tensors_in(args), key=Tensor.dim, default=0)
 
     def as_tensor(number: complex) -> Tensor:
-        dtype, precise = (
-            torch.result_type(like, number),
-            torch.tensor(number, dtype=WIDEST[type(number)], device="cpu"),
-        )
+        dtype = torch.result_type(like, number)
+        precise = torch.tensor(number, dtype=WIDEST[type(number)], device="cpu")
         return precise if torch.result_type(like, precise) == dtype else precise.to(dtype)
 
     return [as_tensor(v) if type(v) in WIDEST and n in signature.tensors else v for n, v in pairs]

@@ -10,7 +10,7 @@ from torch_tiled.common import tape
 from torch_tiled.errors import is_too_big
 from torch_tiled.tiling import devices, pacing, statistics
 from torch_tiled.tiling.context import inside_op, state
-from torch_tiled.tiling.job import Accumulator, Job, Output, axes_of
+from torch_tiled.tiling.job import PASS, Accumulator, Job, Output, axes_of
 from torch_tiled.tiling.ledger import Ledger
 from torch_tiled.tiling.limits import limits_for
 from torch_tiled.tiling.planner import Plan, plan_job, require_tiling, shrink_tiling, timed_points
@@ -54,15 +54,11 @@ def _is_only_planned(op: str, job: Job) -> bool:
 def _zeroing(accumulator: Accumulator, job: Job) -> Job:
     axes = axes_of("dim", accumulator.tensor.shape)
     zeros = Output(accumulator.tensor, axes)
-    return Job(
-        route=job.route,
-        device=job.device,
-        axes=axes,
-        operands=[zeros],
-        kernel=lambda tile: tile.write(zeros).zero_(),
-        cost=100,  # A pass over memory.
-        preparatory=True,
-    )
+
+    def kernel(tile: Tile) -> None:
+        tile.write(zeros).zero_()
+
+    return Job(job.route, job.device, axes, kernel, [zeros], cost=PASS, preparatory=True)
 
 
 class _Execution:

@@ -13,16 +13,12 @@ class _Layout(NamedTuple):
     mount: str
     limit_file: str
     usage_file: str
-    cache_keys: tuple[str, ...]
+    prefix: str  # Of the keys in memory.stat.
 
 
-_V1 = _Layout(
-    "memory",
-    "memory.limit_in_bytes",
-    "memory.usage_in_bytes",
-    ("total_inactive_file", "total_active_file"),
-)
-_V2 = _Layout("", "memory.max", "memory.current", ("inactive_file", "active_file"))
+_V1 = _Layout("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+_V2 = _Layout("", "memory.max", "memory.current", "")
+_CACHE_KEYS = "inactive_file", "active_file"
 
 
 class _Cgroup(NamedTuple):
@@ -38,7 +34,7 @@ class _Cgroup(NamedTuple):
             return self.limit
         counters = dict(line.split() for line in lines)
         # The page cache counts as usage, but gives way to an allocation.
-        cached = sum(int(counters.get(key, 0)) for key in self.layout.cache_keys)
+        cached = sum(int(counters.get(self.layout.prefix + key, 0)) for key in _CACHE_KEYS)
         return max(self.limit - usage + cached, 0)
 
 

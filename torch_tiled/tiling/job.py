@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 UNLIMITED = 2**63 - 1
+PASS = 100  # The `Job.cost` of a pass over memory, as one elementwise op of torch makes.
 
 
 @dataclass(eq=False, slots=True)
@@ -72,10 +73,8 @@ class Operand:
     cuts: list[Axis | None] = field(init=False)  # `axes`, with None where it is broadcast.
 
     def __post_init__(self) -> None:
-        self.cuts = [
-            None if length == 1 else axis
-            for axis, length in zip(self.axes, self.tensor.shape, strict=True)
-        ]
+        pairs = zip(self.axes, self.tensor.shape, strict=True)
+        self.cuts = [None if length == 1 else axis for axis, length in pairs]
 
     @property
     def working_dtype(self) -> torch.dtype:
@@ -136,20 +135,20 @@ class Bound:
     most: int
 
 
-@dataclass(eq=False, slots=True, kw_only=True)
+@dataclass(eq=False, slots=True)
 class Job:
     route: str
     device: torch.device
     axes: Sequence[Axis]  # In the order in which they are split.
-    reduced: Sequence[Axis] = ()  # Those of `axes` that the kernel walks, with `Tile.steps`.
-    passes: int = 1  # How often it walks them, for the progress bar.
-    untimed: Sequence[Axis] = ()  # Axes whose length adds no time, as a histogram's bins.
+    kernel: Callable[[Any], Any]  # It takes a `Tile`.
     operands: Sequence[Operand]
     temporaries: Sequence[Temporary] = ()
     bounds: Sequence[Bound] = ()
-    kernel: Callable[[Any], Any]  # It takes a `Tile`.
+    reduced: Sequence[Axis] = ()  # Those of `axes` that the kernel walks, with `Tile.steps`.
+    passes: int = 1  # How often it walks them, for the progress bar.
+    untimed: Sequence[Axis] = ()  # Axes whose length adds no time, as a histogram's bins.
     # The time for one point of the nest, in multiply-adds of a matrix product. It keeps tiles
-    # short enough for Ctrl-C and the GPU's watchdog. A pass over memory costs about 100.
+    # short enough for Ctrl-C and the GPU's watchdog.
     cost: int = 1
     native: bool = False  # The kernel indexes with 64 bits, so any view suits it.
     fixed_scratch_bytes: int = 0  # What the kernel needs whatever the tile.

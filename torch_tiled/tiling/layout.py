@@ -44,9 +44,7 @@ def on_meta(tensor: Tensor) -> Tensor:
 
 def is_expanded(tensor: Tensor) -> bool:
     strides = tensor.stride()
-    return 0 in strides and any(
-        step == 0 and n > 1 for n, step in zip(tensor.shape, strides, strict=True)
-    )
+    return 0 in strides and any(n > 1 and not s for n, s in zip(tensor.shape, strides, strict=True))
 
 
 def unexpanded(tensor: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """What one tile may ask of a device: its own limits, overridden by the user's settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -71,22 +71,19 @@ def _derive(device: torch.device, chosen: settings.Settings) -> Limits:
     max_inner = min(chosen.max_inner or UNLIMITED, UNLIMITED)
     defer_above = chosen.defer_above or min(facts.capacity // 2, facts.max_buffer_bytes - 1)
     defer_above = UNLIMITED if defer_above == "never" else min(defer_above, UNLIMITED)
-    if device.type != "mps":
-        max_elements = min(chosen.max_elements or UNLIMITED, UNLIMITED)
-        return Limits(
-            max_elements, facts.max_buffer_bytes, budget, max_inner, defer_above=defer_above
-        )
+    is_mps = device.type == "mps"
+    max_elements = min(chosen.max_elements or (2**31 - 1 if is_mps else UNLIMITED), UNLIMITED)
+    plain = Limits(max_elements, facts.max_buffer_bytes, budget, max_inner, defer_above=defer_above)
+    if not is_mps:
+        return plain
     platform = platform_of(device)
-    return Limits(
-        max_elements=min(chosen.max_elements or 2**31 - 1, UNLIMITED),
+    return replace(
+        plain,
         max_bytes=min(2**32 - 1, facts.max_buffer_bytes),
-        budget=budget,
-        max_inner=max_inner,
         max_copy_span_bytes=2**31 - 1,  # pytorch#182052
         needs_plain_views=True,
         has_long_inner_fault=faults.LONG_INNER.affects(platform) and chosen.max_inner is None,
         has_complex_inner_fault=faults.COMPLEX_INNER.affects(platform),
-        defer_above=defer_above,
     )
 
 

@@ -12,7 +12,7 @@ from torch_tiled.errors import NoTileFits
 from torch_tiled.tiling import aliasing, layout
 from torch_tiled.tiling.context import device_of, state
 from torch_tiled.tiling.executor import run
-from torch_tiled.tiling.job import Axis, Bound, Input, Job, Operand, Output, Temporary
+from torch_tiled.tiling.job import PASS, Axis, Bound, Input, Job, Operand, Output, Temporary
 from torch_tiled.tiling.results import allocate
 from torch_tiled.tiling.tile import Tile
 
@@ -20,7 +20,6 @@ Axes = Sequence[Axis | None]
 DType = torch.dtype | None  # None leaves it to a default.
 Kind = TypeVar("Kind", bound=Operand)
 
-_PASS_OVER_MEMORY = 100  # In the unit of Job.cost.
 _CACHED_BYTES = 2**21 - 1  # On the CPU a larger temporary leaves the cache, and faults its pages.
 _SIDES = (32, 8, 2, 1)  # Of a tile with a halo. The longer, the smaller the halo's share.
 
@@ -102,38 +101,29 @@ class Nest:
         self.details: dict[str, Any] = {"native": self.is_native}  # Further fields of the job.
 
     def add(
-        self, kind: type[Kind], tensor: Tensor, dtype: DType, axes: Axes | None, **options: Any
+        self, kind: type[Kind], tensor: Tensor, dtype: DType, axes: Axes, **options: Any
     ) -> Kind:
         """An operand of any kind, with that kind's own `options`."""
-        axes = self.axes if axes is None else axes
+        axes = axes or self.axes
         options.setdefault("contiguous", self._contiguous)
         operand = kind(tensor, axes[len(axes) - tensor.dim() :], dtype or self._dtype, **options)
         self.operands.append(operand)
         return operand
 
-    def read(
-        self, tensor: Tensor, dtype: DType = None, axes: Axes | None = None, **options: Any
-    ) -> Input:
+    def read(self, tensor: Tensor, dtype: DType = None, axes: Axes = (), **options: Any) -> Input:
         return self.add(Input, tensor, dtype, axes, **options)
 
-    def fill(
-        self, tensor: Tensor, dtype: DType = None, axes: Axes | None = None, **options: Any
-    ) -> Output:
+    def fill(self, tensor: Tensor, dtype: DType = None, axes: Axes = (), **options: Any) -> Output:
         """As `write`, for a result that its op has allocated, or has checked for overlaps."""
         return self.add(Output, tensor, dtype, axes, **options)
 
     def read_windows(
-        self, tensor: Tensor, reaches: Reaches, dtype: DType = None, axes: Axes | None = None
+        self, tensor: Tensor, reaches: Reaches, dtype: DType = None, axes: Axes = ()
     ) -> Window:
         return self.add(Window, tensor, dtype, axes, reaches=reaches)
 
     def write(
-        self,
-        tensor: Tensor,
-        dtype: DType = None,
-        axes: Axes | None = None,
-        *,
-        may_overlap_itself: bool = False,
+        self, tensor: Tensor, dtype: DType = None, axes: Axes = (), may_overlap_itself: bool = False
     ) -> Output:
         """Declare the inputs first, since one may share memory with `tensor`."""
         operand = self.fill(tensor, dtype, axes)
@@ -147,12 +137,12 @@ class Nest:
             elif not (layout.is_dense(source.tensor) and layout.is_dense(tensor)):
                 source.tensor = source.tensor.clone()  # Torch cannot tell, and so allows it.
             else:
-                raise aliasing.overlap_error(_label())
+                aliasing.refuse_overlaps(_label(), tensor, [source.tensor])
         if not may_overlap_itself:
             aliasing.check_memory(_label(), tensor, [])
         return operand
 
-    def update(self, tensor: Tensor, dtype: DType = None, axes: Axes | None = None) -> Output:
+    def update(self, tensor: Tensor, dtype: DType = None, axes: Axes = ()) -> Output:
         operand = self.write(tensor, dtype, axes)
         operand.is_also_input = True
         return operand
@@ -184,16 +174,9 @@ class Nest:
 
     def job(self, kernel: Callable[[Tile], Any], **details: Any) -> Job:
         """`details` add to those of the nest, or replace them."""
-        return Job(
-            route=self.route,
-            device=self.device,
-            axes=[axis for axis in self.axes if axis],
-            operands=self.operands,
-            temporaries=self.temporaries,
-            bounds=self._bounds,
-            kernel=kernel,
-            **self.details | details,
-        )
+        axes = [axis for axis in self.axes if axis]
+        declared = self.operands, self.temporaries, self._bounds
+        return Job(self.route, self.device, axes, kernel, *declared, **self.details | details)
 
     def run(
         self,
@@ -210,7 +193,7 @@ class Nest:
         """
         shapes = (operand.tile_shape for operand in self.operands)
         uncut = [math.prod(n for n in shape if not isinstance(n, Axis)) for shape in shapes]
-        cost = _PASS_OVER_MEMORY * passes * max([1, *uncut])
+        cost = PASS * passes * max([1, *uncut])
         options.setdefault("native", self.device.type != "mps")
         if self.device.type == "cpu" and is_copied:
             options["preferred_scratch_bytes"] = _CACHED_BYTES * self.temporaries[-1].copies

@@ -59,9 +59,6 @@ class _Footprint(NamedTuple):
     max_count: int
     scratch_bytes_each: int
 
-    def size(self, lengths: Sequence[int]) -> int:
-        return self.factor * math.prod([lengths[axis] for axis in self.axes])
-
 
 _Shape = Sequence[Axis | int]
 
@@ -185,7 +182,7 @@ def require_tiling(op: str, job: Job, limits: Limits) -> Tiling:
             f"{op}: the smallest tile needs {needed:,} bytes of scratch, but memory_budget is "
             f"{limits.budget:,}. Raise it with torch_tiled.config(memory_budget=...)."
         )
-    elements = max(footprint.size(smallest) for footprint in footprints)
+    elements = max(each.factor * math.prod(smallest[a] for a in each.axes) for each in footprints)
     raise NoTileFits(
         f"{op}: the smallest tile has {elements:,} elements, which is over the device's limits "
         f"(max_elements is {limits.max_elements:,}). Use a smaller input, or raise the limits "

@@ -20,7 +20,11 @@ class Progress:
         self._completed = 0
         self._stepped = 0
         self._bar: Any = None
-        self._due = self._when_due(is_asked_for)
+        wanted = settings.current().progress
+        self._due = 0.0 if wanted else None
+        if wanted == "auto":  # Who calls a stock op expects no bar.
+            is_expected = is_asked_for or not state.taken_over
+            self._due = time.monotonic() + _PATIENCE_SECONDS if is_expected else None
 
     def reset(self) -> None:
         self._completed = self._stepped = 0
@@ -48,16 +52,6 @@ class Progress:
         if self._bar is not None:
             self._bar.close()
             state.showing_progress = False
-
-    @staticmethod
-    def _when_due(is_asked_for: bool) -> float | None:
-        wanted = settings.current().progress
-        if wanted != "auto":
-            return 0.0 if wanted else None
-        # Who calls a stock op expects no bar.
-        return (
-            None if state.taken_over and not is_asked_for else time.monotonic() + _PATIENCE_SECONDS
-        )
 
     def _show(self) -> None:
         done = self._completed + self._stepped

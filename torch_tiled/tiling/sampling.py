@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torch_tiled.tiling import staging
 from torch_tiled.tiling.executor import run
-from torch_tiled.tiling.job import Axis, Job, Operand, Output
+from torch_tiled.tiling.job import Axis, Job, Output
 from torch_tiled.tiling.limits import limits_for
 from torch_tiled.tiling.tile import Box
 
@@ -33,7 +33,7 @@ def sample_results(op: str, job: Job) -> Iterator[Sample]:
     """A few rows of each output, its last included. The outputs themselves are not written."""
     for axes, outputs in _outputs_by_axes(job).items():
         for window in _windows(job, axes):
-            results = [_part(output, window) for output in outputs]
+            results = [output.tensor[output.index(window)] for output in outputs]
             with _narrowed(job, window):
                 run(op, replace(job, device=_CPU, preparatory=True))
                 expected = [output.tensor for output in outputs]
@@ -95,10 +95,6 @@ def _lengths(axes: Sequence[Axis], leading: int, last: int) -> dict[Axis, int]:
     return {axis: min(max(wish, axis.least), axis.extent) for axis, wish in wishes}
 
 
-def _part(operand: Operand, window: Box) -> Tensor:
-    return operand.tensor[operand.index(window)]
-
-
 @contextmanager
 def _narrowed(job: Job, window: Box, *, copies_inputs: bool = False) -> Iterator[None]:
     """Changes the job's axes and operands in place, because its kernel holds those very objects."""
@@ -109,7 +105,7 @@ def _narrowed(job: Job, window: Box, *, copies_inputs: bool = False) -> Iterator
             setattr(target, name, value)
 
         for operand in job.operands:
-            part = _part(operand, window)
+            part = operand.tensor[operand.index(window)]
             if isinstance(operand, Output):
                 part = torch.empty(part.shape, dtype=part.dtype, device=_CPU)
             elif copies_inputs and any(axis in window for axis in operand.cuts):

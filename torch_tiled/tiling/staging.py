@@ -141,10 +141,8 @@ class Stage:
         self.tensor = self._working.permute(layout.inverse(order))
 
     def load(self) -> None:
-        if self._uncast is None:
-            copy(self._working, self._view, self._limits)
-        else:
-            copy(self._uncast, self._view, self._limits)
+        copy(self._working if self._uncast is None else self._uncast, self._view, self._limits)
+        if self._uncast is not None:
             self._working.copy_(self._uncast)
 
     def store(self) -> None:

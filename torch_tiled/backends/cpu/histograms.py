@@ -41,7 +41,5 @@ def count(values: Tensor, bins: Bins, repeats: int, out: Tensor) -> Job | None:
     nest = Counting("cpu", values, bins, out, dtype=bins.dtype if needs_cast else None)
     # Vectors bin floats as fast as they are read. Integers and many bins go one by one.
     cost = PASS // 2 if isinstance(bins, FloatBins) and copies > 1 else 3 * PASS
-    per_bin, fixed = 4 * workers * copies, scratch_bytes(0) + 64 * workers
-    return nest.counting_job(
-        tally, repeats, 2**32 - 1, bytes_per_bin=per_bin, cost=cost, fixed_scratch_bytes=fixed
-    )
+    nest.details.update(cost=cost, fixed_scratch_bytes=scratch_bytes(0) + 64 * workers)
+    return nest.counting_job(tally, repeats, 2**32 - 1, bytes_per_bin=4 * workers * copies)

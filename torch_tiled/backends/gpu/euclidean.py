@@ -33,11 +33,9 @@ def suits(pairs: Pairs) -> bool:
         return False
     if pairs.compute_mode == UNCHECKED_PRODUCTS:
         return True
-    return (
-        pairs.allows_products(_LEAST_DIMS, _LEAST_POINTS)
-        and pairs.x1.numel() * pairs.x2.shape[-2] >= _LEAST_WORK
-        and has_full_precision_products(pairs.device)
-    )
+    gains = pairs.allows_products(_LEAST_DIMS, _LEAST_POINTS)
+    is_large = pairs.x1.numel() * pairs.x2.shape[-2] >= _LEAST_WORK
+    return gains and is_large and has_full_precision_products(pairs.device)
 
 
 def declare_distance_temporaries(nest: PairNest) -> None:

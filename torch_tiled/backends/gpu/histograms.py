@@ -53,5 +53,5 @@ def count(values: Tensor, bins: Bins, repeats: int, out: Tensor) -> Job | None:
             counting.count(_KERNELS, "count_integers", *tensors, starts.to(tile.device), most)
 
     nest = Counting(route_for(values), values, bins, out, contiguous=values.dim() > 1)
-    most, cost = counting.MOST_VALUES, counting.COST
-    return nest.counting_job(tally, repeats, most, bytes_per_bin=1, cost=cost)
+    nest.details["cost"] = counting.COST
+    return nest.counting_job(tally, repeats, counting.MOST_VALUES, bytes_per_bin=1)

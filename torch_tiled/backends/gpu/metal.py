@@ -32,13 +32,11 @@ class Kernel:
             raise RouteError(f"this GPU allows {name} {most} threads a group, not {GROUP_SIZE}")
 
     def __call__(self, arguments: Sequence[Argument], groups: int) -> None:
-        if groups * GROUP_SIZE >= 2**32:  # Metal would truncate it silently.
+        if (threads := groups * GROUP_SIZE) >= 2**32:  # Metal would truncate it silently.
             raise ValueError(f"a grid of {groups} groups is too large: bound the job's axes")
         counter = watchdog.counter_for(groups, self._device)
         bound = [_spare(self._device) if each is None else each for each in (*arguments, counter)]
-        self._function(
-            *bound, int(counter is not None), threads=groups * GROUP_SIZE, group_size=GROUP_SIZE
-        )
+        self._function(*bound, int(counter is not None), threads=threads, group_size=GROUP_SIZE)
 
 
 @functools.cache

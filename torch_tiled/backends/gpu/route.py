@@ -38,10 +38,6 @@ class RouteWarning(RuntimeWarning):
     """A native route was switched off. Results are still right, but may come more slowly."""
 
 
-def _obstacle_to_kernels(device: torch.device) -> str | None:
-    return PLATFORMS[device.type].obstacle()
-
-
 @dataclass(frozen=True, eq=False)
 class NativeRoute:
     name: str  # What warnings and `doctor` call it.
@@ -54,7 +50,7 @@ class NativeRoute:
     float64: bool = True  # For the CPU copy. False where float32 rounding is the definition.
     # Why a device cannot have the route, if so. It raises RouteError if that is a fault, which the
     # user should hear of.
-    obstacle: Callable[[torch.device], str | None] = _obstacle_to_kernels
+    obstacle: Callable[[torch.device], str | None] = lambda gpu: PLATFORMS[gpu.type].obstacle()
     only_for_tiling: bool = False  # It leaves a call to the portable route if that takes one tile.
     breaks_ties: bool = False  # Its integers choose among near-ties, so the spot check skips them.
     devices: Sequence[str] = GPUS  # The types that it serves.

@@ -19,8 +19,10 @@ def admit(route: NativeRoute, device: torch.device, arguments: Arguments) -> Job
     if portable and fits(portable) and plan_job("", portable).tile_count <= 1:
         return None
     job = route(*arguments)
-    if job is None or _reads_its_destination(job) or not fits(job):
+    if job is None or not fits(job):
         return None
+    if any(isinstance(each, Output) and each.is_also_input for each in job.operands):
+        return None  # Such a job could not be run again after a fault.
     # Last, so that only a call that would take the route waits for its self-check.
     is_dry_run = state.dry_run_device is not None
     may_run = verdicts.is_expected_to_run if is_dry_run else verdicts.is_trusted
@@ -51,8 +53,3 @@ def run_supervised(op: str, route: NativeRoute, job: Job, arguments: Arguments) 
         # If the portable route strays too, the data is ill-conditioned and no route to blame.
         if spot_check.agrees(mismatch):
             verdicts.switch_off(route, job.device, f"a large {op} did not match the CPU")
-
-
-def _reads_its_destination(job: Job) -> bool:
-    """Such a job could not be run again after a fault."""
-    return any(isinstance(each, Output) and each.is_also_input for each in job.operands)

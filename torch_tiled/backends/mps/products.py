@@ -86,14 +86,10 @@ def multiply(product: Contraction) -> Job | None:
 
 def _is_expressible(product: Contraction) -> bool:
     tensors = (product.a, product.b, product.out)
-    return (
-        product.is_plain_bmm
-        and product.addend is None
-        and product.alpha == 1
-        and product.out.dtype in FLOAT_DTYPES
-        and all(each.dtype == product.out.dtype and each.numel() for each in tensors)
-        and all(device_of(each).type == "mps" for each in tensors)
-    )
+    is_bare = product.is_plain_bmm and product.addend is None and product.alpha == 1
+    if not is_bare or (dtype := product.out.dtype) not in FLOAT_DTYPES:
+        return False
+    return all(x.dtype == dtype and x.numel() and device_of(x).type == "mps" for x in tensors)
 
 
 def _as_stored(nest: ProductNest, matrices: Tensor, axes: Sequence[Axis]) -> tuple[Input, bool]:

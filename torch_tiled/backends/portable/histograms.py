@@ -43,7 +43,5 @@ def count(values: Tensor, bins: Bins, repeats: int, out: Tensor) -> Job:
     nest = Counting("portable", values, bins, out, dtype=bins.dtype, contiguous=True)
     for dtype in (bins.dtype, torch.int64, torch.bool, torch.bool):
         nest.temporary(nest.of_values, dtype)
-    cost = 8 * PASS  # The ops that find a value's bin, and the scatter.
-    return nest.counting_job(
-        tally, repeats, MOST_SCATTERED, bytes_per_bin=12, cost=cost, fixed_scratch_bytes=64
-    )
+    nest.details.update(cost=8 * PASS, fixed_scratch_bytes=64)  # The ops for a bin, and a scatter.
+    return nest.counting_job(tally, repeats, MOST_SCATTERED, bytes_per_bin=12)

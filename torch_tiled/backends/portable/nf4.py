@@ -103,11 +103,6 @@ class _Codec(Codec):
 CODEC = _Codec("portable")
 
 
-def decode_scales(packed: Packed, out: Tensor) -> Job:
-    """Fills `out` with the float32 scale of each block."""
-    return _over_scales(packed, out, _block_scales)
-
-
 def keep_scales_finite(packed: Packed, dtype: torch.dtype) -> Job:
     """Lowers each quantized scale that was rounded up past the largest value of `dtype`."""
 
@@ -116,13 +111,12 @@ def keep_scales_finite(packed: Packed, dtype: torch.dtype) -> Job:
         skip = _blocks_into_group(part)
         return finite_scale_codes(part.scales, part.group_scales, part.offset, skip, dtype)
 
-    return _over_scales(packed, packed.scales, lowered)
+    return fill_scales(packed, packed.scales, lowered)
 
 
-def _over_scales(packed: Packed, out: Tensor, compute: Callable[[Packed], Tensor]) -> Job:
+def fill_scales(packed: Packed, out: Tensor, of: Callable[[Packed], Tensor] = _block_scales) -> Job:
+    """Fills `out` with a number for each block: by default, its float32 scale."""
     nest = Nest(device_of(out), [axis := Axis("blocks", len(out))])
     weight, result = PackedInput(nest, packed, axis, packed.block_size), nest.fill(out)
     nest.temporary([axis], torch.float32, 3)
-    return nest.job(
-        lambda tile: tile.write(result).copy_(compute(weight.read(tile))), cost=CODEC.cost
-    )
+    return nest.job(lambda tile: tile.write(result).copy_(of(weight.read(tile))), cost=CODEC.cost)

@@ -11,6 +11,7 @@ from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.dtypes import accumulation_dtype
 from torch_tiled.backends.shared.reducers import exp_, normalizer
 from torch_tiled.tiling import UNLIMITED, Axis, Job, Nest, Tile, axes_of, device_of, fits, layout
+from torch_tiled.tiling.nest import DType
 
 _COST = 3 * PASS  # The maximum, the exponentials and the division.
 _LONGEST_WHOLE_ROW = 2**24  # Torch's CPU kernel gives a row to one thread, and cannot be stopped.
@@ -32,9 +33,7 @@ class _Rows(Nest):
         self.all = [*self.others[: self.dim], self.row, *self.others[self.dim :]]
         super().__init__(device_of(tensors[0]), self.all, contiguous=True)
 
-    def declare(
-        self, read_as: torch.dtype, dtype: torch.dtype, in_place: bool = False
-    ) -> list[Any]:
+    def declare(self, read_as: DType, dtype: DType, in_place: bool = False) -> list[Any]:
         """An input for each tensor but the last, and then the output."""
         *sources, target = self.tensors
         inputs = [self.read(source, read_as) for source in sources]

@@ -47,9 +47,7 @@ class Counting(Nest):
         if isinstance(bins, IntegerBins):
             self.temporary([bin_axis], torch.int64, _COPIES_TO_FIND_EDGES)
 
-    def counting_job(
-        self, tally: Tally, repeats: int, most_values: int, *, bytes_per_bin: int, **details: Any
-    ) -> Job:
+    def counting_job(self, tally: Tally, repeats: int, most_values: int, bytes_per_bin: int) -> Job:
         """out = `repeats` times the histogram. One call of `tally` takes up to `most_values`."""
         bins, result = self._bins, self._result
 
@@ -65,5 +63,5 @@ class Counting(Nest):
         self.temporary([bins], torch.uint8, bytes_per_bin)
         per_bin = sum(t.dtype.itemsize * t.copies for t in self.temporaries if bins in t.shape)
         whole_bins = bins.extent * (result.tensor.itemsize + per_bin)
-        details["preferred_scratch_bytes"] = _SCRATCH_FOR_VALUES + whole_bins
-        return self.job(count, reduced=self.of_values, untimed=[bins], **details)
+        self.details["preferred_scratch_bytes"] = _SCRATCH_FOR_VALUES + whole_bins
+        return self.job(count, reduced=self.of_values, untimed=[bins])

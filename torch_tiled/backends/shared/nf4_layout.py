@@ -104,14 +104,11 @@ class Packed(NamedTuple):
             begin = first // each - skipped
             return tensor[begin : divide_up(first + count, each) - skipped if count else begin]
 
-        return Packed(
-            entries(self.codes, 2),
-            entries(self.scales, self.block_size),
-            None if self.group_scales is None else entries(self.group_scales, self.group_elements),
-            self.offset,
-            self.block_size,
-            first % (self.group_elements if self.is_nested else self.block_size),
-        )
+        codes, scales = entries(self.codes, 2), entries(self.scales, self.block_size)
+        groups = self.group_scales
+        groups = None if groups is None else entries(groups, self.group_elements)
+        period = self.group_elements if self.is_nested else self.block_size
+        return Packed(codes, scales, groups, self.offset, self.block_size, first % period)
 
 
 def lay_out(
@@ -121,7 +118,5 @@ def lay_out(
     codes, blocks = make(divide_up(count, 2), torch.uint8), divide_up(count, block_size)
     if not double_quant:
         return Packed(codes, make(blocks, torch.float32), None, None, block_size)
-    group_scales = make(divide_up(blocks, GROUP_SIZE), torch.float32)
-    return Packed(
-        codes, make(blocks, torch.uint8), group_scales, make(1, torch.float32), block_size
-    )
+    groups, offset = make(divide_up(blocks, GROUP_SIZE), torch.float32), make(1, torch.float32)
+    return Packed(codes, make(blocks, torch.uint8), groups, offset, block_size)

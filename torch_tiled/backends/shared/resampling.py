@@ -43,10 +43,9 @@ def _entries(call: Call, dim: int, before: int, after: int) -> _Entries:
     if band * max(before, after) > _MOST_PROBED:
         raise NoTileFits("one of its lines is too long")
     teeth = torch.arange(band)
-    combs = (torch.arange(before) % band == teeth[:, None]).to(
-        accumulation_dtype(call.inputs[0].dtype).to_real()
-    )
-    combs = combs if combs.is_floating_point() else combs.float()
+    dtype = accumulation_dtype(call.inputs[0].dtype).to_real()
+    is_tooth = torch.arange(before) % band == teeth[:, None]
+    combs = is_tooth.to(dtype if dtype.is_floating_point else torch.float32)
     # Always along the last dimension: the CPU's antialiasing is wrong for a result of width 1.
     shape, size = ([*[1] * (ndim - 1), length] for length in (before, after))
     scales = [name for name in call.arguments if name.startswith("scales")]
