@@ -10,14 +10,15 @@ from torch.autograd.function import once_differentiable
 
 from torch_tiled.backends.costs import SORT
 from torch_tiled.backends.dtypes import accumulation_dtype
+from torch_tiled.backends.portable.neighbour_gradients import Matches
 from torch_tiled.backends.shared.best import Best, best_of
 from torch_tiled.backends.shared.keys import floats_of, keys_of
 from torch_tiled.backends.shared.neighbours import NO_POINT, empty_key, signed
 from torch_tiled.ops import checks
-from torch_tiled.ops.neighbour_gradients import Matches
+from torch_tiled.ops.neighbour_gradients import gradients
 from torch_tiled.ops.neighbour_primitives import allocate_pairs, find_nearest
 from torch_tiled.ops.sums import cast
-from torch_tiled.tiling import Axis, Job, Output, Temporary, Tile, inside_op, plan_job, ranks, run
+from torch_tiled.tiling import Axis, Nest, Tile, inside_op, plan_job, ranks, run
 from torch_tiled.tiling.ranks import Group
 from torch_tiled.tiling.sampling import fetch
 
@@ -74,7 +75,7 @@ class ShardedNearest(torch.autograd.Function):
                 # Rounded to a half type, distinct distances would tie between ranks.
                 out = allocate_pairs(op, shape, accumulation_dtype(dtype), queries.device)
                 if has_points:
-                    find_nearest(op, queries, points, metric, exclude_self, out, shard.first_index)
+                    find_nearest(op, queries, points, out, metric, exclude_self, shard.first_index)
             if out[0].numel():
                 _merge(op, out, metric, has_points, group)
             distances, indices = cast(out[0], dtype), out[1]
@@ -91,7 +92,7 @@ class ShardedNearest(torch.autograd.Function):
         if grad is None:  # The other ranks still wait for this one's share.
             grad = queries.new_zeros(()).expand(indices.shape)
         matches = Matches(queries, points, indices, None, ctx.metric, ctx.shard.first_index)
-        of_queries, of_points = matches.gradients(ctx.op, ctx.needs_input_grad[1:3], grad)
+        of_queries, of_points = gradients(ctx.op, matches, ctx.needs_input_grad[1:3], grad)
         if of_queries is not None:
             sent = of_queries.cpu() if of_queries.is_mps else of_queries
             of_queries = ranks.sum_tensors(sent, ctx.group).to(queries.device)
@@ -102,8 +103,9 @@ def _merge(op: str, out: Sequence[Tensor], metric: str, has_points: bool, group:
     """Replaces each rank's own nearest by the group's."""
     k = out[0].shape[-1]
     rows = Axis("queries", out[0].numel() // k)
-    gathered = k * torch.distributed.get_world_size(group)
-    outputs = [Output(each.view(-1, k), [rows, None]) for each in out]
+    nest = Nest(out[0].device, [rows, None])
+    outputs = [nest.fill(each.view(-1, k)) for each in out]
+    nest.temporary([rows, k * torch.distributed.get_world_size(group)], torch.int64, copies=9)
 
     def kernel(tile: Tile) -> None:
         distances, indices = map(tile.update, outputs)
@@ -116,16 +118,7 @@ def _merge(op: str, out: Sequence[Tensor], metric: str, has_points: bool, group:
         distances.copy_(signed(floats_of(best.values), metric))
         indices.copy_(best.indices)
 
-    job = Job(
-        route="portable",
-        device=out[0].device,
-        axes=[rows],
-        operands=outputs,
-        temporaries=[Temporary([rows, gathered], torch.int64, copies=9)],
-        kernel=kernel,
-        cost=SORT * k,  # The gathered lists are sorted.
-        preparatory=True,
-    )
+    job = nest.job(kernel, cost=SORT * k, preparatory=True)  # The gathered lists are sorted.
     # Each tile is a collective, so all ranks take the tiles of the one with least room.
     with ranks.failing_together(group):
         longest = plan_job(op, job).tile_shape[0]

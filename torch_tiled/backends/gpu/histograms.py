@@ -36,7 +36,7 @@ def _cases() -> Iterator[Arguments]:
     yield case(torch.arange(99) + 2**60, IntegerBins(2**60 + 3, 2**60 + 90, 7))
 
 
-@native_route("histograms", reference=portable.count, cases=_cases, float64=False)
+@native_route("histograms", portable.count, _cases, float64=False)
 def count(values: Tensor, bins: Bins, repeats: int, out: Tensor) -> Job | None:
     if values.dtype not in (FLOAT_DTYPES if isinstance(bins, FloatBins) else INTEGER_TYPES):
         return None
@@ -53,5 +53,5 @@ def count(values: Tensor, bins: Bins, repeats: int, out: Tensor) -> Job | None:
             counting.count(_KERNELS, "count_integers", *tensors, starts.to(tile.device), most)
 
     nest = Counting(route_for(values), values, bins, out, contiguous=values.dim() > 1)
-    most, cost = counting.MOST_VALUES, counting.COST
-    return nest.counting_job(tally, repeats, most, bytes_per_bin=1, cost=cost)
+    nest.details["cost"] = counting.COST
+    return nest.counting_job(tally, repeats, counting.MOST_VALUES, bytes_per_bin=1)

@@ -24,8 +24,8 @@ class _Kernels(portable.PortableKernels):
     def __init__(self, route: str) -> None:
         self.route = route
 
-    def needs(self, selector: Selector) -> tuple[int, int]:
-        return counting.COST, 0
+    def declare_needs(self, selector: Selector) -> None:
+        selector.details["cost"] = counting.COST
 
     def count_first_digits(self, values: Tensor, bits: int, counts: Tensor) -> None:
         _count(values, None, 32 - bits, bits, counts)
@@ -54,7 +54,7 @@ def _cases() -> Iterator[Arguments]:
         yield Rows(values.to(dtype), 1), quantiles, None, torch.empty(2, len(q), dtype=dtype)
 
 
-@native_route("quantiles", reference=portable.pick, cases=_cases, float64=False)
+@native_route("quantiles", portable.pick, _cases, float64=False)
 def pick(rows: Rows, quantiles: Quantiles, other: Tensor | None, out: Tensor) -> Job | None:
     is_long = rows.length > _Kernels.longest_short_row
     if other is not None or not is_long or rows.tensor.dtype not in FLOAT_DTYPES:

@@ -16,7 +16,7 @@ from torch_tiled.backends.dtypes import accumulation_dtype
 from torch_tiled.backends.shared.best import Best
 from torch_tiled.backends.shared.keys import floats_of, key_dtype, keys_of, power_of_two
 from torch_tiled.errors import ResultTooLargeError
-from torch_tiled.tiling import Axis, Input, Job, Nest, Tile, device_of, limits_for, staging
+from torch_tiled.tiling import Axis, Input, Nest, Tile, device_of, limits_for, staging
 from torch_tiled.tiling.results import require_room
 
 # The C++ and Metal kernels number the metrics in this order.
@@ -54,6 +54,10 @@ class Search:
     def key_dtype(self) -> torch.dtype:
         return key_dtype(self.working_dtype)
 
+    def key_of_radius(self, r: float) -> int:
+        score = torch.tensor(signed(r, self.metric), dtype=torch.float64, device="cpu")
+        return int(keys_of(score.to(self.working_dtype)))
+
 
 class Ragged(NamedTuple):
     """The result of `radius`. Tiles cannot cut it by query, so it is no operand of a job."""
@@ -88,17 +92,10 @@ def signed(values: Any, metric: str) -> Any:
     return 0.0 - values if metric == "inner_product" else values
 
 
-def key_of_radius(search: Search, r: float) -> int:
-    score = torch.tensor(signed(r, search.metric), dtype=torch.float64, device="cpu")
-    return int(keys_of(score.to(search.working_dtype)))
-
-
 def no_neighbours(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Best:
     """A search keeps the keys of its best pairs, of shape (batch, queries, k)."""
-    return Best(
-        torch.full(shape, empty_key(dtype), dtype=dtype, device=device),
-        torch.full(shape, NO_POINT, dtype=torch.int64, device=device),
-    )
+    keys = torch.full(shape, empty_key(dtype), dtype=dtype, device=device)
+    return Best(keys, torch.full_like(keys, NO_POINT, dtype=torch.int64))
 
 
 class SearchTiles(Nest):
@@ -115,6 +112,7 @@ class SearchTiles(Nest):
         self.of_points = [self.batch, self.columns]
         self.of_pairs = [self.batch, self.rows, self.columns]
         super().__init__(search.device, self.of_pairs, route)
+        self.details["reduced"] = [self.columns]
 
         def with_packed_rows(tensor: Tensor, axes: list[Axis]) -> Input:
             is_strided = search.dims > 1 and tensor.stride(-1) != 1
@@ -148,9 +146,6 @@ class SearchTiles(Nest):
         if not self.search.exclude_self:
             return step.length(self.columns)
         return self.search.first_query + step.start(self.rows) - self.first_index(step)
-
-    def job(self, kernel: Callable[[Tile], None], **details: Any) -> Job:
-        return super().job(kernel, reduced=[self.columns], **details)
 
 
 class Nearest:
