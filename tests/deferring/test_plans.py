@@ -1,0 +1,150 @@
+"""How much work a deferred program takes: its passes, its routes and its waits."""
+
+import math
+from collections import Counter
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torch_tiled
+from tests.deferring.comparing import assert_like_stock, deferring, outcome, points
+from tests.support import simulated_mps
+from torch_tiled.deferring.graph import boxes, pairs
+
+BUDGET = 2**16
+
+
+@pytest.fixture
+def walks(monkeypatch):
+    """How many times each product or distance has been computed, by its shape."""
+    counts = Counter()
+
+    def counting(compute):
+        def counted(node, box, *others):
+            counts[node.shape] += boxes.volume(box) / math.prod(node.shape)
+            return compute(node, box, *others)
+
+        return counted
+
+    for kind in pairs.Product, pairs.Distances:
+        monkeypatch.setattr(kind, "compute", counting(kind.compute))
+    return counts
+
+
+def attend(query, key, value):
+    return (query @ key.mT / 2).softmax(-1) @ value
+
+
+def language_loss(hidden, weight, bias):
+    return F.cross_entropy(F.linear(hidden, weight, bias), torch.arange(len(hidden)))
+
+
+PASSES = {
+    "both factors' gradients": (lambda x, y: (x @ y.T).tanh().sum(), [(150, 8), (170, 8)], 2),
+    "those of a distance": (lambda x, y: torch.cdist(x, y).exp().sum(), [(150, 8), (170, 8)], 2),
+    "a pick costs no pass": (language_loss, [(150, 8), (170, 8), (170,)], 2),
+    "heads": (lambda x, y: (x @ y.mT).tanh().sum(), [(2, 3, 90, 4), (2, 3, 70, 4)], 2),
+}
+
+
+@pytest.mark.parametrize("name", PASSES)
+def test_reductions_of_the_same_nodes_share_a_pass(name, walks):
+    program, shapes, passes = PASSES[name]
+    assert_like_stock(program, *(points(*shape) for shape in shapes), budget=BUDGET)
+    assert sum(walks.values()) == pytest.approx(passes)
+
+
+def test_a_product_under_a_second_one_is_computed_once(walks):
+    def segment(classes, queries, features):
+        masks = torch.einsum("qc,chw->qhw", queries, features).sigmoid()
+        return torch.einsum("qc,qhw->chw", classes, masks).amax(0)
+
+    inputs = torch.randn(20, 30), torch.randn(20, 4), torch.randn(4, 64, 64)
+    assert_like_stock(segment, *inputs, budget=BUDGET)
+    assert [*walks.values()] == pytest.approx([1, 1])
+
+
+def test_a_loop_over_rows_computes_each_once(walks):
+    def best(x, y):
+        scores = x @ y.T
+        return torch.stack([scores[row].topk(3).values for row in range(len(x))])
+
+    assert_like_stock(best, torch.randn(1500, 4), torch.randn(256, 4), budget=2**20)
+    assert 1 <= sum(walks.values()) < 1.2
+
+
+SEARCHES = {
+    "cdist": lambda x, y: torch.cdist(x, y).topk(3, largest=False),
+    "its square, transposed": lambda x, y: (torch.cdist(y, x) ** 2).T.min(1),
+    "a norm": lambda x, y: (x[:, None] - y).norm(dim=-1).argmin(1),
+    "squares": lambda x, y: (x[:, None] - y).pow(2).sum(-1).topk(2, largest=False),
+    "a product of differences": lambda x, y: ((d := x[:, None] - y) * d).mean(-1).amin(1),
+    "magnitudes": lambda x, y: (x[:, None] - y).abs().sum(-1).min(0),
+}
+
+
+@pytest.mark.parametrize("name", SEARCHES)
+def test_a_search_reaches_the_tuned_kernels_however_it_is_spelt(name, walks, device):
+    assert_like_stock(SEARCHES[name], points(150, 5), points(170, 5), budget=BUDGET, device=device)
+    if name == "a product of differences":
+        assert walks[150, 170] >= 1
+    else:
+        assert "knn" in torch_tiled.stats()
+
+
+def test_squared_distances_between_round_points_stay_exact():
+    x, y = torch.randint(9, (150, 3)).float(), torch.randint(9, (170, 3)).float()
+    with deferring(BUDGET):
+        squares = (x[:, None] - y).pow(2).sum(-1)
+        assert isinstance(squares, torch_tiled.Deferred)
+        counts = (squares == 2).sum(1)
+    assert torch.equal(counts, ((x[:, None] - y).pow(2).sum(-1) == 2).sum(1))
+
+
+ATTENTIONS = {
+    "scaled scores": attend,
+    "scaled queries": lambda q, k, v: F.softmax((q * 0.5) @ k.transpose(-1, -2), dim=-1) @ v,
+    "einsum": lambda q, k, v: torch.einsum(
+        "bhij,bhjd->bhid", torch.einsum("bhid,bhjd->bhij", q, k).softmax(-1), v
+    ),
+    "a bias": lambda q, k, v: (q @ k.mT * 0.5 + k[..., :1].mT.detach()).softmax(-1) @ v,
+}
+
+
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_a_product_softmax_and_product_go_to_attention(name, device):
+    inputs = [points(1, 2, 100, 4) for _ in range(3)]
+    assert_like_stock(ATTENTIONS[name], *inputs, budget=BUDGET, device=device)
+    assert "attention" in torch_tiled.stats()
+
+
+def test_a_row_that_is_all_masked_gives_nan_as_in_stock():
+    mask = torch.zeros(100, 1).index_fill_(0, torch.tensor(3), -math.inf)
+    inputs = [torch.randn(2, 100, 4) for _ in range(3)]
+    assert_like_stock(lambda q, k, v: (q @ k.mT + mask).softmax(-1) @ v, *inputs, budget=BUDGET)
+
+
+ON_A_GPU = {
+    "a kernel sum": lambda x, y: (-torch.cdist(x, y)).exp() @ y,
+    "a loss": lambda x, y: F.cross_entropy(x @ y.T, torch.arange(len(x), device=x.device)),
+    "an extreme": lambda x, y: (x @ y.T).max(1).values,
+    "topk": lambda x, y: (x @ y.T).topk(3).values,
+    "a softmax": lambda x, y: (x @ y.T).tanh().softmax(1) @ y,
+}
+
+
+@pytest.mark.parametrize("name", ON_A_GPU)
+def test_the_host_reads_nothing_between_blocks(name, mps):
+    if not simulated_mps.is_loaded():
+        pytest.skip("only the simulated device counts its launches")
+    seen = []
+    for side in 128, 512:
+        inputs = points(side, 5), points(side + 128, 5)
+        with simulated_mps.watch() as watched:
+            outcome(ON_A_GPU[name], inputs, mps, lambda: deferring(BUDGET))
+        seen.append(watched)
+    small, large = seen
+    assert large.host_reads == small.host_reads
+    assert 3 * len(small.ops) < len(large.ops) < 16 * len(small.ops)  # For ten times the pairs.
+    assert large.synchronizations < len(large.ops) / 20
