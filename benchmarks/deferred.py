@@ -43,12 +43,12 @@ def cases(options: Options) -> Iterator[Case]:
     yield Case(
         f"Gaussian kernel sum with backward, {points}x{points}x3",
         lambda: [randn(points, 3), randn(points, 3), randn(points, 1)],
-        with_backward(_kernel_sum),
+        with_backward(kernel_sum),
         [
-            Peer("torch", with_backward(_kernel_sum), floor=4),
+            Peer("torch", with_backward(kernel_sum), floor=4),
             Peer(
                 "KeOps",
-                with_backward(_keops_kernel_sum),
+                with_backward(keops_kernel_sum),
                 floor=4,
                 requires="pykeops",
                 cpu_only=True,
@@ -69,11 +69,11 @@ def cases(options: Options) -> Iterator[Case]:
     )
 
     length = round(4096 * options.scale**0.5)
-    for name, floor, wrap in [("", 0.8, lambda f: f), (" with backward", 0.55, _summed)]:
+    for name, floor, wrap in DIRECTIONS:
         yield Case(
             f"attention by hand{name}, 8x{length}x64",
             lambda: [randn(1, 8, length, 64) for _ in range(3)],
-            wrap(_attention),
+            wrap(attention),
             [Peer("fused attention", wrap(F.scaled_dot_product_attention), floor=floor)],
             check=close(rtol=1e-3, atol=1e-4),
             group=f"attention by hand, 8x{length}x64, with backward or without",
@@ -167,11 +167,11 @@ def _info_nce(images: Tensor, texts: Tensor) -> Tensor:
     return (F.cross_entropy(logits, labels) + F.cross_entropy(logits.T, labels)) / 2
 
 
-def _kernel_sum(x: Tensor, y: Tensor, weights: Tensor) -> Tensor:
+def kernel_sum(x: Tensor, y: Tensor, weights: Tensor) -> Tensor:
     return (torch.exp(-(torch.cdist(x, y) ** 2) / 2) @ weights).mean()
 
 
-def _keops_kernel_sum(x: Tensor, y: Tensor, weights: Tensor) -> Tensor:
+def keops_kernel_sum(x: Tensor, y: Tensor, weights: Tensor) -> Tensor:
     from pykeops.torch import LazyTensor
 
     squares = LazyTensor(x[:, None]).sqdist(LazyTensor(y[None]))
@@ -191,12 +191,19 @@ def _broadcast_kernel_sum(x: Tensor, y: Tensor, weights: Tensor) -> Tensor:
     return (torch.exp(-(x[:, None] - y[None]).pow(2).sum(-1) / 2) @ weights).mean()
 
 
-def _attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return (query @ key.mT / 8).softmax(-1) @ value
 
 
 def _summed(function: Callable[..., Tensor]) -> Callable[..., Sequence[Tensor]]:
     return with_backward(lambda *inputs: function(*inputs).square().sum())
+
+
+# Of attention: the words for the case's name, the floor, and what wraps the function.
+DIRECTIONS: list[tuple[str, float, Callable[[Any], Any]]] = [
+    ("", 0.8, lambda function: function),
+    (" with backward", 0.55, _summed),
+]
 
 
 def _segment(classes: Tensor, queries: Tensor, features: Tensor) -> Tensor:

@@ -100,50 +100,33 @@ def _at(side: int, device: str) -> Iterator[Case]:
         yield case(name, "broadcasts, masks and writes, with backward", run, points(64, 64))
     for name, program in _ANSWERS.items():
         yield case(name, "selections and counts", program, points(64, 64))
-    for module, name, run, make in [
-        (
-            "pytorch_metric_learning",
-            "SupCon",
-            partial(models.metric_loss, "SupConLoss"),
-            points(64),
-        ),
-        (
-            "pytorch_metric_learning",
-            "MultiSimilarity",
-            partial(models.metric_loss, "MultiSimilarityLoss"),
-            points(64),
-        ),
-        ("gpytorch", "conjugate gradients", models.kernel_solve, points(3, 1)),
-        ("ot", "Sinkhorn", models.sinkhorn, points(3, 3)),
-    ]:
-        if importlib.util.find_spec(module):
-            yield case(name, "metric learning, gpytorch and POT", run, make)
-    for name in (
-        ["BERT", "T5", "BLOOM", "DeBERTa"] if importlib.util.find_spec("transformers") else []
-    ):
+    metric, pairs = "pytorch_metric_learning", "metric learning, gpytorch and POT"
+    for name in ["SupCon", "MultiSimilarity"] * _has(metric):
+        yield case(name, pairs, partial(models.metric_loss, f"{name}Loss"), points(64))
+    if _has("gpytorch"):
+        yield case("conjugate gradients", pairs, models.kernel_solve, points(3, 1))
+    if _has("ot"):
+        yield case("Sinkhorn", pairs, models.sinkhorn, points(3, 3))
+    for name in ["BERT", "T5", "BLOOM", "DeBERTa"] * _has("transformers"):
         dropout, group = 0.1 * (name == "BERT"), "training steps with eager attention"
         make = partial(_language_model, name, dropout, side // 2)
         yield case(name + " with dropout" * bool(dropout), group, models.training_step, make)
 
-    def image(model: Callable[[], Any], *shape: int) -> Callable[[], list[Any]]:
-        return lambda: [model(), torch.randn(1, *shape)]
+    def image(model: Callable[[], Any], length: int, *leading: int) -> Callable[[], list[Any]]:
+        return lambda: [model(), torch.randn(1, *leading, length, length)]
 
-    yield case(
-        "ESRGAN", "an upscaler", models.infer, image(models.Upscaler, 3, side // 16, side // 16)
-    )
-    for module, name, run, make in [
-        ("diffusers", "KL", models.decode, image(partial(models.kl, 4), 4, side // 32, side // 32)),
-        ("diffusers", "Wan", models.decode, image(models.wan, 4, 3, side // 24, side // 24)),
-        (
-            "diffusers",
-            "CogVideoX",
-            models.decode,
-            image(models.cogvideox, 4, 5, side // 16, side // 16),
-        ),
-        ("monai", "UNet", models.segment, image(models.unet, 1, 64, *[side // 128 * 4] * 2)),
-    ]:
-        if importlib.util.find_spec(module):
-            yield case(name, "decoders and a UNet, with norms", run, make)
+    yield case("ESRGAN", "an upscaler", models.infer, image(models.Upscaler, side // 16, 3))
+    normed = "decoders and a UNet, with norms"
+    if _has("diffusers"):
+        yield case("KL", normed, models.decode, image(partial(models.kl, 4), side // 32, 4))
+        yield case("Wan", normed, models.decode, image(models.wan, side // 24, 4, 3))
+        yield case("CogVideoX", normed, models.decode, image(models.cogvideox, side // 16, 4, 5))
+    if _has("monai"):
+        yield case("UNet", normed, models.segment, image(models.unet, side // 128 * 4, 1, 64))
+
+
+def _has(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
 
 
 def _language_model(name: str, dropout: float, length: int) -> list[Any]:

@@ -10,12 +10,14 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import torch_tiled
 from torch_tiled import quant
 from torch_tiled.tiling.devices import facts_for
 
+from . import deferred
 from .case import Case, Options, Peer, close
 
 _CPU_SHRINKING = 32
@@ -56,7 +58,7 @@ class _Setup:
 
 def cases(options: Options) -> Iterator[Case]:
     setup = _Setup(options)
-    for family in (_products, _distances, _searches, _counts, _fake_quant, _nf4):
+    for family in (_products, _distances, _searches, _deferred, _counts, _fake_quant, _nf4):
         yield from family(setup)
 
 
@@ -145,6 +147,32 @@ def _keops(queries: Tensor, points: Tensor, k: int) -> Tensor:
 
     squares = LazyTensor(queries[:, None]).sqdist(LazyTensor(points[None]))
     return squares.Kmin_argKmin(k, dim=1)[0].sqrt()
+
+
+def _deferred(setup: _Setup) -> Iterator[Case]:
+    budget = partial(deferred.deferring, "1 MiB" if setup.device.type == "cpu" else "512 MiB")
+    count = round(setup.side(20_000) * setup.scale**0.5)
+    summed = deferred.with_backward(deferred.kernel_sum)
+    by_keops = deferred.with_backward(deferred.keops_kernel_sum)
+    keops = setup.peer("KeOps", by_keops, 0.7, requires="pykeops.torch")
+    yield Case(
+        f"deferred Gaussian kernel sum with backward, {count}x{count}x3",
+        setup.normal((count, 3), (count, 3), (count, 1)),
+        summed,
+        [setup.peer("torch", summed, 1)] + [keops] * (setup.device.type == "cuda"),
+        check=close(1e-3, 1e-4),
+        context=budget,
+    )
+    length = round(setup.side(8192) * setup.scale**0.5)
+    for name, floor, wrap in deferred.DIRECTIONS:
+        yield Case(
+            f"deferred attention by hand{name}, 8x{length}x64",
+            setup.normal(*[(1, 8, length, 64)] * 3),
+            wrap(deferred.attention),
+            [setup.peer("torch's own attention", wrap(F.scaled_dot_product_attention), floor)],
+            check=close(1e-3, 1e-4),
+            context=budget,
+        )
 
 
 def _counts(setup: _Setup) -> Iterator[Case]:

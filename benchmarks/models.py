@@ -1,5 +1,6 @@
 """Real models and library calls with random weights, at any size. The tests use them too."""
 
+import importlib
 from typing import Any
 
 import torch
@@ -82,8 +83,7 @@ def segment(model: nn.Module, volume: Tensor) -> list[Tensor]:
 
 def language_model(name: str, dropout: float = 0.0, width: int = 8) -> nn.Module:
     """One layer with two heads, whose attention is written by hand."""
-    import transformers as t
-
+    t: Any = importlib.import_module("transformers")
     common = {"vocab_size": 16, "attn_implementation": "eager"}
     if name == "BLOOM":
         return t.BloomForCausalLM(t.BloomConfig(**common, hidden_size=width, n_layer=1, n_head=2))

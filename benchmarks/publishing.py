@@ -109,7 +109,8 @@ def _sweep(rows: dict[str, dict[str, Any]]) -> str:
 
 def _family(rows: dict[str, dict[str, Any]], **more: Callable[[list[Any]], str]) -> str:
     """`more` are further columns, each by its head."""
-    columns = {"Time": partial(_times, "seconds"), "Speedup": _against_peers} | more
+    columns: dict[str, Callable[[list[Any]], str]]
+    columns = {"Time": partial(_times, "seconds"), "Speedup": _against_peers, **more}
     cells = [
         [name, *(column(group) for column in columns.values())]
         for name, group in _groups(rows).items()

@@ -382,3 +382,28 @@ def test_inductor_shows_its_kernels_and_obeys_the_mark(mps, monkeypatch):
     x = torch.ones(3, 50, device=mps)
     code = "".join(get_code(torch.compile(lambda x: x.exp().sum(1)), x))
     assert "= torch.ops.aten.exp" in code and key.called
+
+
+def test_a_backward_node_knows_the_shapes_of_its_gradients():
+    x, y = torch.ones(3, 1, requires_grad=True), torch.ones(4, requires_grad=True)
+    assert internals.gradient_shapes((x - y).grad_fn, "Add", "Sub") == [[3, 1], [4]]
+    assert internals.gradient_shapes((x * y).grad_fn, "Add", "Sub") == []
+
+
+def test_one_compiled_graph_serves_sizes_that_were_equal_at_first():
+    graphs = []
+    compiled = internals.compiled_on_call(
+        lambda x: [x.sum(1)], [torch.ones(2, 2)], lambda graph, _: graphs.append(graph) or graph
+    )
+    with internals.with_unrelated_sizes():
+        assert [len(compiled(torch.ones(rows, 5))[0]) for rows in (5, 7)] == [5, 7]
+    assert len(graphs) == 1
+
+
+@pytest.mark.toolchain
+def test_an_exact_kernel_rounds_a_product_before_its_sum():
+    x, y, z = torch.randn(3, 1000).unbind()
+    compiled = internals.compiled_on_call(
+        lambda x, y, z: [x * y + z], [x, y, z], internals.compile_exactly
+    )
+    assert torch.equal(compiled(x, y, z)[0], x * y + z)

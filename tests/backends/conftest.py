@@ -43,3 +43,4 @@ def unchecked_mac(mps, monkeypatch, tmp_path):
     monkeypatch.setenv("TORCH_TILED_CACHE_DIR", str(tmp_path / "cache"))
     with native_routes.stand_ins():
         yield mps
+        monkeypatch.undo()  # Or it would put back a stand-in that the test has replaced.

@@ -71,7 +71,7 @@ def test_a_loop_over_rows_computes_each_once(walks):
         return torch.stack([scores[row].topk(3).values for row in range(len(x))])
 
     assert_like_stock(best, torch.randn(1500, 4), torch.randn(256, 4), budget=2**20)
-    assert 1 <= sum(walks.values()) < 1.2
+    assert sum(walks.values()) == pytest.approx(1)
 
 
 SEARCHES = {
@@ -114,15 +114,15 @@ ATTENTIONS = {
 
 @pytest.mark.parametrize("name", ATTENTIONS)
 def test_a_product_softmax_and_product_go_to_attention(name, device):
-    inputs = [points(1, 2, 100, 4) for _ in range(3)]
-    assert_like_stock(ATTENTIONS[name], *inputs, budget=BUDGET, device=device)
+    inputs = [points(1, 14, 100, 4) for _ in range(3)]
+    assert_like_stock(ATTENTIONS[name], *inputs, budget=8 * BUDGET, device=device)
     assert "attention" in torch_tiled.stats()
 
 
 def test_a_row_that_is_all_masked_gives_nan_as_in_stock():
     mask = torch.zeros(100, 1).index_fill_(0, torch.tensor(3), -math.inf)
-    inputs = [torch.randn(2, 100, 4) for _ in range(3)]
-    assert_like_stock(lambda q, k, v: (q @ k.mT + mask).softmax(-1) @ v, *inputs, budget=BUDGET)
+    inputs = [torch.randn(14, 100, 4) for _ in range(3)]
+    assert_like_stock(lambda q, k, v: (q @ k.mT + mask).softmax(-1) @ v, *inputs, budget=8 * BUDGET)
 
 
 ON_A_GPU = {

@@ -82,9 +82,8 @@ class Storage:
     def from_band(self, view: Tensor) -> Tensor | None:
         """The view's values, if they have been read ahead."""
         (first, stop), start = (band := self._band)[0], int(view.storage_offset())
-        if (node := self.node) is None or not first <= start < start + (
-            span := layout.span(view)
-        ) <= stop:
+        node, span = self.node, layout.span(view)
+        if node is None or not first <= start < start + span <= stop:
             return None
         if (rows := recent.get(node, band)) is None:
             return None

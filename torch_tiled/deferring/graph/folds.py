@@ -18,10 +18,8 @@ from torch_tiled.deferring.graph.passes import Pass
 from torch_tiled.deferring.graph.pointwise import SHORT_ROW, Pointwise
 from torch_tiled.tiling import allocate
 
-_STATE_COST, _CALL_COST = (
-    30,
-    2_000_000,
-)  # Of merging one element of a state, and of calling a kernel.
+_STATE_COST = 30  # Of merging one element of a state.
+_CALL_COST = 2_000_000  # Of calling a compiled kernel.
 _COPIES_OF_A_CHECK = 4  # A kernel needs no memory, but its first block also runs op by op.
 
 
@@ -58,10 +56,8 @@ class Folding:
 
     def has_coordinates(self) -> bool:
         """Whether it keeps a short last dimension, which would make a slow innermost loop."""
-        shape, is_pointwise = (
-            self.source.shape,
-            isinstance(views.identity_of(self.source)[0], Pointwise),
-        )
+        shape = self.source.shape
+        is_pointwise = isinstance(views.identity_of(self.source)[0], Pointwise)
         return is_pointwise and len(shape) - 1 not in self.dims and 1 < shape[-1] <= SHORT_ROW
 
     def by_coordinates(self) -> list["Folding"]:
@@ -143,9 +139,7 @@ class Folded(Node):
     def compute(self, box: Box, blocks: list[Tensor], new: NewBlock) -> Tensor:
         region, shape = boxes.widened(box, self.uncut, self._source.shape), boxes.lengths(box)
         outs = [new(shape, dtype) for dtype in self._dtypes]
-        folding, sides = (
-            Folding(self._reducer, self._source, self.uncut, outs),
-            self._sides.get(tuple(shape), []),
-        )
+        folding = Folding(self._reducer, self._source, self.uncut, outs)
+        sides = self._sides.get(tuple(shape), [])
         self._sides[tuple(shape)] = fold([folding], region=region, is_part=True, sides=sides)
         return outs[self._place]

@@ -83,7 +83,7 @@ def may_compile(node: Node, share: float = 1) -> bool:
 
 def _only_scales(node: Pointwise) -> bool:
     exponent = node.arguments.get("exponent")
-    return node.name in _SCALINGS or (type(exponent) in (int, float) and abs(exponent) <= 4)
+    return node.name in _SCALINGS or (isinstance(exponent, int | float) and abs(exponent) <= 4)
 
 
 def _is_joined(node: Node, error: _Error) -> bool:

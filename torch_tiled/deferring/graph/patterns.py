@@ -43,8 +43,8 @@ def distances(node: Node, name: str, order: float | None, dim: int) -> Node | No
 
 def _of_differences(node: Node, p: float, dim: int, *, is_squared: bool = False) -> Node | None:
     name, given = opened(node)
-    sides = [views.values_of(each) for each in given.values() if isinstance(each, Node)]
-    sides = [each for each in sides if each is not None and each.shape == node.shape]
+    values = [views.values_of(each) for each in given.values() if isinstance(each, Node)]
+    sides = [each for each in values if each is not None and each.shape == node.shape]
     if name != "sub" or given.get("alpha", 1) != 1 or len(sides) != 2:
         return None
     if {each.dtype for each in sides} not in ({torch.float32}, {torch.float64}):

@@ -203,9 +203,8 @@ class Schedule:
         """How much it computes of each node, the last node first."""
         found: dict[Node, int] = {}
         for step in self._steps:
-            found[step.node] = found.get(step.node, 0) + (step.kind != "join") * boxes.volume(
-                step.box
-            )
+            volume = 0 if step.kind == "join" else boxes.volume(step.box)
+            found[step.node] = found.get(step.node, 0) + volume
             if step.kind == "apart":
                 found |= Schedule([(step.node, step.box)], is_summed=True).volumes() | found
         return found

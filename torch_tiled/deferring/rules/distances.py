@@ -62,15 +62,14 @@ def nearest(node: Node, k: int, dim: int) -> tuple[Tensor, Tensor] | None:
             return None
         with inside_op(), flagged("taken_over", None):  # So that it counts as a search.
             values, indices = knn(queries, points, k, metric=_METRICS[node.p])
-            if not patterns.are_finite(
-                queries, points, values
-            ):  # `min` takes NaN first, `knn` last.
+            # `min` takes NaN first, and `knn` last.
+            if not patterns.are_finite(queries, points, values):
                 return None
         node.settle(own, *(each.transpose(own, -1).contiguous() for each in (values, indices)))
     if node.nearest is None or node.nearest[0] != own or node.nearest[1].shape[own] < k:
         return None
-    found = (each.narrow(own, 0, k).transpose(own, dim) for each in node.nearest[1:])
-    values, indices = (each.clone(memory_format=torch.contiguous_format) for each in found)
+    first = (each.narrow(own, 0, k).transpose(own, dim) for each in node.nearest[1:])
+    values, indices = (each.clone(memory_format=torch.contiguous_format) for each in first)
     return values, indices
 
 

@@ -129,8 +129,8 @@ def _contract(matrix: Node, wanted: _Contraction, batch: Sequence[int]) -> Tenso
     has_bias = [columns] in internals.gradient_shapes(step, "Addmm", "Linear")
     ones = [_Contraction(ROWS, constant([rows, 1], 1, matrix.dtype, matrix.device))] * has_bias
     total, *totals = _sum_blocks(matrix, [wanted, *others, *ones])
-    if others:
-        foresight.put(matrix, others[0].dim, [others[0].factor.values], totals[0])
+    if others and (other := others[0].factor.values) is not None:
+        foresight.put(matrix, others[0].dim, [other], totals[0])
     if has_bias:
         foresight.put(matrix, (len(batch),), [], totals[-1].mT)
     return total
@@ -185,10 +185,9 @@ def _sum_blocks(matrix: Node, contractions: Sequence[_Contraction]) -> list[Tens
     copies = int(dtype != matrix.dtype)
     for box, blocks in passes.Pass(matrix.everything, needs, True, (), copies, effort):
         block = blocks[0].to(dtype)
-        for (dim, _), factor, total in zip(contractions, blocks[1:], totals, strict=True):
+        for (dim, _), rows, total in zip(contractions, blocks[1:], totals, strict=True):
             part = total[boxes.slices((*box[:-2], box[ROWS + COLUMNS - dim]))]
-            pairs.multiply(
-                block if dim == COLUMNS else block.mT, factor.to(dtype), part, accumulates=True
-            )
-        del block
+            upright = block if dim == COLUMNS else block.mT
+            pairs.multiply(upright, rows.to(dtype), part, accumulates=True)
+        del block, upright
     return totals

@@ -30,10 +30,8 @@ def _has_short_rows(x: Tensor, dim: int) -> bool:
 
 
 def normalize(call: Call) -> Any:
-    x, (like,) = (
-        call["self"],
-        trial(call, **{"half_to_float": False} if "half_to_float" in call.arguments else {}),
-    )
+    x = call["self"]
+    (like,) = trial(call, **{"half_to_float": False} if "half_to_float" in call.arguments else {})
     dim, is_log = checks.dimension(call.label, call["dim"], x), "log" in call.name
     dtype = torch.float32 if call.get("half_to_float") else like.dtype
     # The log of a softmax is mostly picked from, which statistics allow without a pass.
