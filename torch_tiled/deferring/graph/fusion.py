@@ -149,12 +149,16 @@ class Program:
         op = source.op
         dtypes = [each.dtype for each in source.operands if each.shape and each.rounds]
         takes_numbers = source.name in _ARITHMETIC | _COMPARISONS and dtypes
+        divisor = arguments.get("other") if source.name == "div" and error != _Error.NONE else None
+        is_scaled = dtypes and isinstance(divisor, int | float) and 2**-60 < abs(divisor) < 2**60
+        kind = "mul" if is_scaled else source.name  # A product is several times as quick.
         for name, each in [*arguments.items()]:
             number = each.values if isinstance(each, Leaf) and not each.shape else each
+            number = 1 / number if is_scaled and name == "other" else number
             if takes_numbers and name in ("self", "other") and not isinstance(number, Node):
                 # As an operand, so that another number needs no other kernel.
                 number = torch.as_tensor(number, dtype=accumulation_dtype(dtypes[0]))
-                op = internals.find_op(f"{source.name}.Tensor") if name == "other" else op
+                op = internals.find_op(f"{kind}.Tensor") if name == "other" else op
             if isinstance(number, Tensor):
                 arguments[name] = self._operand(Leaf(number.to(self._device)))
             elif isinstance(each, Node) and not each.shape:

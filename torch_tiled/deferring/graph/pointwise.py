@@ -56,6 +56,17 @@ class Pointwise(Node):
     def needs(self, box: Box) -> list[Need]:
         return [(each, boxes.broadcast_from(box, each.shape)) for each in self.operands]
 
+    @property
+    def formula(self) -> Node | None:
+        """The square of a distance needs no root."""
+        if self.name != "pow" or self.arguments.get("exponent") != 2:
+            return None
+        source, affine = views.identity_of(self.operands[0])
+        name, given = opened(source.formula) if source.formula and not source.kept else ("", {})
+        if name != "sqrt":
+            return None
+        return views.strided(given["self"], affine) if affine else given["self"]
+
     def compute(self, box: Box, blocks: list[Tensor], new: NewBlock) -> Tensor:
         lengths = shape = boxes.lengths(box)
         if any(0 in block.stride() for block in blocks):  # What is constant is computed once.

@@ -118,10 +118,11 @@ class Written(Node):
         if len(self.shape) != 2 or not (found := sparse_entries(self)):
             return None
         (rows, columns), values = found
-        if not rows.equal(torch.arange(self.shape[0], device="cpu")) or self.shape[1] > 2**31:
+        if not rows.equal(torch.arange(self.shape[0], device="cpu")) or self.shape[1] > 2**24:
             return None
-        ramp = Leaf(torch.arange(self.shape[1], dtype=torch.int32, device=self.device))
-        is_other = applied("ne.Tensor", Leaf(columns[:, None].int().to(self.device)), other=ramp)
+        # In floats, since Inductor's kernels load vectors of integers slowly.
+        ramp = Leaf(torch.arange(self.shape[1], dtype=torch.float32, device=self.device))
+        is_other = applied("ne.Tensor", Leaf(columns[:, None].float().to(self.device)), other=ramp)
         return applied("masked_fill.Scalar", Leaf(values[:, None]), mask=is_other, value=0)
 
     def _met_by(self, box: Box) -> tuple[bool, list[tuple[Sliced | Indexed, Box]]]:
