@@ -7,11 +7,15 @@ take over three times its time, unless it is a network with norms.
 import importlib.util
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+
+import torch_tiled
 
 from . import models
 from .case import Case, Options, Peer
@@ -70,6 +74,11 @@ _ANSWERS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "argsort and a slice": lambda x, y: y[:, 0][(x @ y.T).argsort(1)[:, :10]].mean(),
     "allclose": lambda x, y: torch.tensor(float(torch.allclose(x @ y.T, (y @ x.T).T, atol=1e-3))),
 }
+# The library, the name, the solver, and the width of its second input.
+_SOLVERS = [
+    ("gpytorch", "conjugate gradients", models.kernel_solve, 1),
+    ("ot", "Sinkhorn", models.sinkhorn, 3),
+]
 
 
 def cases(options: Options) -> Iterator[Case]:
@@ -100,13 +109,13 @@ def _at(side: int, device: str) -> Iterator[Case]:
         yield case(name, "broadcasts, masks and writes, with backward", run, points(64, 64))
     for name, program in _ANSWERS.items():
         yield case(name, "selections and counts", program, points(64, 64))
-    metric, pairs = "pytorch_metric_learning", "metric learning, gpytorch and POT"
-    for name in ["SupCon", "MultiSimilarity"] * _has(metric):
-        yield case(name, pairs, partial(models.metric_loss, f"{name}Loss"), points(64))
-    if _has("gpytorch"):
-        yield case("conjugate gradients", pairs, models.kernel_solve, points(3, 1))
-    if _has("ot"):
-        yield case("Sinkhorn", pairs, models.sinkhorn, points(3, 3))
+    for name in ["SupCon", "MultiSimilarity"] * _has("pytorch_metric_learning"):
+        yield case(name, "metric learning", partial(models.metric_loss, f"{name}Loss"), points(64))
+    for module, name, solve, width in _SOLVERS:
+        if _has(module):
+            kept = case(name, "conjugate gradients and Sinkhorn", solve, points(3, width))
+            yield replace(kept, context=partial(_with_no_budget, device))
+            yield case(f"{name} in the budget", "the same in the budget", solve, points(3, width))
     for name in ["BERT", "T5", "BLOOM", "DeBERTa"] * _has("transformers"):
         dropout, group = 0.1 * (name == "BERT"), "training steps with eager attention"
         make = partial(_language_model, name, dropout, side // 2)
@@ -123,6 +132,16 @@ def _at(side: int, device: str) -> Iterator[Case]:
         yield case("CogVideoX", normed, models.decode, image(models.cogvideox, side // 16, 4, 5))
     if _has("monai"):
         yield case("UNet", normed, models.segment, image(models.unet, side // 128 * 4, 1, 64))
+
+
+@contextmanager
+def _with_no_budget(device: str) -> Iterator[None]:
+    """As after a bare import, where a matrix that fits is kept once it is read often."""
+    with ExitStack() as restore, torch_tiled.config(defer_above="64 MiB"):
+        if not torch_tiled.is_patched(device):
+            restore.callback(torch_tiled.unpatch, device)
+            torch_tiled.patch(device)
+        yield
 
 
 def _has(module: str) -> bool:

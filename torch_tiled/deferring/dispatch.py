@@ -40,7 +40,7 @@ from torch_tiled.tiling.devices import facts_for
 
 _IMPLICIT = "CompositeImplicitAutograd"
 _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
-
+_OVERWRITING = ("copy", "fill", "zero")  # They need not read what they write.
 _SLICINGS = torch.ops.aten.select.int, torch.ops.aten.slice.Tensor
 
 Rule = Callable[[Call], Any]
@@ -130,12 +130,11 @@ def _dispatch(_: type, op: OpOverload, types: Any, args: Any = (), kwargs: Any =
 
 @cache
 def _only_reads(op: OpOverload) -> bool:
-    is_aliased = _is_view(op) or torch.Tag.inplace_view in op.tags or signature_of(op).written
-    return (
-        op.namespace == "aten"
-        and not is_aliased
-        and table.base_name(_name_of(op)) not in building.MAKE_GRADIENTS
-    )
+    """Whether it neither writes to a tensor, nor can return a view of one."""
+    signature, name = signature_of(op), table.base_name(_name_of(op))
+    is_aliased = _is_view(op) or torch.Tag.inplace_view in op.tags or signature.written
+    is_plain = op.namespace == "aten" and not internals.has_kernel(op, _IMPLICIT)
+    return is_plain and not is_aliased and name not in building.MAKE_GRADIENTS
 
 
 def _in_a_loop(op: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -146,7 +145,8 @@ def _in_a_loop(op: OpOverload, args: Any, kwargs: Any) -> Any:
     if op in _SLICINGS:
         found = _view(op, args, kwargs)
     elif _only_reads(op) and (values := tensor._storage.from_band(tensor)) is not None:
-        found = op(values, *with_numbers_as_tensors(op, args)[1:], **kwargs)
+        others = with_numbers_as_tensors(op, args) if len(signature_of(op).tensors) > 1 else args
+        found = internals.entry_of(op)(values, *others[1:], **kwargs)
     else:
         return NotImplemented
     tape.abandon()
@@ -201,7 +201,10 @@ def _view(op: OpOverload, args: Any, kwargs: Any) -> Any:
     with internals.with_plain_keys():
         outline = storage.outline if storage.built is None else layout.on_meta(storage.built)
         like = internals.with_lazy_signs_of(tensor, outline.as_strided(*geometry_of(tensor)))
-        found = op(like, *args[1:], **kwargs)
+        found = internals.entry_of(op)(like, *args[1:], **kwargs)
+        is_same_mode = tensor.is_inference() == torch.is_inference_mode_enabled()
+        if op in _SLICINGS and is_same_mode:  # As in a loop over rows, which must be quick.
+            return over_storage(storage, found, tensor.device)
         if any(each.dtype != tensor.dtype for each in tensors_in(found)):
             return NotImplemented
         with torch.inference_mode(tensor.is_inference()):  # A view shares its base's version.
@@ -258,6 +261,10 @@ def _by_torch(call: Call, terms: Terms | None = None) -> Any:
         if id(tensor) in written and storage.node is not None:
             updates.check_writable(call, tensor)
             copies.append(tensor)
+        is_overwritten = call.name in _OVERWRITING and sum(t is tensor for t in call.tensors) == 1
+        if is_overwritten and any(tensor is each for each in copies):
+            plain[id(tensor)] = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            return plain[id(tensor)]
         plain[id(tensor)] = values = read(tensor)
         # `det` and `solve` factor the transpose of a contiguous A, and backward asks the original.
         if tensor is call.get("A") and values.dim() > 1 and not tensor.is_contiguous():

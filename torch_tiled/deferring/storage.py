@@ -80,7 +80,7 @@ class Storage:
             recent.add(node, self._band, passes.dense(views.viewed(node, rows)))
 
     def from_band(self, view: Tensor) -> Tensor | None:
-        """The view's values, if they have been read ahead."""
+        """The view's values, if they have been read ahead. They must not be written."""
         (first, stop), start = (band := self._band)[0], int(view.storage_offset())
         node, span = self.node, layout.span(view)
         if node is None or not first <= start < start + span <= stop:
@@ -89,7 +89,7 @@ class Storage:
             return None
         self._last_read = start, span
         found = rows.as_strided(view.shape, view.stride(), start - first)
-        return internals.with_lazy_signs_of(view, found).clone()
+        return internals.with_lazy_signs_of(view, found)
 
     def fits(self) -> bool:
         """Whether stock torch could have allocated it."""

@@ -224,7 +224,7 @@ def read(tensor: Tensor) -> Tensor:
     if (found := tensor._storage.from_band(tensor)) is None:
         tensor._storage.read_ahead(int(tensor.storage_offset()), layout.span(tensor))
     if found is not None or (found := tensor._storage.from_band(tensor)) is not None:
-        return found
+        return found.clone()
     node, order = _stored_node(tensor, stored), layout.storage_order(tensor)
     return passes.dense(views.permuted(node, order)).permute(layout.inverse(order))
 

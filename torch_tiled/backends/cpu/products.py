@@ -2,6 +2,7 @@
 
 import math
 import sys
+from functools import cache
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch_tiled.tiling import UNLIMITED, Job, Tile, limits_for
 _LEAST_SIDE, _LEAST_WORK = 48, 2**21
 # Once every side is this long, the kernel gains less than a tenth over the casts and the BLAS.
 _SIDE_THAT_HIDES_CASTS = 1024
+_SHORT_INNER = 64  # Up to this length, MKL is slow on AMD's processors even with AVX2.
 
 
 def multiply(product: Contraction) -> Job | None:
@@ -69,7 +71,8 @@ def _is_faster_than_blas(product: Contraction) -> bool:
     if sys.platform == "darwin" or native.simd_level() == "baseline":
         return False
     if dtype not in HALF_TYPES:
-        return dtype == torch.float32 and _blas_leaves_avx512_unused()
+        is_short = inner <= _SHORT_INNER and _has_mkl_on_amd()
+        return dtype == torch.float32 and (is_short or _blas_leaves_avx512_unused())
     casts_matter = min(rows, inner, columns) < _SIDE_THAT_HIDES_CASTS
     is_ahead = casts_matter or _blas_leaves_avx512_unused()
     return is_ahead and not has_fast_gemm(product.device, dtype)
@@ -77,5 +80,9 @@ def _is_faster_than_blas(product: Contraction) -> bool:
 
 def _blas_leaves_avx512_unused() -> bool:
     """MKL does on AMD's processors, and then takes up to twice our time."""
-    has_mkl = torch.backends.mkl.is_available()
-    return has_mkl and native.simd_level() == "avx512" and native.run("is_amd")
+    return native.simd_level() == "avx512" and _has_mkl_on_amd()
+
+
+@cache
+def _has_mkl_on_amd() -> bool:
+    return torch.backends.mkl.is_available() and native.run("is_amd")

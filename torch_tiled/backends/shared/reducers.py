@@ -6,6 +6,7 @@ reduced dimensions. Parts merge in the order of their positions, and ties go to 
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -73,9 +74,12 @@ class Reduced(NamedTuple):
 def add_up(r: Reduced) -> Reducer:
     if r.name == "count_nonzero" and len(r.dims) == len(r.shape):  # Far faster than with `dim`.
         return Reducer(lambda _, x: (x.count_nonzero(),), dtype=r.dtype, copies=9)
-    if r.name == "count_nonzero":
-        return Reducer(lambda _, x: (x.ne(0).sum(r.dims, True),), dtype=r.dtype, copies=9)
     total, dtype = torch.nansum if r.name == "nansum" else torch.sum, wide(r.results[0])
+    is_count = r.name == "count_nonzero" or (r.dtype, dtype) == (torch.bool, torch.int64)
+    dtype = torch.int32 if is_count and r.terms < 2**31 else dtype  # It is many times as quick.
+    if r.name == "count_nonzero":
+        count = partial(torch.sum, dim=r.dims, keepdim=True, dtype=dtype)
+        return Reducer(lambda _, x: (count(x.bool()),), dtype=r.dtype, copies=9)
     return Reducer(
         lambda _, x: (total(x, r.dims, keepdim=True, dtype=dtype),),
         finish=lambda total: (total / r.terms if r.name == "mean" else total,),

@@ -133,7 +133,8 @@ def read(call: Call) -> Any:
     if not math.prod(shape):
         return x.new_empty(shape)
     if not is_large(x):
-        found = result(_looked_up(x, index, shape))  # First, as it may leave the call to torch.
+        node = _gathered(call) if call.name == "gather" else _looked_up(x, index, shape)
+        found = result(node)  # First, as it may leave the call to torch.
         _check_range(call, index, x)
         return found
     _check_range(call, index, x)
@@ -151,6 +152,19 @@ def read(call: Call) -> Any:
         pick(picked.source, picked.picks, picked.everything[1:], found, is_part=False)
     found = found.view([*index.shape, *found.shape[1:]])
     return found.movedim([*range(len(index.dims))], index.dims).contiguous()
+
+
+def _gathered(call: Call) -> Slicewise:
+    """As `_looked_up`, by a kernel that is several times as quick."""
+    (dim, part), table, index = _reach(call), call["self"], call["index"]
+    dims = range(index.dim())
+    operands: list[Any] = [
+        (node_of(table[part]), [None if each == dim else each for each in dims]),
+        (node_of(index.to(table.device, torch.int64)), [*dims]),
+    ]
+    return Slicewise(
+        lambda x, at: x.gather(dim, at), operands, index.shape, table.dtype, rounds=False
+    )
 
 
 def _looked_up(table: Tensor, index: _Index, shape: Sequence[int]) -> Slicewise:
