@@ -119,7 +119,10 @@ def _family(rows: dict[str, dict[str, Any]], **more: Callable[[list[Any]], str])
 
 
 def _first_calls(rows: dict[str, dict[str, Any]]) -> str:
-    return _family(rows, **{"First call": partial(_times, "first_seconds")})
+    def scratch(group: list[Any]) -> str:
+        return f"{max(row['scratch_bytes'] for row in group) / 2**20:.0f} MiB"
+
+    return _family(rows, **{"First call": partial(_times, "first_seconds"), "Scratch": scratch})
 
 
 def _peaks(rows: dict[str, dict[str, Any]]) -> str:
