@@ -149,7 +149,8 @@ def _has(module: str) -> bool:
 
 
 def _language_model(name: str, dropout: float, length: int) -> list[Any]:
-    return [models.language_model(name, dropout, 128).train(), *models.tokens_and_mask(length)]
+    model = models.language_model(name, dropout, 128, length)
+    return [model.train(), *models.tokens_and_mask(length)]
 
 
 def _is_near(ours: Any, theirs: Any, share: float = 2e-3) -> None:

@@ -81,7 +81,7 @@ def segment(model: nn.Module, volume: Tensor) -> list[Tensor]:
     return [model(volume).softmax(1)[:, 1].contiguous()]
 
 
-def language_model(name: str, dropout: float = 0.0, width: int = 8) -> nn.Module:
+def language_model(name: str, dropout: float = 0.0, width: int = 8, length: int = 512) -> nn.Module:
     """One layer with two heads, whose attention is written by hand."""
     t: Any = importlib.import_module("transformers")
     common = {"vocab_size": 16, "attn_implementation": "eager"}
@@ -95,7 +95,7 @@ def language_model(name: str, dropout: float = 0.0, width: int = 8) -> nn.Module
     encoder |= {"num_attention_heads": 2, "initializer_range": 0.85 / width**0.5}
     encoder |= {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": dropout}
     if name == "BERT":
-        return t.BertForMaskedLM(t.BertConfig(**encoder, max_position_embeddings=2**15))
+        return t.BertForMaskedLM(t.BertConfig(**encoder, max_position_embeddings=length))
     relative = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 8}
     return t.DebertaV2ForMaskedLM(
         t.DebertaV2Config(**encoder, **relative, position_biased_input=False)

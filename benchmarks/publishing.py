@@ -17,6 +17,7 @@ FIGURES, PICTURE = "docs/benchmarks.json", "docs/benchmarks.png"
 PAGE, README = "docs/benchmarks.md", "README.md"
 
 Figures = dict[str, Any]  # {"machine": ..., "families": {family: {case: row}}}
+Column = Callable[[list[Any]], str]  # Gives its cell for a group of rows.
 
 
 def load(root: Path) -> Figures:
@@ -107,10 +108,10 @@ def _sweep(rows: dict[str, dict[str, Any]]) -> str:
     return _table(["Op", "Worst", "Median"], cells)
 
 
-def _family(rows: dict[str, dict[str, Any]], **more: Callable[[list[Any]], str]) -> str:
-    """`more` are further columns, each by its head."""
-    columns: dict[str, Callable[[list[Any]], str]]
-    columns = {"Time": partial(_times, "seconds"), "Speedup": _against_peers, **more}
+def _family(rows: dict[str, dict[str, Any]], *more: tuple[str, Column]) -> str:
+    """`more` are further columns, each with its head."""
+    columns: dict[str, Column]
+    columns = dict([("Time", partial(_times, "seconds")), ("Speedup", _against_peers), *more])
     cells = [
         [name, *(column(group) for column in columns.values())]
         for name, group in _groups(rows).items()
@@ -122,14 +123,14 @@ def _first_calls(rows: dict[str, dict[str, Any]]) -> str:
     def scratch(group: list[Any]) -> str:
         return f"{max(row['scratch_bytes'] for row in group) / 2**20:.0f} MiB"
 
-    return _family(rows, **{"First call": partial(_times, "first_seconds"), "Scratch": scratch})
+    return _family(rows, ("First call", partial(_times, "first_seconds")), ("Scratch", scratch))
 
 
 def _peaks(rows: dict[str, dict[str, Any]]) -> str:
     def shares(group: list[Any]) -> str:
         return _range([row["peak_shares"]["torch"] for row in group], "{:.0%}".format)
 
-    return _family(rows, **{"Of torch's peak": shares})
+    return _family(rows, ("Of torch's peak", shares))
 
 
 def _times(field: str, rows: list[dict[str, Any]]) -> str:

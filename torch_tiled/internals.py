@@ -377,13 +377,26 @@ def with_unrelated_sizes() -> Any:
 
 
 def compiled_on_call(function: Any, samples: Sequence[torch.Tensor], backend: Any) -> Any:
-    """Tracing gives the function code of its own, by which dynamo caches what it compiles."""
-    from torch.fx.experimental.proxy_tensor import make_fx
+    """Tracing gives the function code of its own, by which dynamo caches what it compiles.
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        forward = make_fx(function)(*samples).forward
-        return torch.compile(forward, backend=backend, dynamic=True, fullgraph=True)
+    It runs on proxies, which know `is_cpu`, and after a `to` their dtype. `make_fx` would know
+    more, but patches torch for all threads.
+    """
+
+    class Tracer(torch.fx.proxy.GraphAppendingTracer):
+        def proxy(self, node: Any) -> Any:
+            proxy: Any = super().proxy(node)
+            proxy.is_cpu = samples[0].is_cpu
+            proxy.dtype = node.args[1] if node.target == "to" else None
+            return proxy
+
+    tracer = Tracer(graph := torch.fx.Graph())
+    proxies = [tracer.proxy(graph.placeholder(f"x{n}")) for n in range(len(samples))]
+    with torch._C._EnableTorchFunction():
+        results = function(*proxies)
+    graph.output([each.node for each in results])
+    forward = torch.fx.GraphModule({}, graph).forward
+    return torch.compile(forward, backend=backend, dynamic=True, fullgraph=True)
 
 
 _EXACT_INDUCTOR = {

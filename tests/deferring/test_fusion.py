@@ -1,6 +1,8 @@
 """A large pass runs as one compiled kernel. Here the least size for that is lowered."""
 
 import math
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -164,8 +166,11 @@ def test_comparisons_and_extremes_see_each_elements_one_value(built):
         scores = torch.exp(-(torch.cdist(x, y) ** 2) / 3) * 7 + 1
         peaks = scores.amax(1, keepdim=True)
         hits, row = (scores / 2 >= peaks / 2).sum(1), scores[7].clone()
+        norms, others = scores.norm(math.inf, dim=1), (scores - peaks).norm(0, dim=1)
     assert_all_ran(built)
     whole = scores.materialize()
+    assert torch.equal(norms, whole.amax(1))
+    assert torch.equal(others, (whole != peaks).sum(1).float())
     assert torch.equal(peaks, whole.amax(1, keepdim=True))
     assert torch.equal(hits, (whole == peaks).sum(1))
     assert torch.equal(row, whole[7])
@@ -177,3 +182,44 @@ def test_the_bar_says_that_it_is_compiling_only_the_first_time(compiler, capsys)
         with deferring(BUDGET), torch_tiled.config(progress=True):
             kernel_sum(x, y)
         assert ("compiling" in capsys.readouterr().err) == is_first
+
+
+@pytest.mark.toolchain
+def test_a_clamped_zero_has_one_sign(built):
+    x, y = torch.randn(256, 1).index_fill_(0, torch.tensor(200), 0), torch.randn(512)
+    with deferring(BUDGET):
+        found = (y / (x * y * 2).clamp_min(0)).materialize()
+    assert_all_ran(built)
+    assert torch.equal(found, y / (x * y * 2).clamp_min(0))
+
+
+@pytest.mark.toolchain
+def test_a_kernel_of_halves_takes_numbers_that_a_half_cannot_hold(built):
+    x, y = torch.rand(256, 3).half() + 0.5, torch.rand(512, 3).half() + 0.5
+    for factor, divisor in (1, 2.0), (1e4, 1e8), (1e-3, 1e-5):
+        with deferring(BUDGET):
+            found = ((x * factor) @ y.T / divisor - 1e-4).mean(1)
+        expected = ((x * factor) @ y.T / divisor - 1e-4).mean(1)
+        torch.testing.assert_close(found, expected, rtol=2e-3, atol=0)
+    assert_all_ran(built)
+
+
+@pytest.mark.toolchain
+def test_threads_may_compile_together_and_beside_a_compiled_function(built):
+    x, y = torch.randn(256, 3), torch.randn(512, 3)
+    call, compiled = torch.nn.Module.__call__, torch.compile(torch.sin, backend="eager")
+    compiled(x)
+
+    def work():
+        with torch_tiled.deferred():
+            return kernel_sum(x, y)
+
+    with torch_tiled.config(memory_budget=BUDGET), ThreadPoolExecutor() as pool:
+        jobs = [pool.submit(work) for _ in range(3)]
+        while not all(job.done() for job in jobs):
+            compiled(x)
+            time.sleep(0.001)
+    for job in jobs:
+        torch.testing.assert_close(job.result(), kernel_sum(x, y), rtol=1e-4, atol=1e-4)
+    assert_all_ran(built)
+    assert torch.nn.Module.__call__ is call

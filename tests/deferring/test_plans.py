@@ -148,3 +148,53 @@ def test_the_host_reads_nothing_between_blocks(name, mps):
     assert large.host_reads == small.host_reads
     assert 3 * len(small.ops) < len(large.ops) < 16 * len(small.ops)  # For ten times the pairs.
     assert large.synchronizations < len(large.ops) / 20
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_attention_keeps_a_narrowing_cast(dtype):
+    def narrowed(q, k, v):
+        return (q @ k.mT).to(dtype).float().softmax(-1) @ v
+
+    inputs = [torch.randint(-9, 9, (14, 100, 4)) / 4 for _ in range(3)]  # Their scores are exact.
+    assert_like_stock(narrowed, *inputs, budget=8 * BUDGET)
+
+
+def test_a_half_row_that_is_masked_by_a_number_loses_its_scores_as_in_stock():
+    mask = torch.zeros(100, 1).index_fill_(0, torch.tensor(3), -6e4).half()
+
+    def masked(q, k, v):
+        return ((q @ k.mT + mask).softmax(-1, dtype=torch.float32).half() @ v)[:, 3]
+
+    inputs = [torch.randn(28, 100, 4).half() for _ in range(3)]
+    assert_like_stock(masked, *inputs, budget=8 * BUDGET, rtol=2e-3)
+
+
+def test_a_loss_picks_from_the_mask_that_every_other_read_sees():
+    def loss(x, y):
+        best, labels = (scores := x @ y.T).topk(5)
+        scores = scores.masked_fill(scores < best[:, -1:], -math.inf)
+        return F.cross_entropy(scores, labels[:, -1], reduction="none")
+
+    assert_like_stock(loss, points(150, 64), points(170, 64), budget=BUDGET)
+
+
+def test_a_loop_reads_no_row_ahead_that_is_over_the_budget():
+    with deferring(2**20):
+        line = torch.ones(2**40) * 2
+        assert [line[at : at + 10].sum() for at in range(0, 40, 10)] == [20] * 4
+
+
+def test_a_row_that_was_read_ahead_stays_deferred_when_it_is_expanded():
+    with deferring(2**20):
+        scores = torch.ones(3000, 8) @ torch.ones(8, 500)
+    for row in range(3):
+        assert scores[row].sum() == 4000
+        assert isinstance(scores[row].expand(10**9, 500) * 2, torch_tiled.Deferred)
+
+
+def test_a_write_over_a_small_view_computes_nothing(walks):
+    with deferring(BUDGET):
+        scores = torch.ones(150, 8) @ torch.ones(8, 170)
+        scores[:, 0], scores[1] = -1, torch.arange(170.0)
+        assert not walks
+        assert scores[:3, :2].tolist() == [[-1, 8], [0, 1], [-1, 8]]

@@ -31,7 +31,8 @@ class Storage:
     is_blank = False  # A factory made it from no deferred operand, as for a cache or a table.
     touches = 0  # Writes, and reads of small views. Each is slow while it is deferred.
     _built_at = -1
-    _band: Box = ((0, 0),)  # The offsets of the rows that were last read ahead.
+    # The key of the rows that were last read ahead: their offsets, and a span that no cell has.
+    _band: Box = ((0, 0),)
     _last_read = 0, 0  # The offset and the span of a small view.
 
     def __init__(
@@ -71,19 +72,21 @@ class Storage:
             return
         most = min(self.terms.budget // _BANDS_IN_BUDGET, block_bytes(node.device))
         width = node.shape[-1]
-        length = boxes.power_of_two_below(most // (width * node.dtype.itemsize)) * width
+        if not (count := most // (width * node.dtype.itemsize)):
+            return
+        length = boxes.power_of_two_below(count) * width
         first = start - start % length
         stop = min(first + length, math.prod(node.shape))
         if start + span <= stop and length >= _LEAST_READS_OF_A_BAND * span:
             rows = views.Geometry([(stop - first) // width, width], [width, 1], first)
-            self._band = (first, stop), (-1, -1)  # No cell has such a box.
+            self._band = (first, stop), (-1, -1)
             recent.add(node, self._band, passes.dense(views.viewed(node, rows)))
 
     def from_band(self, view: Tensor) -> Tensor | None:
         """The view's values, if they have been read ahead. They must not be written."""
         (first, stop), start = (band := self._band)[0], int(view.storage_offset())
         node, span = self.node, layout.span(view)
-        if node is None or not first <= start < start + span <= stop:
+        if node is None or not first <= start < start + span <= stop or view.numel() > span:
             return None
         if (rows := recent.get(node, band)) is None:
             return None

@@ -108,8 +108,8 @@ def _take_into_kernel(foldings: Sequence[Folding], walk: Pass) -> Kernel | None:
     if not (fuser and fuser.pays_for(sources[0]) and all(f.reducer.kind for f in foldings)):
         return None
     program = fusion.Program(sources, are_terms=walk.is_summed)
-    ends = [fusion.End(each.reducer.kind, tuple(each.dims), each.dtype) for each in foldings]
-    if kernel := program.kernel(ends):
+    reductions = [fusion.Reduction(f.reducer.kind, tuple(f.dims), f.dtype) for f in foldings]
+    if kernel := program.kernel(reductions):
         walk.needs, walk.is_summed, fuser.kernels = program.needs, False, [kernel]
         walk.copies, walk.effort = _COPIES_OF_A_CHECK, lambda box: _CALL_COST + boxes.volume(box)
     return kernel

@@ -25,7 +25,10 @@ def _identity(node: Node) -> tuple[Node, Hashable]:
 
 
 def put(gradient: Node, request: Hashable, operands: Sequence[Tensor], result: Tensor) -> None:
-    """`operands` are the small tensors that the result also depends on. They must not change."""
+    """`request` names the sum, by the op that will ask for it and by its dimensions.
+
+    `operands` are the small tensors that the result also depends on. They must not change.
+    """
     source, view = _identity(gradient)
     _waiting.setdefault(source, {})[view, request] = operands, result
 

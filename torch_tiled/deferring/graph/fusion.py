@@ -22,6 +22,7 @@ from torch_tiled.deferring.graph.node import Leaf, Need, NewBlock, Node
 from torch_tiled.deferring.graph.pointwise import SHORT_ROW, Pointwise, laid_out, opened
 from torch_tiled.internals import OpOverload
 from torch_tiled.tiling import layout
+from torch_tiled.tiling.call import signature_of
 
 LEAST_ELEMENTS = 2**27  # Of a node, in one pass. A smaller job never waits for the compiler.
 LEAST_BLOCK = 2**15  # A thin block at an edge is not worth a kernel for its layout.
@@ -33,22 +34,22 @@ _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 _MOVES = {"neg", "where", "masked_fill", "_to_copy"}
 _LINEAR = _ARITHMETIC | _MOVES | {"sigmoid_backward", "tanh_backward"}
 _LOGICAL = {f"{kind}_{op}" for kind in ("logical", "bitwise") for op in ("and", "or", "not")}
-_CLAMPS = {"abs", "clamp", "clamp_max", "clamp_min", "maximum", "minimum", "relu"}
-_EXACT = _ARITHMETIC | _COMPARISONS | _MOVES | _LOGICAL | _CLAMPS | {"threshold_backward", "pow"}
+_EXACT = _ARITHMETIC | _COMPARISONS | _MOVES | _LOGICAL | {"abs", "threshold_backward", "pow"}
+_CLAMPS = {"clamp", "clamp_max", "clamp_min", "maximum", "minimum", "relu"}  # They may flip a zero.
 # CUDA divides by multiplying, and Metal may contract a product with a sum.
 _EXACT_ON = {"cpu": _EXACT, "cuda": _EXACT - {"div"}, "mps": _EXACT - {"div", "mul", "pow"}}
 _CURVES = {"exp", "exp2", "expm1", "log", "log1p", "log2", "sqrt", "rsqrt", "reciprocal"}
 _SCALINGS = {"mul", "div", "neg", "_to_copy", "sqrt", "rsqrt", "reciprocal"}
 _ACTIVATIONS = {"sigmoid", "tanh", "sin", "cos", "erf", "silu", "gelu", "softplus", "leaky_relu"}
-_COMPILED = _EXACT | _LINEAR | _CURVES | _ACTIVATIONS
+_COMPILED = _EXACT | _CLAMPS | _LINEAR | _CURVES | _ACTIVATIONS
 
 
-class _Error(enum.Enum):
+class _Tolerance(enum.Enum):
     """How far a joined op's result may be from its one value."""
 
     NONE = enum.auto()
-    RELATIVE = enum.auto()  # In its own last bits, as the exponent of a term may be.
-    OF_A_TERM = enum.auto()  # In the last bits of the operands, which may have cancelled.
+    RELATIVE = enum.auto()  # By its own last bits. That suits an exponent, or a divisor.
+    OF_A_TERM = enum.auto()  # By the last bits of its operands, as any term of a sum is.
 
 
 class _Value(NamedTuple):
@@ -62,7 +63,7 @@ class _Step(NamedTuple):
     dtype: torch.dtype
 
 
-class End(NamedTuple):
+class Reduction(NamedTuple):
     """A reduction that a kernel makes of its block. The kinds are those of `Reducer`."""
 
     kind: str
@@ -86,26 +87,28 @@ def _only_scales(node: Pointwise) -> bool:
     return node.name in _SCALINGS or (isinstance(exponent, int | float) and abs(exponent) <= 4)
 
 
-def _is_joined(node: Node, error: _Error) -> bool:
+def _is_joined(node: Node, tolerance: _Tolerance) -> bool:
     if not isinstance(node, Pointwise):
         return False
     given, dtypes = node.arguments, {node.dtype, *(each.dtype for each in node.operands)}
     if node.kept or "rounding_mode" in given or any(each.is_complex for each in dtypes):
         return False
-    if error == _Error.OF_A_TERM or (error == _Error.RELATIVE and _only_scales(node)):
+    is_relative = tolerance == _Tolerance.RELATIVE and _only_scales(node)
+    if is_relative or tolerance == _Tolerance.OF_A_TERM:
         return node.name in _COMPILED
-    is_single = given.get("alpha", 1) == 1 and given.get("exponent", 2) == 2
-    is_wide = node.dtype not in HALF_TYPES and (node.name in _MOVES or not dtypes & {*HALF_TYPES})
-    is_exact = node.name in _EXACT_ON[node.device.type] and is_single and is_wide
+    is_one_op = given.get("alpha", 1) == 1 and given.get("exponent", 2) == 2
+    has_halves = node.dtype in HALF_TYPES or (node.name not in _MOVES and dtypes & {*HALF_TYPES})
+    is_exact = node.name in _EXACT_ON[node.device.type] and is_one_op and not has_halves
     return is_exact and (node.rounds or node.dtype == torch.bool)
 
 
-def _error_of_operand(node: Pointwise, name: str, error: _Error) -> _Error:
-    if error == _Error.OF_A_TERM and node.name in _LINEAR and (node.name, name) != ("div", "other"):
-        return error
-    is_smooth = error == _Error.OF_A_TERM and node.name in ("exp", "exp2", "sigmoid", "tanh")
-    is_relative = is_smooth or (error != _Error.NONE and _only_scales(node))
-    return _Error.RELATIVE if is_relative else _Error.NONE
+def _of_operand(node: Pointwise, name: str, tolerance: _Tolerance) -> _Tolerance:
+    is_term = tolerance == _Tolerance.OF_A_TERM
+    if is_term and node.name in _LINEAR and (node.name, name) != ("div", "other"):
+        return tolerance
+    is_smooth = is_term and node.name in ("exp", "exp2", "sigmoid", "tanh")
+    is_relative = is_smooth or (tolerance != _Tolerance.NONE and _only_scales(node))
+    return _Tolerance.RELATIVE if is_relative else _Tolerance.NONE
 
 
 class Program:
@@ -117,22 +120,22 @@ class Program:
         self._are_terms, self._device = are_terms, roots[0].device
         self._values: dict[Any, _Value] = {}
         self._visits = 0
-        error = _Error.OF_A_TERM if are_terms else _Error.NONE
-        self._roots = tuple(self._value_of(each, error) for each in roots)
+        tolerance = _Tolerance.OF_A_TERM if are_terms else _Tolerance.NONE
+        self._roots = tuple(self._value_of(each, tolerance) for each in roots)
 
-    def _value_of(self, node: Node, error: _Error) -> _Value:
+    def _value_of(self, node: Node, tolerance: _Tolerance) -> _Value:
         source, affine = views.identity_of(node)
-        error = error if node.rounds and source.values is None else _Error.NONE
-        if error != _Error.NONE and not source.kept and (formula := source.formula):
-            return self._value_of(views.strided(formula, affine) if affine else formula, error)
-        key = source, affine, error if isinstance(source, Pointwise) else None
+        tolerance = tolerance if node.rounds and source.values is None else _Tolerance.NONE
+        if tolerance != _Tolerance.NONE and not source.kept and (formula := source.formula):
+            return self._value_of(views.strided(formula, affine) if affine else formula, tolerance)
+        key = source, affine, tolerance if isinstance(source, Pointwise) else None
         if key not in self._values:
             self._visits += 1
             has_room = self._visits < _MOST_VISITS and len(self.operands) < _MOST_OPERANDS
             # What is broadcast from a large node is computed once, by a kernel of its own.
             is_repeated = math.prod(source.shape) < math.prod(node.shape)
-            is_joined = has_room and not is_repeated and _is_joined(source, error)
-            self._values[key] = self._step(node, error) if is_joined else self._operand(node)
+            is_joined = has_room and not is_repeated and _is_joined(source, tolerance)
+            self._values[key] = self._step(node, tolerance) if is_joined else self._operand(node)
         return self._values[key]
 
     def _operand(self, node: Node) -> _Value:
@@ -143,13 +146,13 @@ class Program:
         self.operands.append(node)
         return _Value("operands", len(self.operands) - 1)
 
-    def _step(self, node: Node, error: _Error) -> _Value:
+    def _step(self, node: Node, tolerance: _Tolerance) -> _Value:
         source, arguments = views.identity_of(node)[0], opened(node)[1]
         assert isinstance(source, Pointwise)
         op = source.op
         dtypes = [each.dtype for each in source.operands if each.shape and each.rounds]
         takes_numbers = source.name in _ARITHMETIC | _COMPARISONS and dtypes
-        divisor = arguments.get("other") if source.name == "div" and error != _Error.NONE else None
+        divisor = source.name == "div" and tolerance != _Tolerance.NONE and arguments["other"]
         is_scaled = dtypes and isinstance(divisor, int | float) and 2**-60 < abs(divisor) < 2**60
         kind = "mul" if is_scaled else source.name  # A product is several times as quick.
         for name, each in [*arguments.items()]:
@@ -164,27 +167,30 @@ class Program:
             elif isinstance(each, Node) and not each.shape:
                 arguments[name] = self._operand(each)
             elif isinstance(each, Node):
-                arguments[name] = self._value_of(each, _error_of_operand(source, name, error))
+                arguments[name] = self._value_of(each, _of_operand(source, name, tolerance))
         self.steps.append(_Step(op, tuple(arguments.items()), source.dtype))
         return _Value("steps", len(self.steps) - 1)
 
     def needs(self, box: Box) -> list[Need]:
         return [(each, box if each.shape else ()) for each in self.operands]
 
-    def kernel(self, ends: Sequence[End] = ()) -> kernels.Kernel | None:
-        """It takes the operands' blocks. With no `ends` it also takes one more, to fill."""
-        ops = len(self.steps) + sum(1 + (each.kind == "softmax") for each in ends)
+    def kernel(self, reductions: Sequence[Reduction] = ()) -> kernels.Kernel | None:
+        """It takes the operands' blocks. With no `reductions` it also takes one more, to fill."""
+        ops = len(self.steps) + sum(1 + (each.kind == "softmax") for each in reductions)
         if ops < 2 or (self._device.type == "mps" and len(self.operands) > _MOST_METAL_OPERANDS):
             return None
         steps, dtypes = tuple(self.steps), tuple(each.dtype for each in self.operands)
-        key = repr(steps), self._roots, dtypes, *ends
-        function = partial(_evaluate, steps, self._roots, ends)
-        is_exact = not (self._are_terms or ends)
+        key = repr(steps), self._roots, dtypes, *reductions
+        function = partial(_evaluate, steps, self._roots, reductions)
+        is_exact = not (self._are_terms or reductions)
         return kernels.kernel_for(key, function, self._device.type, is_exact=is_exact)
 
 
 def _evaluate(
-    steps: Sequence[_Step], roots: Sequence[_Value], ends: Sequence[End], *operands: Tensor
+    steps: Sequence[_Step],
+    roots: Sequence[_Value],
+    reductions: Sequence[Reduction],
+    *operands: Tensor,
 ) -> list[Tensor]:
     values: dict[str, Any] = {"operands": operands, "steps": []}
 
@@ -193,14 +199,18 @@ def _evaluate(
 
     for op, arguments, dtype in steps:
         named = {name: given(each) for name, each in arguments}
+        if dtype in HALF_TYPES and internals.name_of(op).partition(".")[0] in _ARITHMETIC:
+            # Or Inductor would round a number that is an operand to the half type.
+            named |= {n: given(each).float() for n, each in arguments if isinstance(each, _Value)}
         if op is torch.ops.aten.exp.default and dtype == torch.float32:
             values["steps"].append(reducers.exp_(named["self"].to(dtype, copy=True)))
         else:
-            values["steps"].append(op(**named).to(dtype))
-    if not ends:
+            positional = [named.pop(name) for name in signature_of(op).positional]
+            values["steps"].append(op(*positional, **named).to(dtype))
+    if not reductions:
         return [operands[-1].copy_(given(roots[0]))]
-    pairs = zip(ends, map(given, roots), strict=True)
-    return [each for end, block in pairs for each in end.state_of(block)]
+    pairs = zip(reductions, map(given, roots), strict=True)
+    return [each for reduction, block in pairs for each in reduction.state_of(block)]
 
 
 def run(kernel: kernels.Kernel, box: Box, blocks: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -242,6 +252,7 @@ class Fuser:
             program = Program([node], are_terms=is_term) if self.pays_for(node) else None
             if program and (kernel := program.kernel()):
                 fused = self._nodes[node, is_term] = Fused(node, program, kernel)
-                fused.number = fused.number if is_term else node.number  # Below all its users.
+                # A schedule needs each node's number to be below those of its users.
+                fused.number = fused.number if is_term else node.number
                 self.kernels.append(kernel)
         return self._nodes[node, is_term]

@@ -52,8 +52,7 @@ class Kernel:
         return self.plain(*tensors)
 
     def _trace(self, tensors: Sequence[Tensor]) -> Function:
-        samples = [each.new_ones([2] * each.dim()) for each in tensors]
-        return internals.compiled_on_call(self.plain, samples, self._build)
+        return internals.compiled_on_call(self.plain, tensors, self._build)
 
     def _build(self, graph: Any, inputs: Sequence[Any]) -> Function:
         """Dynamo calls it for each layout of the blocks. The first block is computed both ways."""
@@ -78,7 +77,8 @@ class Kernel:
 
     def _agree(self, found: Tensor, expected: Tensor) -> bool:
         if self._is_exact or not expected.is_floating_point():
-            return bool(((found == expected) | (found.isnan() & expected.isnan())).all())
+            is_same = (found == expected) & (found.signbit() == expected.signbit())
+            return bool((is_same | (found.isnan() & expected.isnan())).all())
         share = torch.finfo(expected.dtype).eps ** 0.5
         scale = float(expected.abs().nan_to_num(0, 0).max())
         return torch.allclose(found, expected, share, share * scale, equal_nan=True)

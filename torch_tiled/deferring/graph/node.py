@@ -51,7 +51,7 @@ class Node:
     values: Tensor | None = None  # Of a leaf.
     kept: "Node | None" = None  # The same values from memory, if it was worth building.
     walks = 0.0  # How many times it has been computed.
-    names = 0  # The storages that hold it, through which the user may read it again.
+    names = 0  # How many storages hold it, through which the user may read it again.
 
     def __init__(
         self, shape: Sequence[int], dtype: torch.dtype, device: torch.device, *operands: "Node"
@@ -70,6 +70,7 @@ class Node:
 
     @property
     def rounds(self) -> bool:
+        """Whether its arithmetic does, as that of integers does not."""
         return self.dtype.is_floating_point or self.dtype.is_complex
 
     @property

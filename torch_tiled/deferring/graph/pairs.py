@@ -30,7 +30,7 @@ def multiply(a: Tensor, b: Tensor, out: Tensor, *, accumulates: bool = False) ->
         is_flat = sum(length > 1 for length in out.shape[:-2]) < 2
         if is_flat and out.is_cpu and a.shape[:-2] == b.shape[:-2] == out.shape[:-2]:
             flat = [each.view(-1, *each.shape[-2:]) for each in (a, b, out)]
-            if cpu.multiply_block(*flat, accumulates=accumulates):  # Planning would add a third.
+            if cpu.multiply_block(*flat, accumulates=accumulates):  # It is quicker with no plan.
                 return out
         return products.multiply(passes.label(), a, b, out if accumulates else None, out=out)
 
@@ -61,8 +61,8 @@ class Pairs(Node):
             for n, each in [(tall, left), (wide, right)]
         )
         computed = max(tall * (left.values is None), wide * (right.values is None))
-        self._band = max(band // computed, 1) if computed else self.inner
-        count = most // max(tall * wide, computed * min(self._band, self.inner))
+        self._inner_step = max(band // computed, 1) if computed else self.inner
+        count = most // max(tall * wide, computed * min(self._inner_step, self.inner))
         self.cell = self._cell = [*boxes.sides_for(batch, count or 1), tall, wide]
 
     def _rows(self, box: Box, inner: tuple[int, int]) -> list[Need]:
@@ -89,17 +89,16 @@ class Product(Pairs):
     def keep_what_it_would_redo(self) -> None:
         """No pass can see that each cell computes a long operand again."""
         for operand, dim in (self.left, -1), (self.right, -2):
-            is_redone = (
-                self.inner > self._band and self.shape[dim] > _CELLS_IN_A_BAND * self._cell[dim]
-            )
+            is_wide = self.shape[dim] > _CELLS_IN_A_BAND * self._cell[dim]
+            is_redone = is_wide and self.inner > self._inner_step
             if is_redone and thread.terms.may_keep and operand.values is None:
                 passes.keep(operand)
 
     def needs(self, box: Box) -> list[Need]:
-        return super().needs(box) if self.inner <= self._band else []
+        return super().needs(box) if self.inner <= self._inner_step else []
 
     def cost_of(self, box: Box) -> float:
-        return super().cost_of(box) * (1 if self.inner <= self._band else 4)
+        return super().cost_of(box) * (1 if self.inner <= self._inner_step else 4)
 
     def compute(self, box: Box, blocks: list[Tensor], new: NewBlock) -> Tensor:
         with flagged("settings", self._settings):

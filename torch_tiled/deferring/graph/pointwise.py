@@ -23,6 +23,10 @@ _SAME_IN_EVERY_LANE = frozenset(
     minimum mul neg reciprocal relu rsub sgn sign sin sqrt sub tanh threshold_backward trunc
     where""".split()  # noqa: SIM905
 )
+_CONTINUOUS = frozenset(
+    """_to_copy abs add clamp clamp_max clamp_min cos div exp log masked_fill maximum minimum mul
+    neg pow relu rsub sigmoid sqrt sub tanh where""".split()  # noqa: SIM905
+)
 _LANES = 128  # Two of the widest vectors of the narrowest floats, twice.
 _LEAST_FOR_A_THREAD = 32768
 SHORT_ROW = 8  # As the coordinates of a point are.
@@ -93,7 +97,11 @@ class Pointwise(Node):
         return new(shape, self.dtype, *(each for each in blocks if [*each.shape] == shape))
 
     def elements(self, coordinates: Sequence[Tensor]) -> Tensor | None:
-        found = []
+        found, is_floored = [], self.arguments.get("rounding_mode")
+        is_continuous = self.name in _CONTINUOUS and self.rounds and not is_floored
+        computed = [each for each in self.operands if views.values_of(each) is None]
+        if not is_continuous and any(each.rounds for each in computed):
+            return None  # Off the grid an operand has other last bits, which could flip a mask.
         for each in self.operands:
             own = zip(coordinates[len(coordinates) - len(each.shape) :], each.shape, strict=True)
             found.append(each.elements([index * (length > 1) for index, length in own]))

@@ -48,8 +48,9 @@ def measure(call: Call) -> Any:
 
 def nearest(node: Node, k: int, dim: int) -> tuple[Tensor, Tensor] | None:
     """The k least along a dimension, from `knn`, if they can agree with every other read."""
-    if root := patterns.root_of(node):  # Squaring keeps distinct distances distinct, and in order.
-        found = nearest(root, k, dim)
+    # Squaring keeps distinct distances distinct, and in order.
+    if base := patterns.base_of_square(node):
+        found = nearest(base, k, dim)
         return found and (found[0].square(), found[1])
     node, is_transposed = views.untransposed(node)
     ndim = len(node.shape)
@@ -79,7 +80,7 @@ def gradient(call: Call) -> Any:
         return NotImplemented
     wants_both, x1, x2, weights = x2.requires_grad, read(x1), read(x2), node_of(grad)
     upright, is_transposed = views.untransposed(weights)
-    if (held := foresight.take(upright, (is_transposed, p), [x1, x2])) is not None:
+    if (held := foresight.take(upright, ("cdist", is_transposed, p), [x1, x2])) is not None:
         return held
     dtype, batch = accumulation_dtype(x1.dtype), grad.shape[:-2]
     points = [each.to(dtype).expand(*batch, -1, -1) for each in (x1, x2)]
@@ -119,7 +120,7 @@ def gradient(call: Call) -> Any:
                 total[parts[side]].add_(slopes(side, both, *blocks))
     totals = [t.sum_to_size(x.shape).to(x.dtype) for t, x in zip(totals, (x1, x2), strict=False)]
     if wants_both:
-        foresight.put(upright, (not is_transposed, p), [x2.clone(), x1.clone()], totals[1])
+        foresight.put(upright, ("cdist", not is_transposed, p), [x2.clone(), x1.clone()], totals[1])
     return totals[0]
 
 

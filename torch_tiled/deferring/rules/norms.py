@@ -29,7 +29,7 @@ class _InBlocks(Norm):
     def sums(
         self, inputs: Tensors, weight: Tensor | None, shape: list[int], dtype: torch.dtype
     ) -> list[Tensor]:
-        if not self._terms:  # Both shapes start with the sums along what neither has.
+        if not self._terms:  # One pass sums the dimensions that statistics and parameters all lack.
             both = [*map(max, self.statistic_shape, self.parameter_shape)]
             self._terms = [t.sum_to_size(both) for t in gradient_terms(*self._widened(*inputs))]
         weighted = (each if weight is None else each * weight for each in self._terms)

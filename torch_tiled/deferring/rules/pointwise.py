@@ -45,9 +45,8 @@ def each(call: Call) -> Any:
     ):
         arguments["self"] = cast(arguments["self"], like.dtype)  # The default dtype may change.
     node: Node = _shortened(Pointwise(op, arguments, shape, like.dtype, call.device))
-    if (
-        type(call.get("exponent")) in (int, float) and call["exponent"] == 1
-    ):  # As a square's gradient has.
+    # The gradient of a square holds a first power, which would cost a step in each block.
+    if type(call.get("exponent")) in (int, float) and call["exponent"] == 1:
         node = cast(arguments["self"], like.dtype)
     found = result_like(node, call.tensors, order_of(like))
     return (found, found.new_empty(0)) if others else found

@@ -109,7 +109,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def _attend(weights: Node, value: Tensor) -> Tensor | None:
     found = patterns.attention(weights) if value.shape[:-2] == weights.shape[:-2] else None
-    if found is None or not found.query.is_floating_point() or not patterns.are_finite(value):
+    if found is None or not patterns.are_finite(value):
         return None
     query, key, bias, scale = found
     if {query.dtype, (query if bias is None else bias).dtype} != {value.dtype}:
@@ -122,7 +122,8 @@ def _contract(matrix: Node, wanted: _Contraction, batch: Sequence[int]) -> Tenso
     matrix, is_transposed = views.untransposed(views.expanded(matrix, [*batch, *matrix.shape[-2:]]))
     wanted = wanted._replace(dim=ROWS + COLUMNS - wanted.dim) if is_transposed else wanted
     factor, step = wanted.factor.values, internals.running_autograd_node()
-    if factor is not None and (held := foresight.take(matrix, wanted.dim, [factor])) is not None:
+    held = None if factor is None else foresight.take(matrix, ("mm", wanted.dim), [factor])
+    if held is not None:
         return held
     others = _other_gradient(matrix, wanted) if step else []
     rows, columns = matrix.shape[-2:]
@@ -130,9 +131,9 @@ def _contract(matrix: Node, wanted: _Contraction, batch: Sequence[int]) -> Tenso
     ones = [_Contraction(ROWS, constant([rows, 1], 1, matrix.dtype, matrix.device))] * has_bias
     total, *totals = _sum_blocks(matrix, [wanted, *others, *ones])
     if others and (other := others[0].factor.values) is not None:
-        foresight.put(matrix, others[0].dim, [other], totals[0])
+        foresight.put(matrix, ("mm", others[0].dim), [other], totals[0])
     if has_bias:
-        foresight.put(matrix, (len(batch),), [], totals[-1].mT)
+        foresight.put(matrix, ("sum", len(batch)), [], totals[-1].mT)
     return total
 
 

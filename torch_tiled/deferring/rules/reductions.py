@@ -88,6 +88,7 @@ def reduce(call: Call, reducer: str) -> Any:
         node, dims = unmerged(node, dims)
         reduced = reducers.Reduced(call.name, call.arguments, node.shape, x.dtype, dims, dtypes)
         is_sum = reducer in _SUMS and (dtypes[0].is_floating_point or dtypes[0].is_complex)
+        is_sum &= reducer != "norm" or 0 < abs(reducers.order_of(call.arguments)) < math.inf
         found = fold(getattr(reducers, reducer)(reduced), node, dims, dtypes, is_sum=is_sum)
     found = [each.view(shape) for each in found]
     return found[0] if len(found) == 1 else tuple(found)
@@ -119,7 +120,7 @@ def _as_gradient_of_a_broadcast(node: Node, dims: list[int]) -> Tensor | None:
     """The backward of `a + b` or `a - b` sums one gradient to each shape. One pass gives both."""
     name, given = opened(node)
     dims = [dim for dim in dims if node.shape[dim] > 1]
-    held = foresight.take(given["self"] if name == "neg" else node, tuple(dims))
+    held = foresight.take(given["self"] if name == "neg" else node, ("sum", *dims))
     if held is not None:
         return (-held if name == "neg" else held).to(node.dtype)
     shapes = internals.gradient_shapes(internals.running_autograd_node(), "Add", "Sub")
@@ -134,7 +135,7 @@ def _as_gradient_of_a_broadcast(node: Node, dims: list[int]) -> Tensor | None:
     ):
         return None
     first, second = folds.sums([(node, each) for each in summed])
-    foresight.put(node, tuple(summed[1]), [], second)
+    foresight.put(node, ("sum", *summed[1]), [], second)
     return first.to(node.dtype)
 
 
