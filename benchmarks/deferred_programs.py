@@ -22,6 +22,7 @@ from .case import Case, Options, Peer
 from .deferred import deferring, with_backward
 
 _SIDES = 4500, 12000
+_WITH_NORMS = "decoders and a UNet, with norms"  # At the larger size they would take an hour.
 
 
 def _masked(d: Tensor) -> Tensor:
@@ -83,14 +84,15 @@ _SOLVERS = [
 
 def cases(options: Options) -> Iterator[Case]:
     for side in _SIDES[: 1 + options.full]:
-        yield from _at(round(side * options.scale**0.5), options.device)
+        found = _at(round(side * options.scale**0.5), options.device)
+        yield from (each for each in found if side == _SIDES[0] or each.group != _WITH_NORMS)
 
 
 def _at(side: int, device: str) -> Iterator[Case]:
     def case(
         name: str, group: str, run: Callable[..., Any], make: Callable[[], Sequence[Any]]
     ) -> Case:
-        floor = None if "norms" in group else 1 / 3
+        floor = None if group == _WITH_NORMS else 1 / 3
         return Case(
             f"{name}, as large as {side}x{side}",
             lambda: [each.to(device) for each in make()],
@@ -125,7 +127,7 @@ def _at(side: int, device: str) -> Iterator[Case]:
         return lambda: [model(), torch.randn(1, *leading, length, length)]
 
     yield case("ESRGAN", "an upscaler", models.infer, image(models.Upscaler, side // 16, 3))
-    normed = "decoders and a UNet, with norms"
+    normed = _WITH_NORMS
     if _has("diffusers"):
         yield case("KL", normed, models.decode, image(partial(models.kl, 4), side // 32, 4))
         yield case("Wan", normed, models.decode, image(models.wan, side // 24, 4, 3))

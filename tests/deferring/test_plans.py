@@ -198,3 +198,11 @@ def test_a_write_over_a_small_view_computes_nothing(walks):
         scores[:, 0], scores[1] = -1, torch.arange(170.0)
         assert not walks
         assert scores[:3, :2].tolist() == [[-1, 8], [0, 1], [-1, 8]]
+
+
+def test_repeating_the_first_frame_costs_no_pass(walks):
+    with deferring(BUDGET):
+        frames = torch.ones(150, 8) @ torch.ones(8, 170)
+        padded = torch.cat([frames[:1], frames[:1], frames])
+        assert not walks
+        assert padded.sum(0).tolist() == [152 * 8] * 170

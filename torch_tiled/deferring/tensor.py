@@ -229,10 +229,14 @@ def read(tensor: Tensor) -> Tensor:
     return passes.dense(views.permuted(node, order)).permute(layout.inverse(order))
 
 
-def node_of(tensor: Tensor) -> Node:
-    """A plain tensor is copied at the end of the op, if a deferred result still needs it."""
+def node_of(tensor: Tensor, beside: Sequence[Any] = ()) -> Node:
+    """A plain tensor is copied at the end of the op, if a deferred result still needs it.
+
+    A small view is computed now, unless the op has a large one of the same storage `beside` it.
+    """
     stored = tensor._storage.node if isinstance(tensor, Deferred) else None
-    if isinstance(tensor, Deferred) and stored is not None and is_large(tensor):
+    large = (each._storage for each in (tensor, *beside) if is_large(each))
+    if isinstance(tensor, Deferred) and stored is not None and tensor._storage in large:
         return _stored_node(tensor, stored)
     values = read(tensor)
     leaf = Leaf(values.detach().resolve_conj().resolve_neg())

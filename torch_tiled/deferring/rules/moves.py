@@ -18,7 +18,7 @@ def cat(call: Call) -> Any:
     (like,), parts = trial(call), [each for each in call["tensors"] if each.shape != (0,)]
     dim = checks.dimension(call.label, call["dim"], like)
     checks.same_device(call.label, **{f"tensor {n}": each for n, each in enumerate(parts)})
-    shape, placed = [*parts[0].shape], []
+    shape, placed, large = [*parts[0].shape], [], [*filter(is_large, parts)]
     shape[dim] = 0
     for each in parts:
         if any(a != b for d, (a, b) in enumerate(zip(each.shape, shape, strict=True)) if d != dim):
@@ -27,7 +27,7 @@ def cat(call: Call) -> Any:
                 f"except in dimension {dim}."
             )
         start = [shape[dim] * (d == dim) for d in range(len(shape))]
-        placed += [writes.at(start, cast(node_of(each), like.dtype))] if each.numel() else []
+        placed += [writes.at(start, cast(node_of(each, large), like.dtype))] if each.numel() else []
         shape[dim] += each.shape[dim]
     blank = constant(shape, 0, like.dtype, call.device)
     return result(writes.Written(blank, placed), order_of(like))
