@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from torch_tiled import Deferred
 from torch_tiled.common.peak_memory import peak_memory
 
 from . import fairness, machine
@@ -117,6 +118,9 @@ class _Contender:
         start = time.perf_counter()
         for _ in range(loops):
             result = run(*inputs)
+        for each in tree_leaves(result):
+            if isinstance(each, Deferred):  # Its work is still to be done.
+                each.materialize()
         machine.synchronize(self._device)
         return time.perf_counter() - start, result
 

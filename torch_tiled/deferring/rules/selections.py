@@ -45,20 +45,24 @@ def nonzero(call: Call) -> Any:
     """Many indices stay deferred, with a count for each row. A few are collected from blocks."""
     # The size of the result is known only after counting, and the count itself must start nothing.
     x, least, thread.start_above = call["self"], thread.start_above, None
-    if x.dim() > 1 and x.numel() * x.dim() * 8 > thread.terms.threshold >= 8 * x.shape[:-1].numel():
-        ends = x.count_nonzero(-1).cpu().reshape(-1).cumsum(0)
-        node = Nonzeros(node_of(x), ends)
-        if node.nbytes > thread.terms.threshold or least is not None:
-            thread.start_above = least
-            return result(node)
-    if not is_large(x):
+    most = thread.terms.threshold
+    may_stay = x.dim() > 1 and x.numel() * x.dim() * 8 > most >= 8 * x.shape[:-1].numel()
+    if is_large(x):
+        whole, parts, count = _unflattened(x), [], 0
+        for box, (block,) in passes.over(whole, copies=4):
+            parts.append(_flat_indices(block, box, whole))
+            count += len(parts[-1])
+            if may_stay and 8 * count * x.dim() > most:
+                break
+            require_room(call.label, [count, x.dim()], torch.int64, x.device)
+        else:
+            return torch.stack(views.unravelled(torch.cat(parts).sort().values, x.shape), 1)
+        del parts
+    if not may_stay:
         return NotImplemented
-    whole, parts, count = _unflattened(x), [], 0
-    for box, (block,) in passes.over(whole, copies=4):
-        parts.append(_flat_indices(block, box, whole))
-        count += len(parts[-1])
-        require_room(call.label, [count, x.dim()], torch.int64, x.device)
-    return torch.stack(views.unravelled(torch.cat(parts).sort().values, x.shape), 1)
+    node = Nonzeros(node_of(x), x.count_nonzero(-1).cpu().reshape(-1).cumsum(0))
+    thread.start_above = least
+    return result(node) if node.nbytes > most or least is not None else NotImplemented
 
 
 def masked_select(call: Call) -> Tensor:
