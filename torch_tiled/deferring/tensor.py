@@ -235,7 +235,7 @@ def node_of(tensor: Tensor, beside: Sequence[Any] = ()) -> Node:
     A small view is computed now, unless the op has a large one of the same storage `beside` it.
     """
     stored = tensor._storage.node if isinstance(tensor, Deferred) else None
-    large = (each._storage for each in (tensor, *beside) if is_large(each))
+    large = (each._storage for each in list[Any]([tensor, *beside]) if is_large(each))
     if isinstance(tensor, Deferred) and stored is not None and tensor._storage in large:
         return _stored_node(tensor, stored)
     values = read(tensor)
