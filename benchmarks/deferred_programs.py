@@ -22,6 +22,8 @@ from .case import Case, Options, Peer
 from .deferred import deferring, with_backward
 
 _SIDES = 4500, 12000
+_OF_MATRICES = "broadcasts, masks, writes and selections"
+_MODELS = "metric learning, eager attention and ESRGAN"
 _WITH_NORMS = "decoders and a UNet, with norms"  # At the larger size they would take an hour.
 
 
@@ -108,32 +110,35 @@ def _at(side: int, device: str) -> Iterator[Case]:
 
     for name, program in _WITH_GRADIENTS.items():
         run = with_backward(lambda x, y, program=program: program(x, y).square().mean())
-        yield case(name, "broadcasts, masks and writes, with backward", run, points(64, 64))
+        yield case(name, _OF_MATRICES, run, points(64, 64))
     for name, program in _ANSWERS.items():
-        yield case(name, "selections and counts", program, points(64, 64))
+        yield case(name, _OF_MATRICES, program, points(64, 64))
     for name in ["SupCon", "MultiSimilarity"] * _has("pytorch_metric_learning"):
-        yield case(name, "metric learning", partial(models.metric_loss, f"{name}Loss"), points(64))
+        yield case(name, _MODELS, partial(models.metric_loss, f"{name}Loss"), points(64))
     for module, name, solve, width in _SOLVERS:
         if _has(module):
-            kept = case(name, "conjugate gradients and Sinkhorn", solve, points(3, width))
+            kept = case(
+                name, "conjugate gradients and Sinkhorn, with no budget", solve, points(3, width)
+            )
             yield replace(kept, context=partial(_with_no_budget, device))
             yield case(f"{name} in the budget", "the same in the budget", solve, points(3, width))
     for name in ["BERT", "T5", "BLOOM", "DeBERTa"] * _has("transformers"):
-        dropout, group = 0.1 * (name == "BERT"), "training steps with eager attention"
+        dropout = 0.1 * (name == "BERT")
         make = partial(_language_model, name, dropout, side // 2)
-        yield case(name + " with dropout" * bool(dropout), group, models.training_step, make)
+        yield case(name + " with dropout" * bool(dropout), _MODELS, models.training_step, make)
 
     def image(model: Callable[[], Any], length: int, *leading: int) -> Callable[[], list[Any]]:
         return lambda: [model(), torch.randn(1, *leading, length, length)]
 
-    yield case("ESRGAN", "an upscaler", models.infer, image(models.Upscaler, side // 16, 3))
-    normed = _WITH_NORMS
+    yield case("ESRGAN", _MODELS, models.infer, image(models.Upscaler, side // 16, 3))
     if _has("diffusers"):
-        yield case("KL", normed, models.decode, image(partial(models.kl, 4), side // 32, 4))
-        yield case("Wan", normed, models.decode, image(models.wan, side // 24, 4, 3))
-        yield case("CogVideoX", normed, models.decode, image(models.cogvideox, side // 16, 4, 5))
+        yield case("KL", _WITH_NORMS, models.decode, image(partial(models.kl, 4), side // 32, 4))
+        yield case("Wan", _WITH_NORMS, models.decode, image(models.wan, side // 24, 4, 3))
+        yield case(
+            "CogVideoX", _WITH_NORMS, models.decode, image(models.cogvideox, side // 16, 4, 5)
+        )
     if _has("monai"):
-        yield case("UNet", normed, models.segment, image(models.unet, side // 128 * 4, 1, 64))
+        yield case("UNet", _WITH_NORMS, models.segment, image(models.unet, side // 128 * 4, 1, 64))
 
 
 @contextmanager

@@ -21,11 +21,12 @@ def cases(options: Options) -> Iterator[Case]:
     yield case(1, (2048, 4096, 100), floor=12, faiss=1, is_headline=True)
     yield case(math.inf, (2048, 4096, 100), floor=12, faiss=1)
     yield case(3, (512, 1024, 100))
-    yield case(2, (4096, 4096, 768), faiss=1)
+    others = "cdist p=2, in 3 or 768 dimensions, or clustered"
+    yield case(2, (4096, 4096, 768), faiss=1, group=others)
     # The wide tolerance is for stock's error, at small distances and in long sums.
     case = partial(case, check=close(atol=1e-2))
-    yield case(2, (8192, 8192, 3))
-    yield case(2, (4096, 4096, 100), ", clustered", draw=_clustered)
+    yield case(2, (8192, 8192, 3), group=others)
+    yield case(2, (4096, 4096, 100), ", clustered", draw=_clustered, group=others)
     case = partial(case, note=", with backward", wrap=_with_backward)
     yield case(2, (4096, 4096, 100), floor=1.3, both_pages=True, is_headline=True)
     yield case(1, (1024, 2048, 100))

@@ -24,13 +24,16 @@ Inputs = Callable[[], list[Tensor]]
 def cases(options: Options) -> Iterator[Case]:
     search = partial(_search, options)
     yield search(4000, 200_000, 100, 3, faiss=1.6, is_headline=True)
-    yield search(1000, 100_000, 768, 10, faiss=1.5)
     yield search(10_000, 100_000, 3, 16, faiss=8, is_headline=True)
-    yield search(1, 1_000_000, 100, 10, faiss=1)
-    yield search(1000, 100_000, 100, 1000, faiss=1)
-    yield search(256, 30_000, 64, 10_000, stock=0.8)
-    yield search(1000, 30_000, 100, 10, metric="manhattan", faiss=1)
-    yield search(100_000, 64, 32, 1, faiss=1)
+    for case in [
+        search(1000, 100_000, 768, 10, faiss=1.5),
+        search(1, 1_000_000, 100, 10, faiss=1),
+        search(1000, 100_000, 100, 1000, faiss=1),
+        search(256, 30_000, 64, 10_000, stock=0.8),
+        search(1000, 30_000, 100, 10, metric="manhattan", faiss=1),
+        search(100_000, 64, 32, 1, faiss=1),
+    ]:
+        yield dataclasses.replace(case, group="knn, six other shapes, k=1 to 10000")
     yield from _searches_of_clouds(options)
     yield from _searches_of_an_index(options)
     yield from _arranged_searches(options)
