@@ -117,11 +117,15 @@ def _at(side: int, device: str) -> Iterator[Case]:
         yield case(name, _MODELS, partial(models.metric_loss, f"{name}Loss"), points(64))
     for module, name, solve, width in _SOLVERS:
         if _has(module):
-            kept = case(
-                name, "conjugate gradients and Sinkhorn, with no budget", solve, points(3, width)
+            within = case(name, "conjugate gradients and Sinkhorn", solve, points(3, width))
+            yield within
+            yield replace(
+                within,
+                name=f"{within.name}, with no budget",
+                peers=[Peer("torch", solve, floor=1 / 3)],  # It keeps the matrix, as torch does.
+                context=partial(_with_no_budget, device),
+                group="the same with no budget",
             )
-            yield replace(kept, context=partial(_with_no_budget, device))
-            yield case(f"{name} in the budget", "the same in the budget", solve, points(3, width))
     for name in ["BERT", "T5", "BLOOM", "DeBERTa"] * _has("transformers"):
         dropout = 0.1 * (name == "BERT")
         make = partial(_language_model, name, dropout, side // 2)

@@ -206,3 +206,11 @@ def test_repeating_the_first_frame_costs_no_pass(walks):
         padded = torch.cat([frames[:1], frames[:1], frames])
         assert not walks
         assert padded.sum(0).tolist() == [152 * 8] * 170
+
+
+def test_a_diagonal_is_read_without_its_whole_square(walks):
+    x = torch.randn(8192, 4)
+    with deferring(2**30, above=2**26):
+        found = (x @ x.T).diagonal().clone()
+    torch.testing.assert_close(found, x.square().sum(1))
+    assert 0 < walks[8192, 8192] < 0.3

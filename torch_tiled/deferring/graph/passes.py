@@ -14,7 +14,7 @@ from torch_tiled.deferring.graph import boxes, fusion
 from torch_tiled.deferring.graph.boxes import Box
 from torch_tiled.deferring.graph.node import Leaf, Need, NewBlock, Node, block_bytes
 from torch_tiled.deferring.graph.pointwise import SHORT_ROW
-from torch_tiled.deferring.graph.schedule import Buffers, Schedule
+from torch_tiled.deferring.graph.schedule import Buffers, Schedule, recent
 from torch_tiled.deferring.thresholds import thread
 from torch_tiled.errors import ResultTooLargeError, is_too_big
 from torch_tiled.tiling import allocate, devices, limits_for, pacing, statistics
@@ -173,7 +173,8 @@ class Pass:
         most_bytes = min(limits.max_bytes // 2, limits.max_elements * self._itemsize)
         if math.prod(extents) * self._itemsize <= min(block_bytes(self._device), room):
             _, peak, largest = self._estimate(extents)
-            if peak <= room and largest <= most_bytes:
+            # A small read may need far larger blocks, as a diagonal needs its whole square.
+            if peak <= room and largest <= min(most_bytes, 2 * block_bytes(self._device)):
                 return extents
         sides = [length if dim in self.uncut else 1 for dim, length in enumerate(extents)]
         time, peak, largest = self._estimate(sides)
@@ -253,6 +254,7 @@ def keep(node: Node) -> bool:
     """Builds the node if it takes a small enough share of the free memory, in pieces if it must."""
     if node.kept or node.nbytes > _SHARE_FOR_KEEPING * devices.free_bytes(node.device):
         return False
+    recent.forget()  # Or they would add to the peak.
     most = (devices.facts_for(node.device).max_buffer_bytes - 1) // node.dtype.itemsize
     parts = boxes.tiles(node.everything, boxes.sides_for(node.shape, most))
     try:

@@ -66,15 +66,16 @@ class _RecentCells:
         with self._lock:
             if node not in self._nodes:
                 self._nodes.add(node)
-                weakref.finalize(node, self._forget, node.number)
+                weakref.finalize(node, self.forget, node.number)
             self._bytes += 0 if (node.number, cell) in self._cells else block.nbytes
             self._cells[node.number, cell] = block
             while self._cells and self._bytes > thread.terms.budget // _RECENT_SHARE:
                 self._bytes -= self._cells.popitem(last=False)[1].nbytes
 
-    def _forget(self, number: int) -> None:
+    def forget(self, number: int | None = None) -> None:
+        """The cells of one node, or of all."""
         with self._lock:
-            for key in [key for key in self._cells if key[0] == number]:
+            for key in [key for key in self._cells if number in (None, key[0])]:
                 self._bytes -= self._cells.pop(key).nbytes
 
 
