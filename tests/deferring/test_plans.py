@@ -214,3 +214,8 @@ def test_a_diagonal_is_read_without_its_whole_square(walks):
         found = (x @ x.T).diagonal().clone()
     torch.testing.assert_close(found, x.square().sum(1))
     assert 0 < walks[8192, 8192] < 0.3
+
+
+def test_a_product_with_no_columns(device):
+    inputs = points(150, 4), points(170, 4), points(170, 0)
+    assert_like_stock(lambda x, y, z: x @ y.T @ z, *inputs, budget=BUDGET, device=device)

@@ -29,7 +29,8 @@ def multiply(a: Tensor, b: Tensor, out: Tensor, *, accumulates: bool = False) ->
     with inside_op():
         is_flat = sum(length > 1 for length in out.shape[:-2]) < 2
         if is_flat and out.is_cpu and a.shape[:-2] == b.shape[:-2] == out.shape[:-2]:
-            flat = [each.view(-1, *each.shape[-2:]) for each in (a, b, out)]
+            count = math.prod(out.shape[:-2])
+            flat = [each.view(count, *each.shape[-2:]) for each in (a, b, out)]
             if cpu.multiply_block(*flat, accumulates=accumulates):  # It is quicker with no plan.
                 return out
         return products.multiply(passes.label(), a, b, out if accumulates else None, out=out)
