@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_tiled
-from tests.support.tiling import patched
+from tests.support.tiling import patched, skip_without_mps_kernel
 from torch_tiled import explain
 from torch_tiled.common import history
 
@@ -109,6 +109,8 @@ def by_the_context(device):
 @pytest.mark.parametrize("way", [by_the_patch, by_the_context])
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_the_rows_are_those_of_a_run(program, way, device, monkeypatch):
+    if program is without_a_rule:
+        skip_without_mps_kernel(device, "linalg_qr")
     x, y = (torch.randn(n, 8, device=device, requires_grad=True) for n in (600, 500))
     monkeypatch.setattr(history, "_entries", {})
     with way(device):
@@ -154,4 +156,5 @@ def test_backward_keeps_the_threshold_of_a_context_that_has_ended():
 
     with torch_tiled.config(memory_budget="1 MiB"):
         rows = explain(program, meta(2000, 8).requires_grad_(), device="cpu")
-    assert [(row.op, row.action) for row in rows] == [("mm", "deferred"), ("new_zeros", "deferred")]
+    found = [(row.op.removeprefix("new_"), row.action) for row in rows]  # That varies with torch.
+    assert found == [("mm", "deferred"), ("zeros", "deferred")]

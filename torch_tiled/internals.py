@@ -445,6 +445,8 @@ def join_inductor(cache_key: Callable[[], str], prepare: Callable[[Any, Any], No
         with note, context.set_graph_handler(trial), context.set_extern_kernel_nodes([]):
             trial.run(*trial.example_inputs)
             trial.codegen()
+        for each in args[0].modules():  # Torch 2.10 notes the nodes here, and we will add some.
+            vars(getattr(each, "graph", each)).pop("_inductor_kernel_metadata_node_to_idx_map", 0)
         as_size = partial(trial.sizevars.shape_env.create_symintnode, hint=None)
         for step in steps:
             if hasattr(step, "group") and step.group[0].type == "mps":

@@ -14,7 +14,7 @@ import torch_tiled
 from benchmarks import models
 from benchmarks.models import training_step
 from tests.deferring.comparing import assert_like_stock, materialized, points
-from tests.support.tiling import small_mac
+from tests.support.tiling import skip_without_mps_kernel, small_mac
 
 
 class Largest(TorchDispatchMode):
@@ -139,6 +139,8 @@ def _sampling(x, weight):
 
 @pytest.mark.parametrize("program", [_segmentation, _layers, _sampling])
 def test_windows_and_norms_with_gradients(program, device):
+    if program is _sampling:
+        skip_without_mps_kernel(device, "grid_sampler_2d_backward")
     assert_like_stock(program, points(1, 2, 6, 6), points(6, 2, 1, 1), device=device)
 
 

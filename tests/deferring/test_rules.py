@@ -18,7 +18,7 @@ from tests.deferring.comparing import (
     materialized,
     points,
 )
-from tests.support.tiling import tiny
+from tests.support.tiling import skip_without_mps_kernel, tiny
 from torch_tiled import Deferred
 
 
@@ -355,7 +355,7 @@ LISTED = {
         torch.squeeze_copy(torch.unsqueeze_copy(torch.alias_copy(d), 0)),
         torch.expand_copy(torch.view_copy(d, [1, -1]), [2, -1]),
         torch.diagonal_copy(d),
-        torch.narrow_copy(d, 0, 1, 40),
+        torch.narrow_copy(d.detach(), 0, 1, 40),
         torch.unfold_copy(d, 0, 2, 2),
         torch.as_strided_copy(d, [40, 55], [56, 1], 1),
     ),
@@ -489,6 +489,8 @@ def test_writes_that_reduce(name, device, how):
 
 @pytest.mark.parametrize("name", DRAWS)
 def test_random_ops_draw_once_from_their_distribution(name, device):
+    if name in ("cauchy", "geometric", "log_normal", "dirichlet"):
+        skip_without_mps_kernel(device, name)
     (draw, mean), (x, y) = DRAWS[name], (each.detach().to(device) for each in inputs())
     torch_tiled.stats(reset=True)
     with deferring():

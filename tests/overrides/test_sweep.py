@@ -4,6 +4,7 @@ import random
 import warnings
 
 import pytest
+import torch
 
 from tests.support import sweep
 from tests.support.tiling import playing
@@ -23,7 +24,8 @@ def outcomes_of(operators, version, pick=list):
 @VERSIONS
 def test_a_seeded_part(version, mps):
     chance = random.Random(version or "")
-    operators = chance.sample(sorted(sweep.operators().items()), 120)
+    count = 120 if torch.__version__ >= "2.13" else 150  # An older torch has fewer MPS kernels.
+    operators = chance.sample(sorted(sweep.operators().items()), count)
     found = outcomes_of(operators, version, lambda all: chance.sample(all, min(len(all), 2)))
     assert sum(bool(each.taken_over) for each in found.values()) > 60
 

@@ -5,8 +5,11 @@ import dataclasses
 import gc
 from unittest import mock
 
+import pytest
+
 import torch_tiled
 from tests.support import simulated_mps
+from tests.support.simulated_mps.state import state
 from torch_tiled import internals
 from torch_tiled.tiling import devices, limits
 
@@ -49,11 +52,19 @@ def small_mac(**sizes):
 
     gc.collect()  # Or what earlier tests left would count against the limits.
     try:
-        with simulated_mps.limits(**sizes):
+        # On a Mac the Objective-C++ tells the largest buffer, also where an old torch does not.
+        told = mock.patch.object(internals, "largest_mps_buffer", lambda: state().max_buffer_bytes)
+        with simulated_mps.limits(**sizes), told:
             look_again()
             yield
     finally:
         look_again()
+
+
+def skip_without_mps_kernel(device, op):
+    """For ops that torch 2.13 has on MPS, and torch 2.10 has not."""
+    if device.type == "mps" and internals.TORCH_VERSION < (2, 13):
+        pytest.skip(f"this torch may have no {op} on MPS")
 
 
 @contextlib.contextmanager
