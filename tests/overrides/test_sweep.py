@@ -24,7 +24,7 @@ def outcomes_of(operators, version, pick=list):
 @VERSIONS
 def test_a_seeded_part(version, mps):
     chance = random.Random(version or "")
-    count = 120 if torch.__version__ >= "2.13" else 150  # An older torch has fewer MPS kernels.
+    count = 120 if torch.__version__.startswith("2.13") else 150  # Others draw fewer unsafe ops.
     operators = chance.sample(sorted(sweep.operators().items()), count)
     found = outcomes_of(operators, version, lambda all: chance.sample(all, min(len(all), 2)))
     assert sum(bool(each.taken_over) for each in found.values()) > 60
