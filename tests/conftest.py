@@ -8,6 +8,8 @@ from tests.support.simulated_mps.launches import NEEDS_64_BITS, TOO_LARGE
 # Before any test imports torch_tiled, so that the bare import finds the device and patches it.
 simulated_mps.load()
 
+GPU = "cuda" if torch.cuda.is_available() else "mps"
+
 pytest_plugins = ["tests.support.replays", "tests.support.simd"]
 
 settings.register_profile(
@@ -59,19 +61,29 @@ def native_mps(mps):
         yield mps
 
 
+@pytest.fixture
+def gpu(request):
+    """`cuda` if the machine has it, and otherwise `mps`."""
+    return torch.device("cuda", 0) if GPU == "cuda" else request.getfixturevalue("mps")
+
+
+@pytest.fixture
+def native_gpu(gpu, request):
+    """`gpu` with its native routes on, which on CUDA they always are."""
+    return gpu if gpu.type == "cuda" else request.getfixturevalue("native_mps")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "native_mps" in item.fixturenames and simulated_mps.is_loaded():
+        if {"native_mps", "native_gpu"} & {*item.fixturenames} and simulated_mps.is_loaded():
             item.add_marker(pytest.mark.toolchain)
 
 
-@pytest.fixture(params=["cpu", "cuda" if torch.cuda.is_available() else "mps"])
+@pytest.fixture(params=["cpu", GPU])
 def device(request):
-    """Runs a test on the CPU and on the GPU, which is `mps` unless the machine has CUDA."""
-    if request.param == "mps":
-        return request.getfixturevalue("mps")
-    return torch.empty(0, device=request.param).device
+    """Runs a test on the CPU and on the GPU."""
+    return torch.device("cpu") if request.param == "cpu" else request.getfixturevalue("gpu")
 
 
 @pytest.fixture(autouse=True)

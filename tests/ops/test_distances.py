@@ -17,14 +17,6 @@ NORMS = [0, 0.5, 1, 1.5, 2, 3, math.inf]
 DIRECT = "donot_use_mm_for_euclid_dist"
 
 
-@pytest.fixture(params=["cpu", "portable", "mps"])
-def place(request):
-    """A device, with each backend that it has here."""
-    device = request.getfixturevalue("mps") if request.param == "mps" else torch.device("cpu")
-    with torch_tiled.config(backend="portable" if request.param == "portable" else "auto"):
-        yield device
-
-
 def with_gradients(cdist, x1, x2, p, grad):
     points = x1.detach().requires_grad_(), x2.detach().requires_grad_()
     result = cdist(*points, p)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import torch_tiled
 from tests.ops.test_products import views
 from tests.support import opinfo, simulated_mps
+from tests.support.gpu import ROUTE
 from tests.support.memory import peak_cpu_bytes
 from tests.support.processes import run_python
 from tests.support.threads import threads
@@ -54,15 +55,15 @@ def test_the_portable_route_gives_torchs_bin(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int16])
-def test_the_metal_route(dtype, native_mps):
+def test_the_gpu_route(dtype, native_gpu):
     x = torch.cat([around_the_edges(300, -50, 70)[:-3], torch.randn(3000).relu() * 30]).to(dtype)
-    on_device = x.to(native_mps)
+    on_device = x.to(native_gpu)
     for bins, part in [(300, lambda t: t[1::2]), (4200, lambda t: t[:3000].view(50, 60)[:, 3:])]:
         expected = histc(part(x), bins, -50, 70, dtype=torch.int64)
-        with tiny(native_mps, 1500), expect_tiling("histc"):
+        with tiny(native_gpu, 1500), expect_tiling("histc"):
             result = histc(part(on_device), bins, -50, 70, dtype=torch.int64)
         assert torch.equal(result.cpu(), expected)
-        assert torch_tiled.stats()["histc"].route == "metal"
+        assert torch_tiled.stats()["histc"].route == ROUTE
 
 
 @settings(max_examples=60)

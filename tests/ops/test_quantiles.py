@@ -10,6 +10,7 @@ from torch.testing import assert_close
 import torch_tiled
 from tests.ops.test_products import views
 from tests.support import opinfo, simulated_mps
+from tests.support.gpu import ROUTE
 from tests.support.memory import peak_cpu_bytes
 from tests.support.threads import threads
 from tests.support.tiling import expect_tiling, tiny
@@ -178,25 +179,25 @@ def test_the_portable_route_counts_long_rows(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_the_metal_route(dtype, native_mps):
+def test_the_gpu_route(dtype, native_gpu):
     x = awkward(17_000, 2, dtype=dtype)
     for dim, q in ((None, FEW), (0, MANY)):
-        result = nanquantile(x.to(native_mps)[1:], q, dim, interpolation="midpoint")
+        result = nanquantile(x.to(native_gpu)[1:], q, dim, interpolation="midpoint")
         # Torch's own midpoint of two infinities is NaN.
         ends = [
             in_float64("nanquantile", x[1:], q, dim, interpolation=e) for e in ("lower", "higher")
         ]
         assert_same(result, torch.stack(ends).double().mean(0).to(dtype))
-        assert torch_tiled.stats()["nanquantile"].route == "metal"
+        assert torch_tiled.stats()["nanquantile"].route == ROUTE
 
 
-def test_the_metal_route_passes_the_check_of_its_reading(native_mps, monkeypatch):
+def test_the_gpu_route_passes_the_check_of_its_reading(native_gpu, monkeypatch):
     monkeypatch.setattr(sampling, "_QUICK_WINDOW_WORK", 0)
     x = torch.randn(2, 17_000)
-    on_device = x.to(native_mps)
-    with tiny(native_mps, 20_000), expect_tiling("quantile"):
+    on_device = x.to(native_gpu)
+    with tiny(native_gpu, 20_000), expect_tiling("quantile"):
         assert_same(quantile(on_device, FEW, 1), in_float64("quantile", x, FEW, 1))
-    assert torch_tiled.stats()["quantile"].route == "metal"
+    assert torch_tiled.stats()["quantile"].route == ROUTE
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

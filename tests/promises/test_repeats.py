@@ -62,8 +62,8 @@ def test_a_repeat_with_other_values_gives_the_bits_of_a_first_call(op, device):
 
 
 @for_each_op(lambda op: not op.streams)
-def test_so_it_does_on_the_gpu_kernels(op, native_mps):
-    assert_repeats_change_nothing(op, native_mps)
+def test_so_it_does_on_the_gpu_kernels(op, native_gpu):
+    assert_repeats_change_nothing(op, native_gpu)
 
 
 # What these do next depends on a value that they have just found.
@@ -237,11 +237,11 @@ def test_a_replay_that_runs_out_of_memory_takes_the_long_way(mps):
     torch.testing.assert_close(torch_tiled.mm(x, x).cpu(), x.cpu() @ x.cpu())
 
 
-def test_a_route_that_was_switched_off_is_not_replayed(native_mps):
-    x = torch.randn(20, 3).to(native_mps)
+def test_a_route_that_was_switched_off_is_not_replayed(native_gpu):
+    x = torch.randn(20, 3).to(native_gpu)
     warm(lambda: torch_tiled.cdist(x, x))
     with pytest.warns(RouteWarning):
-        verdicts.switch_off(all_routes()["cdist"], native_mps, "a test")
+        verdicts.switch_off(all_routes()["cdist"], native_gpu, "a test")
     with launches() as seen:
         torch_tiled.cdist(x, x)
     assert not seen and torch_tiled.stats()["cdist"].route == "portable"

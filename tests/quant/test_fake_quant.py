@@ -12,6 +12,7 @@ from tests.support.fake_quant import (
     same_bits,
     with_gradients,
 )
+from tests.support.gpu import ROUTE
 from tests.support.memory import peak_cpu_bytes
 from tests.support.threads import threads
 from tests.support.tiling import expect_tiling
@@ -55,12 +56,12 @@ def test_tiles_match_torch(layout, axis, device, backend):
 
 @pytest.mark.parametrize("dtype", HALF_AND_FLOAT)
 @pytest.mark.parametrize("axis", [None, 0, 1, 2])
-def test_metal_matches_torch(axis, dtype, native_mps):
+def test_the_gpu_route_matches_torch(axis, dtype, native_gpu):
     x = torch.randn(3, 5, 41).to(dtype)
-    assert_as_torch(fake_quantize, x, axis, native_mps)
+    assert_as_torch(fake_quantize, x, axis, native_gpu)
     with expect_tiling(*BOTH_WAYS):
-        assert_as_torch(fake_quantize, x.transpose(0, 1), axis, native_mps, max_elements=250)
-    assert routes() == ["metal", "metal"]
+        assert_as_torch(fake_quantize, x.transpose(0, 1), axis, native_gpu, max_elements=250)
+    assert routes() == [ROUTE, ROUTE]
 
 
 @pytest.mark.parametrize("axis", [None, 0, 1])

@@ -5,6 +5,7 @@ import torch
 
 import torch_tiled
 from tests.support import simulated_mps
+from tests.support.gpu import ROUTE
 from tests.support.memory import peak_cpu_bytes
 from tests.support.nf4 import assert_same_bits
 from tests.support.tiling import expect_tiling, tiny
@@ -68,9 +69,9 @@ def test_tiling_changes_nothing(device, double_quant, backend):
 
 
 @both_layouts
-def test_tiling_changes_nothing_on_metal(native_mps, double_quant):
-    check_tiling_changes_nothing(native_mps, torch.float32, double_quant)
-    assert {torch_tiled.stats()[op].route for op in ("to_nf4", "dequantize")} == {"metal"}
+def test_tiling_changes_nothing_on_gpu_kernels(native_gpu, double_quant):
+    check_tiling_changes_nothing(native_gpu, torch.float32, double_quant)
+    assert {torch_tiled.stats()[op].route for op in ("to_nf4", "dequantize")} == {ROUTE}
 
 
 @both_layouts
@@ -274,12 +275,12 @@ def test_more_than_2_to_the_31_elements():
     assert torch.equal(packed.dequantize()[-2:], expected.dequantize())
 
 
-def test_the_spot_check_of_an_oversize_result_passes_on_metal(native_mps):
+def test_the_spot_check_of_an_oversize_result_passes_on_gpu_kernels(native_gpu):
     """It reruns windows of the portable job, which start inside bytes, blocks and groups."""
     source = torch.randn(777, 40)
     expected, x = to_nf4(source, block_size=32, double_quant=True), torch.randn(2, 40)
-    with tiny(native_mps, 8192):
-        weight = to_nf4(source, block_size=32, double_quant=True, device=native_mps)
-        found = quant.nf4_linear(x.to(native_mps), weight[204:])
-    assert torch_tiled.stats()["nf4_linear"].route == "metal, fused"
+    with tiny(native_gpu, 8192):
+        weight = to_nf4(source, block_size=32, double_quant=True, device=native_gpu)
+        found = quant.nf4_linear(x.to(native_gpu), weight[204:])
+    assert torch_tiled.stats()["nf4_linear"].route == f"{ROUTE}, fused"
     torch.testing.assert_close(found.cpu(), x @ expected.dequantize()[204:].T)

@@ -4,6 +4,7 @@ from torch.nn.functional import linear
 
 import torch_tiled
 from tests.support import simulated_mps
+from tests.support.gpu import ROUTE
 from tests.support.memory import peak_cpu_bytes
 from tests.support.nf4 import assert_near
 from tests.support.tiling import expect_tiling, tiny
@@ -93,9 +94,9 @@ def test_tiled_forward_and_backward(device, backend, dtype, rows, inner, max_inn
         check_forward_and_backward(device, dtype, rows, inner, max_inner)
 
 
-@pytest.mark.parametrize(("rows", "route"), [(6, "metal, fused"), (20, "metal")])
-def test_tiled_forward_and_backward_on_metal(native_mps, rows, route):
-    check_forward_and_backward(native_mps, torch.float32, (rows,), 72)
+@pytest.mark.parametrize(("rows", "route"), [(6, f"{ROUTE}, fused"), (20, ROUTE)])
+def test_tiled_forward_and_backward_on_gpu_kernels(native_gpu, rows, route):
+    check_forward_and_backward(native_gpu, torch.float32, (rows,), 72)
     assert torch_tiled.stats()["nf4_linear"].route == route
 
 

@@ -63,8 +63,8 @@ def test_codes_at_each_simd_level(form, simd_level):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_gradients_keep_their_bits_on_metal(form, native_mps):
-    assert_unchanged(native_mps, torch.float32, form)
+def test_gradients_keep_their_bits_on_gpu_kernels(form, native_gpu):
+    assert_unchanged(native_gpu, torch.float32, form)
 
 
 @pytest.mark.parametrize("learns", [False, True])

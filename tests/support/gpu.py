@@ -1,9 +1,13 @@
-"""Every variant of every family of GPU kernels."""
+"""The GPU kernels: their route, and every variant of every family."""
 
 import sys
 
+import torch
+
 from torch_tiled.backends.gpu.kernels import Family
 from torch_tiled.backends.gpu.route import all_routes
+
+ROUTE = "cuda" if torch.cuda.is_available() else "metal"  # Of our kernels on `native_gpu`.
 
 all_routes()  # It imports the launchers.
 _MODULES = [module for name, module in sorted(sys.modules.items()) if ".backends.gpu." in name]

@@ -9,12 +9,13 @@ from torch.testing import assert_close
 
 import torch_tiled
 from tests.support import simulated_mps
+from tests.support.gpu import ROUTE
 from tests.support.metal import KernelFault, launches
 from tests.support.points import HARD_POINTS, assert_accurate
 from tests.support.tiling import expect_tiling, tiny
 from torch_tiled.backends.gpu import euclidean, kernels
 
-PRODUCTS = "metal, products"
+PRODUCTS = f"{ROUTE}, products"
 NORMS = [0, 0.5, 1, 2, 3.5, math.inf]
 
 
@@ -22,7 +23,7 @@ def exact(x1, x2, p):
     return torch.cdist(x1.double(), x2.double(), p, "donot_use_mm_for_euclid_dist")
 
 
-def in_metal(device, x1, x2, p, route="metal"):
+def on_gpu(device, x1, x2, p, route=ROUTE):
     result = torch_tiled.cdist(x1.to(device), x2.to(device), p)
     assert torch_tiled.stats()["cdist"].route == route
     return result.cpu()
@@ -36,50 +37,50 @@ def with_gradients(cdist, x1, x2, p, grad):
 
 
 @pytest.mark.parametrize("p", NORMS)
-def test_tiled_and_broadcast_with_gradients(native_mps, p):
+def test_tiled_and_broadcast_with_gradients(native_gpu, p):
     x1, x2 = torch.randn(2, 1, 18, 70).mT, torch.randn(3, 21, 36)[..., ::2]
     x2[0, 0] = x1[1, 0, -1]
     grad = torch.randn(2, 3, 70, 21)
-    on_device = x1.to(native_mps), x2.to(native_mps)
+    on_device = x1.to(native_gpu), x2.to(native_gpu)
     ops = ["cdist", "cdist_backward"] if p else ["cdist"]
-    with tiny(native_mps, 1300), expect_tiling(*ops):
+    with tiny(native_gpu, 1300), expect_tiling(*ops):
         found = with_gradients(torch_tiled.cdist, *on_device, p, grad)
-    assert {torch_tiled.stats()[op].route for op in ops} == {"metal"}
+    assert {torch_tiled.stats()[op].route for op in ops} == {ROUTE}
     with torch_tiled.config(backend="portable"):
         portable = with_gradients(torch_tiled.cdist, *on_device, p, grad)
     for expected in (portable, with_gradients(exact, x1, x2, p, grad)):
         assert_close(found[0], expected[0].float(), rtol=1e-5, atol=0)
         for ours, theirs in zip(found[1:], expected[1:], strict=True):
             assert_close(ours, theirs.float(), rtol=1e-5, atol=1e-5 * theirs.abs().max().item())
-    assert torch.equal(found[0], in_metal(native_mps, x1, x2, p))  # Untiled, and the same bits.
+    assert torch.equal(found[0], on_gpu(native_gpu, x1, x2, p))  # Untiled, and the same bits.
 
 
 @pytest.mark.parametrize("p", [0.5, 1, 2, 3.5, math.inf])
 @pytest.mark.parametrize(
     ("scale", "offset", "dims"), [(1, 1e5, 3), (1e-30, 0, 5), (1e30, 0, 5), (1, 100, 4099)]
 )
-def test_accuracy_for_offset_tiny_huge_and_long_rows(native_mps, p, scale, offset, dims):
+def test_accuracy_for_offset_tiny_huge_and_long_rows(native_gpu, p, scale, offset, dims):
     x = torch.randn(9, dims) * scale + offset
-    assert_close(in_metal(native_mps, x, x, p).double(), exact(x, x, p), rtol=1e-5, atol=0)
+    assert_close(on_gpu(native_gpu, x, x, p).double(), exact(x, x, p), rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_half_types_are_summed_in_float32_and_rounded_once(native_mps, dtype):
+def test_half_types_are_summed_in_float32_and_rounded_once(native_gpu, dtype):
     x1, x2 = torch.zeros(8, 600, dtype=dtype), torch.ones(2100, 600, dtype=dtype)
-    assert in_metal(native_mps, x1, x2[:8], 1).eq(600).all()
-    on_device = x1[:, :1].to(native_mps), x2[:, :1].to(native_mps)
+    assert on_gpu(native_gpu, x1, x2[:8], 1).eq(600).all()
+    on_device = x1[:, :1].to(native_gpu), x2[:, :1].to(native_gpu)
     _, gradient, _ = with_gradients(torch_tiled.cdist, *on_device, 2, torch.ones(8, 2100))
     assert torch.equal(gradient, torch.full((8, 1), -2100.0).to(dtype))
 
 
 @pytest.mark.parametrize("p", NORMS)
-def test_nan_and_infinity_stay_in_their_pairs(native_mps, p):
+def test_nan_and_infinity_stay_in_their_pairs(native_gpu, p):
     x1, x2 = torch.randn(2, 9, 20)
     x1[1, 3], x1[2, 17], x2[4, 17] = math.nan, math.inf, math.inf
     with torch_tiled.config(backend="portable"):
         expected = torch_tiled.cdist(x1, x2, p)
     assert expected[0, :4].isfinite().all() and expected[1].isnan().all()
-    assert_close(in_metal(native_mps, x1, x2, p), expected, equal_nan=True)
+    assert_close(on_gpu(native_gpu, x1, x2, p), expected, equal_nan=True)
 
 
 def test_strides_and_offsets_past_2_to_the_32(native_mps, far_views):
@@ -91,9 +92,9 @@ def test_strides_and_offsets_past_2_to_the_32(native_mps, far_views):
     assert torch.equal(torch.stack([out[0].cpu(), far.cpu()]), exact(x, x, 1).half())
 
 
-def test_there_is_no_temporary(native_mps):
-    x1, x2 = (torch.randn(70, 33, device=native_mps, requires_grad=True) for _ in range(2))
-    grad = torch.ones(70, 70, device=native_mps)
+def test_there_is_no_temporary(native_gpu):
+    x1, x2 = (torch.randn(70, 33, device=native_gpu, requires_grad=True) for _ in range(2))
+    grad = torch.ones(70, 70, device=native_gpu)
     with simulated_mps.watch() as seen:
         torch.autograd.grad(torch_tiled.cdist(x1, x2, 3), (x1, x2), grad)
     assert seen.peak_bytes - (grad.nbytes + x1.nbytes + x2.nbytes) <= 16  # For unused buffers.
@@ -106,32 +107,32 @@ def test_there_is_no_temporary(native_mps):
         ("kChunk * kPitch];", "kChunk * kSide];", "buffer-overflow"),
     ],
 )
-def test_a_fault_planted_in_the_kernel_is_found(native_mps, monkeypatch, right, wrong, message):
+def test_a_fault_planted_in_the_kernel_is_found(native_gpu, monkeypatch, right, wrong, message):
     if not simulated_mps.is_loaded():
         pytest.skip("needs the sanitizers")
     real = kernels.Family.source
     monkeypatch.setattr(kernels.Family, "source", lambda *a: real(*a).replace(right, wrong))
     with pytest.raises(KernelFault, match=message):
-        in_metal(native_mps, torch.ones(9, 17), torch.ones(9, 17), 1)
+        on_gpu(native_gpu, torch.ones(9, 17), torch.ones(9, 17), 1)
 
 
-def test_a_ratio_that_underflows_still_counts(native_mps):
+def test_a_ratio_that_underflows_still_counts(native_gpu):
     x1, x2 = torch.tensor([[1e-37, 1e9]] * 8), torch.zeros(8, 2)
-    on_device = x1.to(native_mps), x2.to(native_mps)
+    on_device = x1.to(native_gpu), x2.to(native_gpu)
     for p in (0.5, 0.2, 1.1):
         found = with_gradients(torch_tiled.cdist, *on_device, p, torch.eye(8))
-        assert torch_tiled.stats()["cdist_backward"].route == "metal"
+        assert torch_tiled.stats()["cdist_backward"].route == ROUTE
         for ours, theirs in zip(found, with_gradients(exact, x1, x2, p, torch.eye(8)), strict=True):
             assert_close(ours, theirs.float(), rtol=1e-4, atol=0)
         assert p != 0.5 or found[1][0, 0].item() == pytest.approx(1e23, rel=1e-5)
-    assert_accurate(in_metal(native_mps, x1, x2, 0.1), x1, x2, 0.1)
+    assert_accurate(on_gpu(native_gpu, x1, x2, 0.1), x1, x2, 0.1)
 
 
 @pytest.fixture
-def by_products(native_mps, monkeypatch):
-    """`native_mps`, on which small calls take the matrix product too."""
+def by_products(native_gpu, monkeypatch):
+    """`native_gpu`, on which small calls take the matrix product too."""
     monkeypatch.setattr(euclidean, "_LEAST_WORK", 0)
-    return native_mps
+    return native_gpu
 
 
 def assert_right_by_products(device, x1, x2, grad, tolerance=1e-5):
@@ -169,7 +170,7 @@ def test_products_stay_accurate_if_the_vendor_adds_term_after_term(by_products, 
     x1[:], x2[::32] = x[:64], x[64:72]
     x2[1::32] = x[72:80]
     with launches() as seen:
-        assert_accurate(in_metal(by_products, x1, x2, 2, PRODUCTS), x1, x2, 2)
+        assert_accurate(on_gpu(by_products, x1, x2, 2, PRODUCTS), x1, x2, 2)
     assert not seen[-1].arguments[3].any()
 
 
@@ -186,7 +187,7 @@ def test_only_crowded_blocks_are_computed_again_whole(by_products):
     x1, x2 = torch.randn(64, 40), torch.randn(256, 40)
     x1[:32], x2[64:100], x2[200] = x1[:32] + 99, x2[64:100] + 99, x1[50]
     with launches() as seen:
-        assert_accurate(in_metal(by_products, x1, x2, 2, PRODUCTS), x1, x2, 2)
+        assert_accurate(on_gpu(by_products, x1, x2, 2, PRODUCTS), x1, x2, 2)
     assert seen[-1].arguments[3].tolist() == [0, 1, 0, 0]
 
 

@@ -11,32 +11,34 @@ from torch_tiled.tiling import inside_op, run, sampling
 
 
 @pytest.fixture(params=all_routes())
-def route(request, native_mps):
+def route(request, native_gpu):
     route = all_routes()[request.param]
-    if obstacle := route.obstacle(native_mps):
+    if native_gpu.type not in route.devices:
+        pytest.skip("another kind of GPU has this route")
+    if obstacle := route.obstacle(native_gpu):
         pytest.skip(obstacle)
     return route
 
 
-def test_route_passes(route, native_mps):
-    self_check.check(route, native_mps)
+def test_route_passes(route, native_gpu):
+    self_check.check(route, native_gpu)
 
 
-def test_route_fails_if_its_kernel_does_nothing(route, native_mps):
+def test_route_fails_if_its_kernel_does_nothing(route, native_gpu):
     def idle(*arguments):
         job = route(*arguments)
         return job and dataclasses.replace(job, kernel=lambda tile: None)
 
     with pytest.raises(RouteError, match="where the CPU has"):
-        self_check.check(dataclasses.replace(route, describe=idle), native_mps)
+        self_check.check(dataclasses.replace(route, describe=idle), native_gpu)
 
 
-def test_a_right_result_passes_both_kinds_of_spot_check(route, native_mps, monkeypatch):
+def test_a_right_result_passes_both_kinds_of_spot_check(route, native_gpu, monkeypatch):
     monkeypatch.setattr(sampling, "_END_LENGTH", 40)
     first, *_, last = route.cases()
     for case in (first, last):
         with inside_op():
-            arguments = self_check._copy(case, native_mps, float64=False)
+            arguments = self_check._copy(case, native_gpu, float64=False)
             job = route(*arguments)
             run(route.name, job)
             assert spot_check.first_mismatch(route.name, route.reference(*arguments)) is None

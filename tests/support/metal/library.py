@@ -4,8 +4,10 @@ import contextlib
 import math
 from dataclasses import dataclass
 
+import pytest
 import torch
 
+from tests.support import simulated_mps
 from tests.support.simulated_mps import failures
 
 from .build import build_library
@@ -36,6 +38,8 @@ class Launch:
 @contextlib.contextmanager
 def launches(drop=lambda launch: 0):
     """Lists the block's launches. `drop(launch)` is how many of its groups the watchdog stops."""
+    if not simulated_mps.is_loaded():
+        pytest.skip("needs the stand-in for Metal")
     observer = [], drop
     _observers.append(observer)
     try:
