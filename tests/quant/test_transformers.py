@@ -1,8 +1,10 @@
 """Loading and saving NF4 models through transformers."""
 
 import copy
+import importlib.metadata
 import json
 import pickle
+import runpy
 import weakref
 
 import pytest
@@ -13,6 +15,7 @@ from torch import nn
 from transformers import AutoModel, AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
+import torch_tiled.transformers
 from tests.quant.tiny_models import (
     CONFIGS,
     TOKENS,
@@ -390,6 +393,12 @@ def test_its_other_formats_are_refused_by_name(options, name, with_bitsandbytes,
 # ---- Fresh processes
 
 
+def test_an_old_transformers_is_refused(monkeypatch):
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "5.20.2")
+    with pytest.raises(ImportError, match=r"needs transformers 5\.21 or later"):
+        runpy.run_path(torch_tiled.transformers.__file__)
+
+
 def test_nothing_but_a_config_needs_transformers():
     run_python("""
         import sys, pytest, torch
@@ -397,7 +406,7 @@ def test_nothing_but_a_config_needs_transformers():
         linears_to_dense(linears_to_nf4(torch.nn.Linear(64, 2)))
         assert not {"transformers", "peft", "bitsandbytes"} & set(sys.modules)
         sys.modules["transformers"] = None
-        with pytest.raises(ImportError, match="need transformers 5"):
+        with pytest.raises(ImportError, match="needs transformers 5.21"):
             NF4Config()
     """)
 

@@ -1,10 +1,12 @@
 """NF4 as a quantizer of transformers 5. Importing this module registers it."""
 
 try:
-    import transformers.core_model_loading  # noqa: F401
+    from transformers.utils.versions import require_version
+
+    require_version("transformers>=5.21")  # An older one would misread a packed checkpoint.
 except ImportError as error:
     raise ImportError(
-        "NF4Config and torch_tiled.transformers need transformers 5: pip install -U transformers"
+        "NF4Config needs transformers 5.21 or later: pip install -U transformers"
     ) from error
 
 from torch_tiled.transformers.config import NF4Config
