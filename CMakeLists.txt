@@ -16,7 +16,8 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
 file(GLOB PLAN_SOURCES CONFIGURE_DEPENDS csrc/plan/*.cpp)
-pybind11_add_module(_C NO_EXTRAS csrc/bindings.cpp csrc/cpu/core/bindings.cpp ${PLAN_SOURCES})
+pybind11_add_module(_C NO_EXTRAS csrc/bindings.cpp csrc/cpu/core/bindings.cpp csrc/cuda/launcher.cpp
+                    ${PLAN_SOURCES})
 
 include(csrc/cpu/kernels.cmake)
 add_cpu_kernels(_C)

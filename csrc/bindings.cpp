@@ -15,9 +15,14 @@ namespace torch_tiled::mps {
 void bind(pybind11::module_& module);
 }
 
+namespace torch_tiled::cuda {
+void bind(pybind11::module_& module);
+}
+
 PYBIND11_MODULE(_C, module) {
   torch_tiled::Scope::bind(module);
   torch_tiled::plan::bind(module);
   torch_tiled::cpu::bind(module);
   torch_tiled::mps::bind(module);
+  torch_tiled::cuda::bind(module);
 }

@@ -68,6 +68,12 @@ def test_the_version():
     assert torch.__version__.startswith("{}.{}.".format(*internals.TORCH_VERSION))
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+def test_the_cuda_stream():
+    with torch.cuda.stream(stream := torch.cuda.Stream(0)):
+        assert internals.cuda_stream(0) == stream.cuda_stream != 0
+
+
 def test_the_library():
     assert ctypes.CDLL(internals.TORCH_LIBRARY).torch_parallel_for
     assert internals.can_compile_metal() == sys.platform.startswith("darwin")

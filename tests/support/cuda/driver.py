@@ -5,14 +5,14 @@ import ctypes
 import functools
 import re
 import threading
-from ctypes import POINTER, c_char_p, c_int, c_uint, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_uint, c_uint64, c_void_p
 from pathlib import Path
-from types import SimpleNamespace
 from typing import NamedTuple
 from unittest.mock import patch
 
 import torch
 
+from torch_tiled import internals
 from torch_tiled.backends.gpu import cuda, kernels
 
 from ..toolchain import cached, clang, run
@@ -25,6 +25,7 @@ _SCHEDULER = [_HERE.parent / "metal" / name for name in ("scheduler.cpp", "inclu
 _SHARED = ("-std=c++17", "-shared", "-fPIC")
 _CONTEXT = 0xC0DE
 _SIGNATURES = {
+    "cuGetProcAddress": (c_char_p, POINTER(c_void_p), c_int, c_uint64, POINTER(c_int)),
     "cuDeviceGet": (POINTER(c_int), c_int),
     "cuDevicePrimaryCtxRetain": (POINTER(c_void_p), c_int),
     "cuCtxPushCurrent": (c_void_p,),
@@ -65,6 +66,9 @@ class Driver:
         if name.startswith(("cuModule", "cuLaunch")) and self.contexts[-1:] != [_CONTEXT]:
             return INVALID_CONTEXT
         return self.failures.get(name) or getattr(self, name)(*arguments) or 0
+
+    def cuGetProcAddress(self, name, address, version, flags, status):
+        address[0], status[0] = _load_libcuda()[1](name), 0
 
     def cuDeviceGet(self, device, ordinal):
         device[0] = ordinal
@@ -118,9 +122,7 @@ def standing_in():
         patch.dict(kernels.PLATFORMS, mps=cuda),
         patch.object(cuda, "compile_cubin", recording),
         patch.object(torch.cuda, "get_device_capability", lambda device: CAPABILITY),
-        patch.object(
-            torch.cuda, "current_stream", lambda device: SimpleNamespace(cuda_stream=driver.stream)
-        ),
+        patch.object(internals, "cuda_stream", lambda index: driver.stream),
     ]
     with contextlib.ExitStack() as restore:
         for replacement in replacements:

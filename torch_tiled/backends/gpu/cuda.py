@@ -3,21 +3,21 @@
 Torch's CUDA wheels bring that package and NVRTC with them. It is imported at first use.
 """
 
-import ctypes
 import functools
 import importlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from torch_tiled import _C, internals
 from torch_tiled.backends.gpu.launching import GROUP_SIZE, Argument, RouteError
 
 ROUTE, PRELUDE = "cuda", "on_cuda.h"
 # A multiply and an add round apart, unless a kernel calls fma.
 OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--fmad=false")
+_LAUNCH_STEPS, _API_VERSION = (b"cuCtxPushCurrent", b"cuLaunchKernel", b"cuCtxPopCurrent"), 12000
 
 
 def obstacle() -> str | None:
@@ -62,26 +62,15 @@ def build(source: str, device: torch.device) -> Any:
 
 class Kernel:
     def __init__(self, library: Any, name: str, device: torch.device) -> None:
-        self._device = device
         with _driver_on(device) as driver:
-            self._function = _checked(driver.cuModuleGetFunction(library, name.encode()))
+            function = _checked(driver.cuModuleGetFunction(library, name.encode()))
+        steps = [_checked(driver.cuGetProcAddress(each, _API_VERSION, 0)) for each in _LAUNCH_STEPS]
+        launcher = _C.CudaLauncher(*steps, int(_context(device)), int(function), GROUP_SIZE)
+        self._launch, self._index = launcher.launch, device.index
 
-    def __call__(self, arguments: Sequence[Argument], groups: int) -> None:
-        # The driver copies each argument's bytes during the call, by the size that the kernel has.
-        packed = (ctypes.c_char_p * len(arguments))(*map(_packed, arguments))
-        stream = torch.cuda.current_stream(self._device).cuda_stream
-        arguments_at, shape = ctypes.addressof(packed), (groups, 1, 1, GROUP_SIZE, 1, 1)
-        with _driver_on(self._device) as driver:
-            _checked(driver.cuLaunchKernel(self._function, *shape, 0, stream, arguments_at, 0))
-
-
-def _packed(argument: Argument) -> bytes:
-    if argument is None or isinstance(argument, Tensor):
-        return bytes(ctypes.c_void_p(0 if argument is None else argument.data_ptr()))
-    values = argument if isinstance(argument, tuple) else (argument,)
-    # Not `struct`, which in newer Pythons refuses a number too large for float32.
-    kind: Any = ctypes.c_float if isinstance(values[0], float) else ctypes.c_int64
-    return bytes((kind * len(values))(*values))
+    def __call__(self, arguments: tuple[Argument, ...], groups: int) -> None:
+        if status := self._launch(arguments, groups, internals.cuda_stream(self._index)):
+            _checked((_binding("driver").CUresult(status),))
 
 
 @functools.cache

@@ -115,7 +115,7 @@ def forget_kernels() -> None:
 @functools.cache
 def _kernel(
     family: Family, name: str, variant: Variant, device: torch.device
-) -> Callable[[Sequence[Argument], int], None]:
+) -> Callable[[tuple[Argument, ...], int], None]:
     try:
         return PLATFORMS[device.type].Kernel(_library(family, variant, device), name, device)
     except torch.OutOfMemoryError:

@@ -1,0 +1,93 @@
+// Launches a kernel on an NVIDIA GPU. Packing its arguments in Python would take longer than many
+// kernels run. Python finds the driver's functions, so the module links nothing of NVIDIA's.
+#include <pybind11/pybind11.h>
+
+#include <cstdint>
+#include <cstring>
+#include <vector>
+
+namespace py = pybind11;
+
+namespace torch_tiled::cuda {
+namespace {
+
+// The bytes of a launch's arguments, as backends/gpu/launching.py defines them.
+class Arguments {
+ public:
+  explicit Arguments(const py::tuple& arguments) {
+    for (const py::handle argument : arguments) {
+      starts_.push_back(bytes_.size());
+      if (PyTuple_Check(argument.ptr())) {
+        const auto fields = py::reinterpret_borrow<py::tuple>(argument);
+        for (const py::handle field : fields) add_number(field, PyFloat_Check(fields[0].ptr()));
+      } else if (argument.is_none()) {
+        add(uint64_t{0});
+      } else if (is_number(argument)) {
+        add_number(argument, PyFloat_Check(argument.ptr()));
+      } else {
+        add(argument.attr("data_ptr")().cast<uint64_t>());
+      }
+    }
+  }
+
+  // The driver copies from each address as many bytes as the kernel's parameter has.
+  std::vector<void*> addresses() {
+    std::vector<void*> found;
+    for (const size_t start : starts_) found.push_back(bytes_.data() + start);
+    return found;
+  }
+
+ private:
+  // The last test would do alone, but a missing attribute is slow to report.
+  static bool is_number(py::handle value) {
+    return PyLong_Check(value.ptr()) || PyFloat_Check(value.ptr()) ||
+           !py::hasattr(value, "data_ptr");
+  }
+
+  void add_number(py::handle number, bool is_float) {
+    is_float ? add(number.cast<float>()) : add(number.cast<int64_t>());
+  }
+
+  template <typename T>
+  void add(T value) {
+    bytes_.resize(bytes_.size() + sizeof value);
+    std::memcpy(bytes_.data() + bytes_.size() - sizeof value, &value, sizeof value);
+  }
+
+  std::vector<char> bytes_;
+  std::vector<size_t> starts_;
+};
+
+using PushContext = int (*)(uintptr_t context);
+using PopContext = int (*)(uintptr_t* context);
+using LaunchKernel = int (*)(uintptr_t function, unsigned, unsigned, unsigned, unsigned, unsigned,
+                             unsigned, unsigned shared_bytes, uintptr_t stream, void** arguments,
+                             void** extra);
+
+struct Launcher {
+  uintptr_t push_context, launch_kernel, pop_context, context, function;
+  unsigned group_size;
+
+  // Returns the driver's status.
+  int launch(const py::tuple& given, unsigned groups, uintptr_t stream) const {
+    Arguments arguments(given);
+    std::vector<void*> addresses = arguments.addresses();
+    const py::gil_scoped_release released;  // A launch waits while the GPU's queue is full.
+    if (const int status = reinterpret_cast<PushContext>(push_context)(context)) return status;
+    const int status = reinterpret_cast<LaunchKernel>(launch_kernel)(
+        function, groups, 1, 1, group_size, 1, 1, 0, stream, addresses.data(), nullptr);
+    uintptr_t popped;
+    reinterpret_cast<PopContext>(pop_context)(&popped);
+    return status;
+  }
+};
+
+}  // namespace
+
+void bind(py::module_& module) {
+  py::class_<Launcher>(module, "CudaLauncher")
+      .def(py::init<uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t, unsigned>())
+      .def("launch", &Launcher::launch);
+}
+
+}  // namespace torch_tiled::cuda
