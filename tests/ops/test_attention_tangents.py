@@ -75,7 +75,7 @@ def test_half_types_err_no_more_than_their_rounding(dtype, device):
 def test_a_wholly_masked_row(hidden, device):
     mask = torch.ones(9, 9, dtype=torch.bool) if hidden is False else torch.zeros(9, 9)
     mask[3], mask[:, 5] = hidden, hidden
-    tensors = [torch.randn(1, 2, 9, 4) for _ in range(3)]
+    tensors = [torch.randn(1, 2, 9, 3) for _ in range(3)]  # CUDA takes no such width whole.
     expected = penalty_gradients(partial(reference, attn_mask=mask), *tensors)
     ours = partial(attention, attn_mask=mask.to(device))
     found = penalty_gradients(ours, *(each.to(device) for each in tensors))

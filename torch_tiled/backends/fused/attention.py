@@ -267,6 +267,10 @@ def hand_over(given: Any, dropout_p: float, is_causal: bool, scale: float | None
     is_broadcast = not query.shape[:-3] == key.shape[:-3] == value.shape[:-3]
     if query.dim() > 5 or is_broadcast or limits.restricts_tensors:
         return None
+    # Its kernels make NaN of such a scale, and misread a mask that is wider than the queries.
+    is_wide = mask is not None and mask.dtype not in (torch.bool, query.dtype)
+    if is_wide or (scale is not None and scale <= 0):
+        return None
     if mask is not None and (mask.requires_grad or _MASK_BYTES * mask.numel() > limits.budget):
         return None
     tensors = heads(query), heads(key), heads(value), None if mask is None else heads(mask)

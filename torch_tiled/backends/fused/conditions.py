@@ -96,8 +96,8 @@ def padded_width(call: Attention, dtype: torch.dtype) -> int | None:
     widths = call.key.shape[-1], call.value.shape[-1]
     if call.dropout_p or 0 in (call.out.numel(), keys, *widths):
         return None
-    if call.is_causal and (call.mask is not None or call.scale <= 0):
-        return None  # The CPU's kernel scales -inf along with the scores.
+    if call.scale <= 0 or (call.is_causal and call.mask is not None):
+        return None  # The kernels scale their -inf along with the scores.
     width = max(widths)
     if call.device.type == "mps":
         known = _mps_widths(queries, keys, dtype, call.mask is not None or call.is_causal)
