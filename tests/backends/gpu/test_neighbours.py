@@ -210,3 +210,13 @@ def test_a_larger_k_makes_tiles_shorter(native_mps):
         torch_tiled.explain(knn, x[:4000], x, k, device="mps").tile_count for k in (32, 32_000)
     ]
     assert tiles[1] > 3 * tiles[0]
+
+
+def test_pairs_at_the_very_radius_do_not_fail_the_spot_check(native_gpu):
+    """The CPU rounds their distances otherwise, and so counts them otherwise."""
+    points = (torch.randint(4, (45, 12)) / 3).to(native_gpu)
+    r = knn(points[:20], points, 9, exclude_self=True).distances[0, -1].item()
+    whole = radius(points[:20], points, r)
+    with tiny(native_gpu, 500), expect_tiling("radius"):
+        assert all(map(torch.equal, radius(points[:20], points, r), whole))
+    assert torch_tiled.stats()["radius"].route.startswith(ROUTE)

@@ -78,7 +78,7 @@ def nearest(search: Search, distances: Tensor, indices: Tensor) -> Job | None:
     return tiles.gpu_job(kernel, indices.shape[-1])
 
 
-@native_route("radius_count", portable.count_within, _count_cases)
+@native_route("radius_count", portable.count_within, _count_cases, breaks_ties=True)
 def count_within(search: Search, r: float, counts: Tensor) -> Job | None:
     if not (tiles := Searcher(search)).is_expressible():
         return None

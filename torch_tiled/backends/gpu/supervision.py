@@ -44,7 +44,8 @@ def run_supervised(op: str, route: NativeRoute, job: Job, arguments: Arguments) 
         return
     tape.abandon()
     portable = route.reference(*arguments)
-    if not can_sample_results(portable):
+    has_floats = any(isinstance(x, Output) and x.tensor.is_floating_point() for x in job.operands)
+    if not can_sample_results(portable) or (route.breaks_ties and not has_floats):
         if spot_check.misreads_its_inputs(op, job):
             verdicts.switch_off(route, job.device, f"a large {op} misread the end of its input")
             run(op, portable)
