@@ -131,13 +131,21 @@ def _layers(x, weight):
     return F.conv2d(F.avg_pool2d(x, 2, 1), weight.transpose(0, 1), stride=2)
 
 
+def _affine_norms(x, weight):
+    """On CUDA, torch has other ops for these."""
+    x, (gain, bias) = F.conv_transpose2d(x, weight.transpose(0, 1), stride=4), weight[:, :, 0, 0].T
+    for is_training in (True, False):
+        x = F.batch_norm(x, x.new_zeros(6), x.new_ones(6), gain, bias, is_training).tanh()
+    return F.rms_norm(x.permute(0, 2, 3, 1), [6], gain).square().mean((1, 2))
+
+
 def _sampling(x, weight):
     ramp = torch.linspace(-1, 1, 40, device=x.device)
     grid = ramp[:, None, None] * weight[0, :, 0, 0] + ramp[None, None, :, None] / 3
     return F.grid_sample(x, grid, align_corners=True).square().mean((2, 3))
 
 
-@pytest.mark.parametrize("program", [_segmentation, _layers, _sampling])
+@pytest.mark.parametrize("program", [_segmentation, _layers, _affine_norms, _sampling])
 def test_windows_and_norms_with_gradients(program, device):
     if program is _sampling:
         skip_without_mps_kernel(device, "grid_sampler_2d_backward")

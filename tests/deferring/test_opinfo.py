@@ -55,11 +55,15 @@ def outcome(info, sample, convert):
         torch.manual_seed(1)
         # The sign of an eigenvector is not fixed, so only squares have a gradient.
         squares = info.name.endswith(("eig", "eigh", "svd"))
-        total = sum(((x.abs() if squares else x) * torch.randn(x.shape)).real.sum() for x in smooth)
+        total = sum(((x.abs() if squares else x) * weights(x)).real.sum() for x in smooth)
         results += filter(
             lambda x: x is not None, torch.autograd.grad(total, inputs, allow_unused=True)
         )
     return results
+
+
+def weights(x):
+    return torch.randn(x.shape).to(x.device)
 
 
 def fresh(x):
@@ -78,9 +82,9 @@ def compare(info, found, expected):
         )
 
 
-def check(info):
+def check(info, device):
     """Whether the op built nothing, or None if no sample had a large operand."""
-    dtypes = info.supported_dtypes("cpu")
+    dtypes = info.supported_dtypes(device)
     dtype = next(
         (
             each
@@ -89,11 +93,11 @@ def check(info):
         ),
         None,
     )
-    if dtype is None or "jiterator" in info.name:  # That is for CUDA alone.
+    if dtype is None or "jiterator" in info.name:  # It calls no op.
         return None
-    has_gradient = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
+    has_gradient = info.supports_autograd and dtype in info.supported_backward_dtypes(device)
     torch.manual_seed(0)
-    samples = [*itertools.islice(info.sample_inputs("cpu", dtype, requires_grad=has_gradient), 60)]
+    samples = [*itertools.islice(info.sample_inputs(device, dtype, requires_grad=has_gradient), 60)]
     samples = [
         each
         for each in samples
@@ -120,14 +124,14 @@ def check(info):
     return not any(builds) if builds else None
 
 
-def sweep(infos, report=lambda name, verdict: None):
+def sweep(infos, device="cpu", report=lambda name, verdict: None):
     verdicts = {}
     for info in infos:
         name = f"{info.name}.{info.variant_test_name}".rstrip(".")
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                verdicts[name] = check(info)
+                verdicts[name] = check(info, device)
         except Exception as error:
             verdicts[name] = f"{type(error).__name__}: {error}"
             verdicts[name] += "".join(traceback.format_tb(error.__traceback__)[-3:])
@@ -136,8 +140,9 @@ def sweep(infos, report=lambda name, verdict: None):
 
 
 @pytest.mark.parametrize("step", [12, pytest.param(1, marks=pytest.mark.slow)], ids=["some", "all"])
-def test_every_op_on_deferred_operands(step):
-    verdicts = sweep(opinfo.database()[::step])
+@pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
+def test_every_op_on_deferred_operands(step, device):
+    verdicts = sweep(opinfo.database()[::step], device)
     assert {name: each for name, each in verdicts.items() if isinstance(each, str)} == {}
     tried = [each for each in verdicts.values() if each is not None]
     assert sum(tried) >= 2 / 3 * len(tried)
@@ -145,5 +150,5 @@ def test_every_op_on_deferred_operands(step):
 
 if __name__ == "__main__":
     chosen = [each for each in opinfo.database() if each.name in sys.argv or len(sys.argv) < 2]
-    found = [*sweep(chosen, lambda name, verdict: print(name, verdict, flush=True)).values()]
+    found = [*sweep(chosen, report=lambda name, verdict: print(name, verdict, flush=True)).values()]
     print(f"{found.count(True)} of {len(found) - found.count(None)} ops built nothing.")

@@ -44,6 +44,7 @@ DEFERRALS = {
         "slices.matrices": "slices.matrices cholesky_solve",
         "slices.search": "counting.search counting.isin",
         "slices.sampling_gradients": "grid_sampler_2d_backward grid_sampler_3d_backward",
+        "slices.sample_for_cudnn": "cudnn_grid_sampler cudnn_grid_sampler_backward",
     },
     "Distances": {
         "distances.whole": "distances.cdist",
@@ -95,7 +96,8 @@ DEFERRALS = {
             diagonal_copy dist expand_copy linalg_cross mvlgamma narrow_copy native_dropout_backward
             permute_copy renorm rot90 soft_margin_loss soft_margin_loss_backward squeeze_copy
             t_copy take transpose_copy unfold_copy unsqueeze_copy view_copy _prelu_kernel_backward
-            _weight_norm_interface""",
+            _weight_norm_interface cudnn_batch_norm cudnn_batch_norm_backward
+            _fused_rms_norm_backward""",
     },
 }
 RULES = {n: rule for kind in DEFERRALS.values() for rule, ns in kind.items() for n in ns.split()}
@@ -107,6 +109,7 @@ _STARTS = {
     "embedding": "numel(indices) * size(weight, -1)",
     "stack": "total(tensors)",
     "gather": "numel(index)",
+    "cudnn_grid_sampler": "size(self, 1) * others(grid, -1)",
     "distances": "0",  # The package's own op, which has no guard.
     "index": "broadcast(indices) * others(self, 0)",
     "select_backward slice_backward diagonal_backward": "numel(input_sizes)",

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_tiled import internals
 from torch_tiled.deferring.graph import boxes, passes
 from torch_tiled.deferring.graph.boxes import Box
 from torch_tiled.deferring.graph.node import Need
@@ -19,7 +20,7 @@ from torch_tiled.deferring.tensor import is_large, node_of, read, result, result
 from torch_tiled.deferring.thresholds import thread
 from torch_tiled.ops import checks
 from torch_tiled.tiling import allocate, inside_op
-from torch_tiled.tiling.call import Call, tensors_in
+from torch_tiled.tiling.call import Call, signature_of, tensors_in
 
 Outline = tuple[Sequence[int], torch.dtype]
 
@@ -191,3 +192,11 @@ def sampling_gradients(call: Call) -> Any:
         part = boxes.slices(box[:2])
         total[part] += call.functional(grad_output=blocks[0], input=image[part], grid=blocks[1])[0]
     return total, found[1]
+
+
+def sample_for_cudnn(call: Call) -> Any:
+    """Torch gives cuDNN the `grid_sample` that is bilinear, padded with zeros and aligned."""
+    op = internals.find_op(call.name.replace("cudnn_grid_sampler", "grid_sampler_2d"))
+    given = [call[name] for name in ("grad_output", "self", "grid") if name in call.arguments]
+    own = Call(op, signature_of(op).bind([*given, 0, 0, True, [True, True]], {}), call.label)
+    return sampling_gradients(own) if len(given) == 3 else labelled(own, "nc..,nhw.>nchw")
