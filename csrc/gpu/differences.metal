@@ -107,13 +107,22 @@ inline void measure_block(device const float* x1, device const float* x2, device
   }
 }
 
-// One group for each block of `out`. If `is_selective`, it fills only the blocks that are `wanted`.
+// The `groups` take turns at the blocks of `out`: all, or if `is_selective` those that are
+// `wanted`.
+struct Turns {
+  long groups, blocks, is_selective;
+};
+
 KERNEL(distances, device const float* x1, device const float* x2, device scalar_t* out,
-       device const uchar* wanted, VALUE(long) is_selective, VALUE(Pairs) pairs, VALUE(float) p) {
+       device const uchar* wanted, VALUE(Turns) turns, VALUE(Pairs) pairs, VALUE(float) p) {
   SHARED Four left[kChunk * kPitch];
   SHARED Four right[kChunk * kPitch];
-  if (is_selective == 0 || wanted[GROUP] != 0) {
-    const Block block = block_of(GROUP, pairs.rows, pairs.columns, kBlock);
+  // Each lane looks up one of the group's blocks.
+  const long own = GROUP + LANE * turns.groups;
+  const bool is_due = own < turns.blocks && (turns.is_selective == 0 || wanted[own] != 0);
+  for (uint due = lanes_where(is_due, LANE); due != 0; due &= due - 1) {
+    const Block block =
+        block_of(GROUP + ctz(due) * uint(turns.groups), pairs.rows, pairs.columns, kBlock);
     measure_block(x1, x2, out, pairs, p, left, right, block, MEMBER);
   }
   FINISH_GROUP();

@@ -8,10 +8,11 @@ import math
 from torch import Tensor
 
 from torch_tiled.backends.gpu.kernels import FLOAT_DTYPES, Family, is_aligned
-from torch_tiled.backends.gpu.launching import groups_for
+from torch_tiled.backends.gpu.launching import SIMD_WIDTH, groups_for
 
 SIDE, BLOCK = 16, 64  # As in blocks.metal.
 NORMS = (0, 1, 2, math.inf)  # Each has a variant, and all other p share the next.
+_BUSY_GROUPS = 2048  # Enough for any GPU.
 
 _KERNELS = Family("differences", SCALAR=FLOAT_DTYPES, NORM=range(len(NORMS) + 1))
 
@@ -20,8 +21,12 @@ def fill_distances(
     x1: Tensor, x2: Tensor, out: Tensor, p: float, wanted: Tensor | None = None
 ) -> None:
     """`wanted` has a byte for each block of `out`, and limits the work to those that are set."""
-    arguments = x1, x2, out, wanted, wanted is not None, pair_sizes(x1, x2, out), float(p)
-    _KERNELS.launch("distances", (out.dtype, _norm(p)), *arguments, groups=block_count(out))
+    groups = blocks = block_count(out)
+    if wanted is not None:  # Most are not, and even a group that does nothing takes time.
+        groups = max(groups_for(blocks, SIMD_WIDTH), min(blocks, _BUSY_GROUPS))
+    turns = groups, blocks, wanted is not None
+    arguments = x1, x2, out, wanted, turns, pair_sizes(x1, x2, out), float(p)
+    _KERNELS.launch("distances", (out.dtype, _norm(p)), *arguments, groups=groups)
 
 
 def add_gradient(
