@@ -9,6 +9,7 @@ from tests.support.simulated_mps.launches import NEEDS_64_BITS, TOO_LARGE
 simulated_mps.load()
 
 GPU = "cuda" if torch.cuda.is_available() else "mps"
+torch.backends.cudnn.allow_tf32 = False  # Tests compare convolutions with the CPU's.
 
 pytest_plugins = ["tests.support.replays", "tests.support.simd"]
 

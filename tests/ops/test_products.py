@@ -3,7 +3,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
@@ -62,6 +62,7 @@ DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.compl
     st.data(), st.sampled_from(DTYPES), st.integers(4, 60), st.sampled_from(["auto", "portable"])
 )
 def test_any_shapes_strides_and_dtypes(device, data, dtype, max_elements, backend):
+    assume(dtype != torch.int32 or device.type != "cuda")  # It multiplies no integers.
     batch = data.draw(st.lists(st.sampled_from([1, 2, 2, 3, 3, 0]), max_size=3))
     rows, inner, columns = (data.draw(st.sampled_from([1, 2, 3, 5, 7, 0])) for _ in range(3))
 

@@ -47,6 +47,14 @@ def assert_identical(found, expected):
         torch.testing.assert_close(ours.cpu(), theirs.cpu(), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.fixture(autouse=True)
+def _sums_in_a_fixed_order():
+    """On CUDA, the `index_add_` in a search's gradient would otherwise add in any order."""
+    torch.use_deterministic_algorithms(torch.cuda.is_available())
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 def assert_repeats_change_nothing(op, device):
     sets = [[torch.randn_like(x).to(device) for x in op.inputs(SMALL)] for _ in range(WARM + 2)]
     sets[-1][0].view(-1)[:2] = 0

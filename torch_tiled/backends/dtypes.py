@@ -14,6 +14,12 @@ def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.complex64 if dtype == torch.complex32 else dtype
 
 
+def factor_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """For a product in the accumulation dtype. Only CUDA gives that of half types, on its tensor
+    cores, which are many times as fast."""
+    return dtype if device.type == "cuda" and dtype in HALF_TYPES else accumulation_dtype(dtype)
+
+
 def has_fast_gemm(device: torch.device, half: torch.dtype) -> bool:
     """Whether torch multiplies matrices of a half type at least as fast as float32 ones."""
     if device.type != "cpu":

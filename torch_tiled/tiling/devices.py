@@ -11,6 +11,7 @@ from torch_tiled.tiling import host
 
 # For planning an MPS call on a machine without one: the smallest Apple silicon Mac, 8 GB.
 _SMALLEST_WORKING_SET = 16 * 2**30 // 3
+_marks: dict[torch.device, torch.cuda.Event] = {}  # The end of each queue at its last wait.
 
 
 @dataclass(frozen=True)
@@ -83,12 +84,15 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def synchronize(device: torch.device) -> None:
+def synchronize(device: torch.device, *, may_lag: bool = False) -> None:
+    """If it `may_lag`, CUDA waits only for the work before the last such call, and stays busy."""
     try:
         if device.type == "mps":
             torch.mps.synchronize()
         elif device.type == "cuda" and not is_capturing(device):
-            torch.cuda.current_stream(device).synchronize()
+            mark = torch.cuda.current_stream(device).record_event()
+            earlier, _marks[device] = _marks.get(device, mark), mark
+            (earlier if may_lag else mark).synchronize()
     except RuntimeError as error:
         vars(error)["is_late"] = True  # For `errors.is_late`, whatever its words.
         raise

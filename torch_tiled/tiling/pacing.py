@@ -22,13 +22,13 @@ def add_to_queue(device: torch.device, limits: Limits, work: int, scratch_bytes:
     if device.type == "mps":
         scratch_share += scratch_bytes / limits.budget
     if max(work_share, scratch_share) >= 1:
-        wait(device)
+        wait(device, may_lag=True)
     else:
         _queued[_key(device)] = work_share, scratch_share
 
 
-def wait(device: torch.device) -> None:
-    devices.synchronize(device)
+def wait(device: torch.device, *, may_lag: bool = False) -> None:
+    devices.synchronize(device, may_lag=may_lag)
     forget_queue(device)
 
 

@@ -9,7 +9,6 @@ import torch_tiled
 from tests.support import simulated_mps
 from tests.support.gpu import ROUTE
 from tests.support.neighbours import assert_nearest
-from tests.support.tiling import expect_tiling
 from torch_tiled import quant
 from torch_tiled.common.peak_memory import peak_memory
 from torch_tiled.tiling import devices
@@ -43,9 +42,8 @@ def exact_distances(x1, x2, p=2):
 @pytest.mark.parametrize(("p", "dims"), [(1, 8), (2, 3), (2, 64)])
 def test_distances_and_their_gradient(roomy, p, dims):
     x1, x2 = torch.randn(2, SIDE, dims, device=roomy)
-    with expect_tiling("cdist", "cdist_backward"):
-        distances = torch_tiled.cdist(x1.requires_grad_(), x2, p)
-        (gradient,) = torch.autograd.grad(distances, x1, distances.detach())
+    distances = torch_tiled.cdist(x1.requires_grad_(), x2, p)
+    (gradient,) = torch.autograd.grad(distances, x1, distances.detach())
     assert_native("cdist", "cdist_backward")
     rows = x1[TELLING_ROWS].detach().cpu().double().requires_grad_()
     expected = exact_distances(rows, x2, p)
@@ -85,11 +83,12 @@ def test_fake_quantization(roomy):
 
 def test_nf4(roomy):
     weight = torch.randn(SIDE, 2**16, dtype=torch.bfloat16, device=roomy)
-    packed, x = quant.to_nf4(weight), torch.randn_like(weight[:1])
     expected = quant.to_nf4(weight[-3:].cpu()).dequantize()
+    packed, x = quant.to_nf4(weight), torch.randn_like(weight[:20])
     assert torch.equal(packed.dequantize()[-3:].cpu(), expected)
-    products = quant.nf4_linear(x, packed)[:, -3:].cpu().double()
-    assert_close(products, x.cpu().double() @ expected.double().T, rtol=2**-7, atol=1)
+    for rows in (x[:1], x):
+        products = quant.nf4_linear(rows, packed)[:, -3:].cpu().double()
+        assert_close(products, rows.cpu().double() @ expected.double().T, rtol=2**-7, atol=1)
     assert_native("to_nf4", "dequantize", "nf4_linear")
 
 

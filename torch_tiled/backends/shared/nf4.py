@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.dtypes import accumulation_dtype, has_fast_gemm
+from torch_tiled.backends.dtypes import accumulation_dtype, factor_dtype, has_fast_gemm
 from torch_tiled.backends.shared.nf4_layout import GROUP_SIZE, Packed, divide_up
 from torch_tiled.tiling import Axis, Job, Nest, Packing, Tile, axes_of, device_of, fits, limits_for
 from torch_tiled.tiling.job import UNLIMITED
@@ -139,10 +139,7 @@ class Codec:
         wide = accumulation_dtype(dtype)
         # A half-precision GEMM sums in float32 itself, but rounds each partial result it returns.
         job = self._multiply_in(dtype if has_fast_gemm(device, dtype) else wide, product, True)
-        if fits(job):
-            return job
-        # Only CUDA can return the float32 product of half types.
-        return self._multiply_in(dtype if device.type == "cuda" else wide, product, False)
+        return job if fits(job) else self._multiply_in(factor_dtype(device, dtype), product, False)
 
     def _multiply_in(self, dtype: torch.dtype, product: Product, is_one_sum: bool) -> Job:
         device, is_reversed = device_of(product.x), product.is_reversed
@@ -203,6 +200,8 @@ def _panel_elements(device: torch.device, count: int) -> int:
 
 
 def _add_product(added: Tensor | None, left: Tensor, right: Tensor, out: Tensor) -> None:
+    if left.is_cpu and left.dtype != out.dtype:  # The spot check runs CUDA's job on the CPU.
+        left, right = left.to(out.dtype), right.to(out.dtype)
     if left.dtype != out.dtype:
         partial = torch.mm(left, right, out_dtype=out.dtype)
         out.copy_(partial if added is None else partial.add_(added))

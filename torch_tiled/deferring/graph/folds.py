@@ -13,13 +13,13 @@ from torch_tiled.backends.shared.reducers import Reducer, State
 from torch_tiled.deferring.graph import boxes, fusion, passes, views
 from torch_tiled.deferring.graph.boxes import Box
 from torch_tiled.deferring.graph.kernels import Kernel
-from torch_tiled.deferring.graph.node import Need, NewBlock, Node, cell_volume
+from torch_tiled.deferring.graph.node import Need, NewBlock, Node, cell_volume, step_cost
 from torch_tiled.deferring.graph.passes import Pass
 from torch_tiled.deferring.graph.pointwise import SHORT_ROW, Pointwise
 from torch_tiled.tiling import allocate
 
 _STATE_COST = 30  # Of merging one element of a state.
-_CALL_COST = 2_000_000  # Of calling a compiled kernel.
+_STEPS_OF_A_CALL = 20  # Of a compiled kernel.
 _COPIES_OF_A_CHECK = 4  # A kernel needs no memory, but its first block also runs op by op.
 
 
@@ -111,7 +111,8 @@ def _take_into_kernel(foldings: Sequence[Folding], walk: Pass) -> Kernel | None:
     reductions = [fusion.Reduction(f.reducer.kind, tuple(f.dims), f.dtype) for f in foldings]
     if kernel := program.kernel(reductions):
         walk.needs, walk.is_summed, fuser.kernels = program.needs, False, [kernel]
-        walk.copies, walk.effort = _COPIES_OF_A_CHECK, lambda box: _CALL_COST + boxes.volume(box)
+        call_cost = _STEPS_OF_A_CALL * step_cost(sources[0].device)
+        walk.copies, walk.effort = _COPIES_OF_A_CHECK, lambda box: call_cost + boxes.volume(box)
     return kernel
 
 

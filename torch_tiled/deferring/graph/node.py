@@ -18,15 +18,20 @@ NewBlock = Callable[..., Tensor]
 
 _CELLS_IN_BUDGET = 16
 _CACHED_BYTES = 2**21  # For each thread. A larger block leaves the CPU's cache between two ops.
-_LARGEST_GPU_CELL_BYTES = 2**26
+# On a GPU, an op on a block must outlast Python's share of it.
+_GPU_BLOCK_BYTES = {"mps": 2**26, "cuda": 2**29}
+_STEP_COSTS = {"mps": 500_000, "cuda": 10_000_000}
 _numbers = itertools.count()
 
 
 def block_bytes(device: torch.device) -> int:
     """The size of a block that is quick to compute with, if the budget allows."""
-    return (
-        _CACHED_BYTES * torch.get_num_threads() if device.type == "cpu" else _LARGEST_GPU_CELL_BYTES
-    )
+    return _GPU_BLOCK_BYTES.get(device.type) or _CACHED_BYTES * torch.get_num_threads()
+
+
+def step_cost(device: torch.device) -> int:
+    """Python's share of one op, in the device's passes over an element."""
+    return _STEP_COSTS.get(device.type, 100_000)
 
 
 def cell_volume(dtype: torch.dtype, device: torch.device) -> int:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.cpu import products as cpu
-from torch_tiled.backends.dtypes import accumulation_dtype
+from torch_tiled.backends.dtypes import accumulation_dtype, factor_dtype
+from torch_tiled.backends.portable.products import add_product
 from torch_tiled.deferring.graph import boxes, passes
 from torch_tiled.deferring.graph.boxes import Box
 from torch_tiled.deferring.graph.node import Leaf, Need, NewBlock, Node, cell_volume
@@ -28,12 +29,15 @@ _FEW_DIMS, _MOST_EXPONENT = 4, 40
 def multiply(a: Tensor, b: Tensor, out: Tensor, *, accumulates: bool = False) -> Tensor:
     with inside_op():
         is_flat = sum(length > 1 for length in out.shape[:-2]) < 2
-        if is_flat and out.is_cpu and a.shape[:-2] == b.shape[:-2] == out.shape[:-2]:
-            count = math.prod(out.shape[:-2])
-            flat = [each.view(count, *each.shape[-2:]) for each in (a, b, out)]
-            if cpu.multiply_block(*flat, accumulates=accumulates):  # It is quicker with no plan.
+        if is_flat and not out.is_mps and a.shape[:-2] == b.shape[:-2] == out.shape[:-2]:
+            count = math.prod(out.shape[:-2])  # A block is quicker with no plan.
+            left, right, total = (each.view(count, *each.shape[-2:]) for each in (a, b, out))
+            if out.is_cuda:
+                add_product(left, right, total, is_first=not accumulates)
+            if out.is_cuda or cpu.multiply_block(left, right, total, accumulates=accumulates):
                 return out
-        return products.multiply(passes.label(), a, b, out if accumulates else None, out=out)
+        added, dtype = out if accumulates else None, None if a.dtype == out.dtype else out.dtype
+        return products.multiply(passes.label(), a, b, added, out_dtype=dtype, out=out)
 
 
 def _add(first: Node, second: Node) -> Node:
@@ -109,8 +113,8 @@ class Product(Pairs):
         if blocks:
             left, right = self._laid_out(blocks)
             return multiply(left, right.mT, new(boxes.lengths(box), self.dtype))
-        dtype, buffers = accumulation_dtype(self.dtype), Buffers(self.device)
-        total = new(boxes.lengths(box), dtype).zero_()
+        dtype, buffers = factor_dtype(self.device, self.dtype), Buffers(self.device)
+        total = new(boxes.lengths(box), accumulation_dtype(self.dtype)).zero_()
         sides = [
             boxes.volume(part) for node, part in self._rows(box, (0, 1)) if node.values is None
         ]

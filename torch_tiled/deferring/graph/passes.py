@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torch_tiled.deferring.graph import boxes, fusion
 from torch_tiled.deferring.graph.boxes import Box
-from torch_tiled.deferring.graph.node import Leaf, Need, NewBlock, Node, block_bytes
+from torch_tiled.deferring.graph.node import Leaf, Need, NewBlock, Node, block_bytes, step_cost
 from torch_tiled.deferring.graph.pointwise import SHORT_ROW
 from torch_tiled.deferring.graph.schedule import Buffers, Schedule, recent
 from torch_tiled.deferring.thresholds import thread
@@ -21,8 +21,7 @@ from torch_tiled.tiling import allocate, devices, limits_for, pacing, statistics
 from torch_tiled.tiling.context import state
 from torch_tiled.tiling.progress import Progress
 
-# In passes over an element: Python's share of one op, and the start of one row of a block.
-_STEP_COST, _ROW_COST = 100_000, 40
+_ROW_COST = 40  # Of starting one row of a block, in passes over an element.
 _MULTIPLY_ADDS_IN_A_PASS = 10
 _NEARLY_FREE, _LEAST_GAIN = 0.56, 0.97  # The share of its time that a pass keeps at a doubling.
 # Where the smallest block breaks the budget, as a deep halo does, blocks may take this many times
@@ -155,13 +154,11 @@ class Pass:
     def _estimate(self, sides: Sequence[int]) -> tuple[float, int, int]:
         """The time of the whole pass, and the memory and largest tensor of one block."""
         (sample, count), cached = self._sample(sides), block_bytes(self._device)
-        time, peak, largest = self._schedule(sample).estimate(_STEP_COST, cached)
-        elements = math.prod(sides)
+        step, elements = step_cost(self._device), math.prod(sides)
+        time, peak, largest = self._schedule(sample).estimate(step, cached)
         size = elements * self._itemsize
         rows = elements // next((n for n in reversed(sides) if n > 1), 1)
-        time += (
-            3 * _STEP_COST + self.effort(sample) + _ROW_COST * rows + elements * (largest > cached)
-        )
+        time += 3 * step + self.effort(sample) + _ROW_COST * rows + elements * (largest > cached)
         parts_used = boxes.volume(self.region) / elements
         return time * (count + parts_used) / 2, peak + self.copies * size, max(largest, size)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_tiled import internals
-from torch_tiled.backends.dtypes import accumulation_dtype
+from torch_tiled.backends.dtypes import accumulation_dtype, factor_dtype
 from torch_tiled.deferring.graph import (
     boxes,
     folds,
@@ -183,6 +183,7 @@ def _sum_blocks(matrix: Node, contractions: Sequence[_Contraction]) -> list[Tens
         each = [passes.product_cost(n) * rows * columns + 2 * n * (rows + columns) for n in widths]
         return math.prod(batch) * sum(each)
 
+    dtype = factor_dtype(matrix.device, matrix.dtype)
     copies = int(dtype != matrix.dtype)
     for box, blocks in passes.Pass(matrix.everything, needs, True, (), copies, effort):
         block = blocks[0].to(dtype)
