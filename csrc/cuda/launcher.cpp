@@ -58,26 +58,30 @@ class Arguments {
   std::vector<size_t> starts_;
 };
 
-using PushContext = int (*)(uintptr_t context);
-using PopContext = int (*)(uintptr_t* context);
+using GetContext = int (*)(uintptr_t* context);
+using SetContext = int (*)(uintptr_t context);
 using LaunchKernel = int (*)(uintptr_t function, unsigned, unsigned, unsigned, unsigned, unsigned,
                              unsigned, unsigned shared_bytes, uintptr_t stream, void** arguments,
                              void** extra);
 
 struct Launcher {
-  uintptr_t push_context, launch_kernel, pop_context, context, function;
-  unsigned group_size;
+  uintptr_t get_context, set_context, launch_kernel, context, function;
+  unsigned group_size, device;
 
   // Returns the driver's status.
   int launch(const py::tuple& given, unsigned groups, uintptr_t stream) const {
     Arguments arguments(given);
     std::vector<void*> addresses = arguments.addresses();
     const py::gil_scoped_release released;  // A launch waits while the GPU's queue is full.
-    if (const int status = reinterpret_cast<PushContext>(push_context)(context)) return status;
+    const auto enter = reinterpret_cast<SetContext>(set_context);
+    uintptr_t before = 0;
+    reinterpret_cast<GetContext>(get_context)(&before);
+    if (const int status = before == context ? 0 : enter(context)) return status;
     const int status = reinterpret_cast<LaunchKernel>(launch_kernel)(
         function, groups, 1, 1, group_size, 1, 1, 0, stream, addresses.data(), nullptr);
-    uintptr_t popped;
-    reinterpret_cast<PopContext>(pop_context)(&popped);
+    // A thread with no context, such as autograd's, is on device 0. It keeps that one, or torch
+    // would warn at its next matrix product.
+    if (before != context && (before != 0 || device != 0)) enter(before);
     return status;
   }
 };
@@ -86,7 +90,7 @@ struct Launcher {
 
 void bind(py::module_& module) {
   py::class_<Launcher>(module, "CudaLauncher")
-      .def(py::init<uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t, unsigned>())
+      .def(py::init<uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t, unsigned, unsigned>())
       .def("launch", &Launcher::launch);
 }
 

@@ -71,7 +71,7 @@ def test_a_route_passes_its_self_check(driver, native_mps, name):
     """Every fourth case, which goes round the dtypes. The Metal stand-in runs them all."""
     route = all_routes()[name]
     self_check.check(dataclasses.replace(route, cases=lambda: [*route.cases()][::4]), native_mps)
-    assert driver.launches and driver.contexts == []
+    assert driver.launches and driver.contexts == [statuses.CONTEXT]
 
 
 def test_a_launch_has_whole_groups_and_torchs_stream(driver):
@@ -81,10 +81,15 @@ def test_a_launch_has_whole_groups_and_torchs_stream(driver):
     assert torch_tiled.stats()["histc"].route == "cuda"
 
 
+def test_a_thread_on_another_device_stays_there(driver):
+    driver.contexts.append(statuses.CONTEXT + 1)
+    assert histogram_of_digits() == [4000] * 10 and driver.contexts == [statuses.CONTEXT + 1]
+
+
 def test_a_thread_without_a_context_can_launch(driver):
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(histogram_of_digits).result() == [4000] * 10
-        assert pool.submit(lambda: driver.contexts).result() == []
+        assert pool.submit(lambda: driver.contexts).result() == [statuses.CONTEXT]
     assert len(driver.launches) == 1
 
 
@@ -101,7 +106,7 @@ def test_a_refusal_of_the_driver_ends_in_the_portable_route(driver, function, st
     with pytest.warns(RouteWarning, match=f"CUDA_ERROR_{name}") as caught:
         assert histogram_of_digits() == histogram_of_digits() == [4000] * 10
     assert len(caught) == 1 and torch_tiled.stats()["histc"].route == "portable"
-    assert driver.contexts == []
+    assert driver.contexts == [statuses.CONTEXT] * (function == "cuLaunchKernel")
 
 
 def test_a_gpu_that_nvrtc_does_not_know_takes_the_portable_route(driver, monkeypatch):

@@ -23,11 +23,13 @@ OUT_OF_MEMORY, INVALID_IMAGE, INVALID_CONTEXT, NOT_FOUND, OUT_OF_RESOURCES = 2, 
 _HERE = Path(__file__).parent
 _SCHEDULER = [_HERE.parent / "metal" / name for name in ("scheduler.cpp", "include/scheduler.h")]
 _SHARED = ("-std=c++17", "-shared", "-fPIC")
-_CONTEXT = 0xC0DE
+CONTEXT = 0xC0DE
 _SIGNATURES = {
     "cuGetProcAddress": (c_char_p, POINTER(c_void_p), c_int, c_uint64, POINTER(c_int)),
     "cuDeviceGet": (POINTER(c_int), c_int),
     "cuDevicePrimaryCtxRetain": (POINTER(c_void_p), c_int),
+    "cuCtxGetCurrent": (POINTER(c_void_p),),
+    "cuCtxSetCurrent": (c_void_p,),
     "cuCtxPushCurrent": (c_void_p,),
     "cuCtxPopCurrent": (POINTER(c_void_p),),
     "cuModuleLoadData": (POINTER(c_void_p), c_void_p),
@@ -63,7 +65,7 @@ class Driver:
         return vars(self._thread).setdefault("contexts", [])
 
     def call(self, name, *arguments):
-        if name.startswith(("cuModule", "cuLaunch")) and self.contexts[-1:] != [_CONTEXT]:
+        if name.startswith(("cuModule", "cuLaunch")) and self.contexts[-1:] != [CONTEXT]:
             return INVALID_CONTEXT
         return self.failures.get(name) or getattr(self, name)(*arguments) or 0
 
@@ -74,7 +76,13 @@ class Driver:
         device[0] = ordinal
 
     def cuDevicePrimaryCtxRetain(self, context, device):
-        context[0] = _CONTEXT + device
+        context[0] = CONTEXT + device
+
+    def cuCtxGetCurrent(self, context):
+        context[0] = self.contexts[-1] if self.contexts else 0
+
+    def cuCtxSetCurrent(self, context):
+        self.contexts[-1:] = [context] if context else []
 
     def cuCtxPushCurrent(self, context):
         self.contexts.append(context)

@@ -17,7 +17,7 @@ from torch_tiled.backends.gpu.launching import GROUP_SIZE, Argument, RouteError
 ROUTE, PRELUDE = "cuda", "on_cuda.h"
 # A multiply and an add round apart, unless a kernel calls fma.
 OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--fmad=false")
-_LAUNCH_STEPS, _API_VERSION = (b"cuCtxPushCurrent", b"cuLaunchKernel", b"cuCtxPopCurrent"), 12000
+_LAUNCH_STEPS, _API_VERSION = (b"cuCtxGetCurrent", b"cuCtxSetCurrent", b"cuLaunchKernel"), 12000
 
 
 def obstacle() -> str | None:
@@ -65,8 +65,8 @@ class Kernel:
         with _driver_on(device) as driver:
             function = _checked(driver.cuModuleGetFunction(library, name.encode()))
         steps = [_checked(driver.cuGetProcAddress(each, _API_VERSION, 0)) for each in _LAUNCH_STEPS]
-        launcher = _C.CudaLauncher(*steps, int(_context(device)), int(function), GROUP_SIZE)
-        self._launch, self._index = launcher.launch, device.index
+        self._index, handles = device.index, map(int, (_context(device), function))
+        self._launch = _C.CudaLauncher(*steps, *handles, GROUP_SIZE, device.index).launch
 
     def __call__(self, arguments: tuple[Argument, ...], groups: int) -> None:
         if status := self._launch(arguments, groups, internals.cuda_stream(self._index)):
