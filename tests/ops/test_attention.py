@@ -275,6 +275,26 @@ def test_a_float32_mask_is_not_rounded_to_a_half_type(device, backend):
     assert_close(found.cpu(), reference(*tensors, mask), atol=2e-2, rtol=2e-2)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("columns", [1, 32, 33])
+def test_views_that_start_between_two_vectors(device, dtype, columns):
+    def on_views(function, *tensors):
+        query, key, value = (each[..., 1:] for each in tensors)
+        mask = masks.to(query)[1:].view(24, columns)
+        return function(query, key, value, mask)
+
+    keys, masks = max(columns, 32), torch.randn(24 * columns + 1).to(dtype)
+    tensors = randn((2, 24, 17), (2, keys, 17), (2, keys, 17), dtype=dtype)
+    assert_matches(partial(on_views, attention), partial(on_views, reference), tensors, device)
+
+
+@pytest.mark.parametrize("scale", [0, -0.3])
+def test_a_scale_that_is_not_positive(device, scale):
+    tensors = randn(*[(2, 33, 8)] * 3, dtype=torch.float16)
+    ours, theirs = (partial(each, scale=scale) for each in (attention, reference))
+    assert_matches(ours, theirs, tensors, device)
+
+
 def dropout_mask(device, p, heads=2, size=96):
     """Equal weights on one-hot values show which weights were kept."""
     zeros = torch.zeros(heads, size, 1, device=device)

@@ -45,7 +45,8 @@ def test_oversize_scores(options, mps):
 def test_scores_over_the_budget(device):
     query, key, value = inputs(4, 64, 8)
     tensors = query, key, value[..., :3]  # No version of torch fuses such narrow values.
-    with patched(device), config(memory_budget=30_000), expect_tiling("attention"):
+    tiled = "attention_backward" if device.type == "cuda" else "attention"  # There it pads them.
+    with patched(device), config(memory_budget=30_000), expect_tiling(tiled):
         assert_matches(sdpa, lambda q, k, v: (q @ k.mT / 8**0.5).softmax(-1) @ v, tensors, device)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torch_tiled.backends.dtypes import HALF_TYPES, accumulation_dtype, has_fast_gemm
 from torch_tiled.backends.fused import conditions
+from torch_tiled.backends.gpu.kernels import is_aligned
 from torch_tiled.backends.shared import attention as shared
 from torch_tiled.backends.shared.attention import Attention, AttentionNest, GradientSums, MaskBias
 from torch_tiled.tiling import UNLIMITED, Input, Job, Output, Tile, fits, layout, limits_for
@@ -203,8 +204,14 @@ def _attend_on_gpu(tiles: _Tiles) -> Job:
     return tiles.job_of(kernel, products=2)
 
 
+def _aligned(x: Any) -> Any:
+    """CUDA's kernels read vectors unchecked, and a misaligned read is fatal."""
+    is_fit = x is None or not x.is_cuda or is_aligned(x)
+    return x if is_fit else x.clone(memory_format=torch.contiguous_format)
+
+
 def _stock(tensors: Any, dropout_p: float, is_causal: bool, scale: float | None) -> Tensor:
-    query, key, value, mask = tensors
+    query, key, value, mask = map(_aligned, tensors)
     is_grouped = query.shape[1] != key.shape[1]
     return F.scaled_dot_product_attention(
         query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=is_grouped
@@ -267,12 +274,13 @@ def hand_over(given: Any, dropout_p: float, is_causal: bool, scale: float | None
     is_broadcast = not query.shape[:-3] == key.shape[:-3] == value.shape[:-3]
     if query.dim() > 5 or is_broadcast or limits.restricts_tensors:
         return None
-    # Its kernels make NaN of such a scale, and misread a mask that is wider than the queries.
-    is_wide = mask is not None and mask.dtype not in (torch.bool, query.dtype)
-    if is_wide or (scale is not None and scale <= 0):
+    # Its kernels make NaN of such a scale, and misread a mask of one column or of a wider dtype.
+    if scale is not None and scale <= 0:
         return None
-    if mask is not None and (mask.requires_grad or _MASK_BYTES * mask.numel() > limits.budget):
-        return None
+    if mask is not None:
+        is_plain = mask.dtype in (torch.bool, key.dtype) and mask.shape[-1] == key.shape[-2]
+        if not is_plain or mask.requires_grad or _MASK_BYTES * mask.numel() > limits.budget:
+            return None
     tensors = heads(query), heads(key), heads(value), None if mask is None else heads(mask)
     is_grouped = query.shape[-3] > 1
     if not conditions.stock_fuses(*tensors, dropout_p, is_causal, enable_gqa=is_grouped):
