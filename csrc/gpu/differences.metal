@@ -144,22 +144,25 @@ inline float slope(float difference, float prepared, float p) {
   return direction * ratio_power(fabs(difference), prepared, p - 1.0f);
 }
 
-// One group for each kBlock points by kSide dimensions. Each thread owns its sums, so there are no
-// atomics and the result repeats bit for bit.
+// `parts` groups share the columns for each kBlock points by kSide dimensions, and each part has
+// its own batch of `out`. A thread owns its sums, so there are no atomics and the bits repeat.
 KERNEL(add_gradient, device const float* x1, device const float* x2, device const scalar_t* grad,
-       device const float* lengths, device float* out, VALUE(Gradient) sizes, VALUE(float) p) {
+       device const float* lengths, device float* out, VALUE(Gradient) sizes, VALUE(long) parts,
+       VALUE(float) p) {
   SHARED Four weights[kChunk * kPitch];
   SHARED Four prepared[kChunk * kPitch];
   SHARED float others[kChunk * kSide];
   const uint across = MEMBER % kSide, down = MEMBER / kSide;
-  const Block block = block_of(GROUP, sizes.rows, sizes.dims, kSide);
+  const Block block = block_of(GROUP / uint(parts), sizes.rows, sizes.dims, kSide);
+  const long part = GROUP % uint(parts);
   const long first_row = block.row + down * kEach, dim = block.column + across;
 
   Sum sums[kEach] = {};
   for (long batch = block.batch * sizes.summed; batch < (block.batch + 1) * sizes.summed; ++batch) {
     const Four point =
         read_coordinates(x1, sizes.x1, batch, first_row, sizes.rows, dim, sizes.dims);
-    for (long first_column = 0; first_column < sizes.columns; first_column += kChunk) {
+    for (long first_column = part * kChunk; first_column < sizes.columns;
+         first_column += parts * kChunk) {
       const long other = first_column + down, column = first_column + across;
       const bool exists = other < sizes.columns && dim < sizes.dims;
       others[MEMBER] = exists ? x2[offset_of(sizes.x2, batch, other, dim)] : 0.0f;
@@ -195,7 +198,20 @@ KERNEL(add_gradient, device const float* x1, device const float* x2, device cons
 
   for (uint i = 0; i < kEach; ++i) {
     if (first_row + i >= sizes.rows || dim >= sizes.dims) continue;
-    add_to_gradient(out, sizes, block.batch, first_row + i, dim, sums[i].total);
+    add_to_gradient(out, sizes, block.batch * parts + part, first_row + i, dim, sums[i].total);
+  }
+  FINISH_GROUP();
+}
+
+// One thread for each element of `out`. `totals` is (batches of `out`, parts, rows, dims).
+KERNEL(add_parts, device const float* totals, device float* out, VALUE(Gradient) sizes,
+       VALUE(long) parts) {
+  const long each = sizes.rows * sizes.dims, batch = THREAD / each, place = THREAD % each;
+  if (batch * sizes.summed < sizes.batches) {
+    Sum sum = {};
+    for (long part = 0; part < parts; ++part)
+      add(sum, totals[(batch * parts + part) * each + place]);
+    add_to_gradient(out, sizes, batch, place / sizes.dims, place % sizes.dims, sum.total);
   }
   FINISH_GROUP();
 }

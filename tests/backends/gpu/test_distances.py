@@ -2,6 +2,7 @@
 
 import math
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from tests.support.gpu import ROUTE
 from tests.support.metal import KernelFault, launches
 from tests.support.points import HARD_POINTS, assert_accurate
 from tests.support.tiling import expect_tiling, tiny
-from torch_tiled.backends.gpu import euclidean, kernels
+from torch_tiled.backends.gpu import differences, distances, euclidean, kernels
 
 PRODUCTS = f"{ROUTE}, products"
 NORMS = [0, 0.5, 1, 2, 3.5, math.inf]
@@ -90,6 +91,19 @@ def test_strides_and_offsets_past_2_to_the_32(native_mps, far_views):
     torch_tiled.cdist(x.to(native_mps), x.to(native_mps), 1, out=out)
     assert torch_tiled.stats()["cdist"].route == "metal"
     assert torch.equal(torch.stack([out[0].cpu(), far.cpu()]), exact(x, x, 1).half())
+
+
+@pytest.mark.parametrize("p", [1, 2])
+@pytest.mark.parametrize("batch", [1, 2])
+def test_few_points_against_many_are_summed_in_parts(native_gpu, monkeypatch, p, batch):
+    launch = Mock(wraps=differences._KERNELS.launch)
+    monkeypatch.setattr(differences._KERNELS, "launch", launch)
+    monkeypatch.setattr(distances, "_LONGEST_LOOP", 2048)  # So that a second step adds to a first.
+    x1, x2, grad = torch.randn(batch, 5, 19), torch.randn(2, 2900, 19), torch.randn(2, 5, 2900)
+    found = with_gradients(torch_tiled.cdist, x1.to(native_gpu), x2.to(native_gpu), p, grad)
+    assert [each.args[0] for each in launch.call_args_list].count("add_parts") >= 2
+    for ours, theirs in zip(found, with_gradients(exact, x1, x2, p, grad), strict=True):
+        assert_close(ours, theirs.float(), rtol=1e-5, atol=1e-5 * theirs.abs().max().item())
 
 
 def test_there_is_no_temporary(native_gpu):

@@ -1,4 +1,4 @@
-"""Distances and their gradient from differences, for every p: one launch, and no temporary.
+"""Distances and their gradient from differences, for every p.
 
 Tensors here are tiles with one batch dimension. Points are float32.
 """
@@ -9,10 +9,12 @@ from torch import Tensor
 
 from torch_tiled.backends.gpu.kernels import FLOAT_DTYPES, Family, is_aligned
 from torch_tiled.backends.gpu.launching import SIMD_WIDTH, groups_for
+from torch_tiled.tiling import device_of, limits_for
 
 SIDE, BLOCK = 16, 64  # As in blocks.metal.
 NORMS = (0, 1, 2, math.inf)  # Each has a variant, and all other p share the next.
 _BUSY_GROUPS = 2048  # Enough for any GPU.
+_LEAST_COLUMNS_OF_A_PART, _MOST_BYTES_OF_PARTS = 256, 2**23
 
 _KERNELS = Family("differences", SCALAR=FLOAT_DTYPES, NORM=range(len(NORMS) + 1))
 
@@ -33,10 +35,22 @@ def add_gradient(
     x1: Tensor, x2: Tensor, grad: Tensor, lengths: Tensor, out: Tensor, p: float, is_first: bool
 ) -> None:
     """Adds the gradient of x1 to `out`, or replaces what that held if `is_first`."""
-    sizes = gradient_sizes(x1, x2, grad, lengths, out, is_first)
-    arguments = x1, x2, grad, lengths, out, sizes, float(p)
-    groups = block_count(out, width=SIDE)
-    _KERNELS.launch("add_gradient", (grad.dtype, _norm(p)), *arguments, groups=groups)
+    tensors, variant = (x1, x2, grad, lengths), (grad.dtype, _norm(p))
+    blocks, room = block_count(out, width=SIDE), room_for_parts(x2) // out.nbytes
+    parts = max(min(_BUSY_GROUPS // blocks, x2.shape[1] // _LEAST_COLUMNS_OF_A_PART, room), 1)
+    totals = out if parts == 1 else out.new_empty(len(out) * parts, *out.shape[1:])
+    sizes = gradient_sizes(*tensors, totals, is_first or parts > 1, parts)
+    given = *tensors, totals, sizes, parts, float(p)
+    _KERNELS.launch("add_gradient", variant, *given, groups=blocks * parts)
+    if parts > 1:
+        arguments = totals, out, gradient_sizes(*tensors, out, is_first), parts
+        _KERNELS.launch("add_parts", variant, *arguments, groups=groups_for(out.numel()))
+
+
+def room_for_parts(x2: Tensor) -> int:
+    """In bytes. Few points would leave the GPU idle, so their sums over many others are cut up."""
+    limits, is_cut = limits_for(device_of(x2)), x2.shape[-2] >= 2 * _LEAST_COLUMNS_OF_A_PART
+    return is_cut * min(_MOST_BYTES_OF_PARTS, limits.budget // 8, 4 * limits.max_elements)
 
 
 def block_count(matrices: Tensor, width: int = BLOCK) -> int:
@@ -50,10 +64,16 @@ def pair_sizes(x1: Tensor, x2: Tensor, out: Tensor) -> tuple[int, ...]:
 
 
 def gradient_sizes(
-    x1: Tensor, x2: Tensor, grad: Tensor, lengths: Tensor, out: Tensor, is_first: bool
+    x1: Tensor,
+    x2: Tensor,
+    grad: Tensor,
+    lengths: Tensor,
+    out: Tensor,
+    is_first: bool,
+    parts: int = 1,
 ) -> tuple[int, ...]:
     """`Gradient` of blocks.metal."""
-    summed = len(grad) // len(out)
+    summed = len(grad) * parts // len(out)
     return *grad.shape, x1.shape[2], summed, is_first, *_strides(x1, x2, grad, lengths, out)
 
 

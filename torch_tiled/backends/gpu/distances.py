@@ -59,7 +59,7 @@ def _gradient_cases() -> Iterator[Arguments]:
             yield pairs, _matrix_of(pairs), None, torch.zeros_like(pairs.x1)
             swapped = Pairs(pairs.x2, pairs.x1, pairs.p, pairs.compute_mode)
             yield swapped, _matrix_of(pairs).mT, None, torch.zeros_like(pairs.x2[:1])
-    pairs = Pairs(torch.randn(1, 9, 3), torch.randn(1, 21, 3), 2.0)
+    pairs = Pairs(torch.randn(2, 9, 3), torch.randn(2, 777, 3), 2.0)  # Its sums have parts.
     yield pairs, _matrix_of(pairs), torch.cdist(pairs.x1, pairs.x2), torch.zeros_like(pairs.x1)
 
 
@@ -127,6 +127,8 @@ def _gradient(tiles: _Tiles, grad: Tensor, known: Tensor | None, out: Tensor) ->
         room, measure = tiles.temporary(tiles.of_pairs), tiles.measurer()
     if tiles.by_products:
         euclidean.declare_gradient_temporaries(tiles)
+    else:
+        tiles.details["fixed_scratch_bytes"] = differences.room_for_parts(tiles.pairs.x2)
 
     def lengths_in(step: Tile, x1: Tensor, x2: Tensor, like: Tensor) -> Tensor:
         if not recomputes:
