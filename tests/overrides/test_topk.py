@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 import torch
 
@@ -38,6 +40,22 @@ def test_ties_go_to_the_lower_index_whatever_the_tiles(largest, dtype, limit, mp
         x[1, ::9], x[2, 5], x[2, 70] = torch.nan, torch.inf, -torch.inf
     with tiny(mps, limit), expect_tiling("topk"):
         assert_same(x.to(mps).topk(6, largest=largest), stable_topk(x, 6, largest=largest))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32])
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize("k", [1, 5])
+def test_a_gpu_narrows_long_rows_to_their_best_runs(k, largest, dtype, gpu, monkeypatch):
+    x = torch.stack([torch.randint(most, (20_011,)) for most in (1, 200, 5000, 9, 9, 9)]).to(dtype)
+    x[2, -1], x[2, -2] = 9000, -1  # Past the last whole run.
+    if dtype.is_floating_point:
+        x[3, ::7], x[4], x[5, 900] = torch.nan, torch.nan, torch.nan
+        x[4, 5000:5003] = torch.inf
+    name, on_gpu = "maximum" if largest else "fmin", x.to(gpu)
+    monkeypatch.setattr(torch, name, halving := Mock(wraps=getattr(torch, name)))
+    with patched(gpu), tiny(gpu, 50_000), expect_tiling("topk"):
+        assert_same(on_gpu.topk(k, largest=largest), stable_topk(x, k, largest=largest))
+    assert halving.called
 
 
 def test_views_and_out(mps):

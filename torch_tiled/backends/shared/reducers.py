@@ -21,6 +21,7 @@ Merge = Callable[[State, State], State]
 
 # Other names of the reductions that `scatter_reduce` takes.
 SPELLINGS = {"add": "sum", "multiply": "prod", "max": "amax", "min": "amin"}
+_RUN, _LEAST_RUNS_EACH = 32, 8
 _LOG2_E = math.log2(math.e)
 
 
@@ -227,8 +228,22 @@ def _are_tied(first: Tensor, second: Tensor) -> Tensor:
 def best(k: int, dim: int, dtype: torch.dtype, *, largest: bool) -> Reducer:
     """As `topk`."""
 
+    def from_best_runs(x: Tensor) -> Best:
+        """The best k lie in the k runs with the best peaks, which a GPU finds quickly."""
+        ramp, whole = torch.arange(x.shape[-1], device=x.device), x.shape[-1] // _RUN * _RUN
+        peaks = x[..., :whole].unflatten(-1, (-1, _RUN))
+        while peaks.shape[-1] > 1:  # NaN is the largest, so `fmin` must skip it.
+            peaks = (torch.maximum if largest else torch.fmin)(*peaks.chunk(2, -1))
+        starts = select(peaks[..., 0]).indices.sort().values * _RUN
+        rest = ramp[whole:].expand(*x.shape[:-1], -1)
+        places = torch.cat([(starts[..., None] + ramp[:_RUN]).flatten(-2), rest], -1)
+        values, order = select(x.gather(-1, places))
+        return Best(values, places.gather(-1, order))
+
     def select(x: Tensor) -> Best:
         length, places = x.shape[-1], None
+        if length >= _LEAST_RUNS_EACH * _RUN * k > 0 and not x.is_cpu:
+            return from_best_runs(x)
         if length > k and not x.is_mps:  # MPS sorts whole rows even for a topk.
             values, places = x.topk(k + 1, largest=largest)
             # Torch orders ties as it likes. On a GPU, asking whether there are any would wait.
