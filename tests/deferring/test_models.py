@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 import torch_tiled
 from benchmarks import models
 from benchmarks.models import training_step
-from tests.deferring.comparing import assert_like_stock, materialized, points
+from tests.deferring.comparing import assert_like_stock, deferring, materialized, outcome, points
 from tests.support.tiling import skip_without_mps_kernel, small_mac
 
 
@@ -176,3 +176,22 @@ def test_saved_scores_may_take_a_sixteenth_of_the_budget(learns, share, is_taken
         found = F.scaled_dot_product_attention(query, query, query)
     assert ("attention" in torch_tiled.stats()) == is_taken_over
     torch.testing.assert_close(found.detach().cpu(), F.scaled_dot_product_attention(x, x, x))
+
+
+def _mixed_precision(x, weight):
+    scores = F.layer_norm(x @ weight.T, [len(weight)])
+    mixed = (scores.softmax(-1) @ weight).float()
+    return mixed, F.cross_entropy(scores, torch.arange(len(x), device=x.device))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_autocast_gives_the_dtypes_and_values_of_stock(device, dtype):
+    program = torch.autocast(device.type, dtype)(_mixed_precision)
+    inputs = points(100, 8), points(120, 8)
+    expected = outcome(program, inputs, device)[:2]
+    torch_tiled.stats(reset=True)
+    *found, built = outcome(program, inputs, device, deferring)
+    assert not built and "deferred" in {row.route for row in torch_tiled.stats().values()}
+    for ours, stock in zip(*(results + grads for results, grads in (found, expected)), strict=True):
+        assert ours.dtype == stock.dtype
+        assert (ours - stock).norm() < 4 * torch.finfo(dtype).eps * stock.norm()

@@ -31,6 +31,7 @@ UNFIXED = """
     empty dropout rand bernoulli multinomial normal cauchy exponential geometric uniform rrelu
     fractional_max_pool as_strided resize lowrank attention item
 """
+SIGNLESS = "eig", "eigh", "svd"  # The sign of an eigenvector is not fixed.
 # Ties, and which of several indices wins.
 UNORDERED = "topk", "sort", "argsort", "mode", "kthvalue", "median", "nanmedian"
 
@@ -53,8 +54,7 @@ def outcome(info, sample, convert):
     smooth = [x for x in results if x.requires_grad and x.layout == torch.strided]
     if smooth and inputs and info.name not in UNORDERED:
         torch.manual_seed(1)
-        # The sign of an eigenvector is not fixed, so only squares have a gradient.
-        squares = info.name.endswith(("eig", "eigh", "svd"))
+        squares = info.name.endswith(SIGNLESS)
         total = sum(((x.abs() if squares else x) * weights(x)).real.sum() for x in smooth)
         results += filter(
             lambda x: x is not None, torch.autograd.grad(total, inputs, allow_unused=True)
@@ -75,6 +75,8 @@ def fresh(x):
 def compare(info, found, expected):
     assert [(x.shape, x.dtype) for x in found] == [(x.shape, x.dtype) for x in expected]
     found = [x.materialize() if isinstance(x, Deferred) else x for x in found]
+    if info.name.endswith(SIGNLESS) and found[0].is_cuda:  # There it depends on the batch.
+        found, expected = ([x.abs() for x in each] for each in (found, expected))
     if not any(word in info.name for word in UNFIXED.split()):
         count = 1 if info.name in UNORDERED and info.name != "argsort" else len(found)
         torch.testing.assert_close(

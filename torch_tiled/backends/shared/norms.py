@@ -91,14 +91,16 @@ class Norm(ABC):
         is_batch = "momentum" in call.arguments  # Only that needs the variance again.
         rstd = (variance.clone() if is_batch else variance).add_(call["eps"]).rsqrt_()
         out = self.apply(self.scale_and_shift, [self.x, mean, rstd, self.weight, self.bias], 2)
-        saved = [each.to(self.parameter_dtype) for each in (mean, rstd)]
+        stays_wide = self.x.is_cuda and "group" not in call.arguments  # As its kernels save them.
+        saved = [each if stays_wide else each.to(self.parameter_dtype) for each in (mean, rstd)]
         if not is_batch:
             return out, *(each if self.is_layer else each.view(self.shape[:2]) for each in saved)
         unbiased = variance * self.count / (self.count - 1)
         for average, new in (call.get("running_mean"), mean), (call.get("running_var"), unbiased):
             if average is not None and not self.uses_running_statistics:
                 average.copy_(average * (1 - call["momentum"]) + new.view(-1) * call["momentum"])
-        saved = [e.new_empty(0) if self.uses_running_statistics else e.view(-1) for e in saved]
+        is_unsaved = self.uses_running_statistics and not self.x.is_cuda
+        saved = [each.new_empty(0) if is_unsaved else each.view(-1).clone() for each in saved]
         reserve = self.x.new_empty(0, dtype=torch.uint8)  # Some forms return it, for cuDNN.
         return (out, *saved, reserve)[: len(call.signature.result_names)]
 
