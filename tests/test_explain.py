@@ -204,6 +204,7 @@ def test_attention_that_the_device_fuses_is_not_listed(device):
         ]
 
 
+@pytest.mark.skipif(not simulated_mps.is_loaded(), reason="plans for a Mac with 24 GB")
 def test_our_own_ops_are_listed_when_they_need_tiles():
     weight = torch_tiled.quant.to_nf4(torch.randn(64, 64))
 

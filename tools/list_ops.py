@@ -67,7 +67,7 @@ def deferral_table() -> str:
         name = table.names_of(op, row)[row is table.UNKNOWN]
         name = "*_copy" if re.search("(?<!index)_copy$", name) else name
         name = re.sub(r"(?<=^linalg_)(?!cross).+|(?<=^new_).+|[123]d$", "*", name)
-        if not re.search("_backward|^distance|_with_indices|_impl|_legit|_interface", op):
+        if not re.search("_backward|^cudnn|^distance|_with_indices|_impl|_legit|_interface", op):
             names[name] = names.get(name, False) or bool(start_of(op))
     cells = {
         about: ", ".join(f"**`{n}`**" if names[n] else f"`{n}`" for n in sorted(names))

@@ -46,12 +46,15 @@ struct half {
   ushort bits;
 };
 
-// GPUs before Ampere have no instruction that rounds to it.
 struct bfloat {
   bfloat() = default;
   inline explicit bfloat(float x) {
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+#else  // GPUs before Ampere have no such instruction.
     const uint wide = as_type<uint>(x);
     bits = x != x ? 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+#endif
   }
   inline operator float() const { return as_type<float>(uint(bits) << 16); }
   ushort bits;

@@ -90,7 +90,9 @@ def test_splits_batch_then_rows_then_columns_then_inner(max_elements, is_split):
 
 
 def test_plans_the_main_job_for_mps_on_any_machine():
-    plan = torch_tiled.explain(torch.bmm, meta(32, 20064, 128), meta(32, 128, 20064), device="mps")
+    factors = meta(32, 20064, 128), meta(32, 128, 20064)
+    with torch_tiled.config(backend="portable"):
+        plan = torch_tiled.explain(torch.bmm, *factors, device="mps")
     batch, rows, columns, inner = plan.tile_shape
     assert (batch, columns, inner) == (1, 20064, 128)
     assert rows * columns * 4 < plan.scratch_bytes < 2**31

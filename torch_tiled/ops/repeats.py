@@ -20,7 +20,8 @@ _DEVICES = ("cpu", "mps", "cuda")
 _CALLS_BEFORE_RECORDING = 2  # Recording costs several calls, which a rare form would not repay.
 _MOST_RECORDINGS = 2  # A form whose tapes keep diverging depends on its data.
 _MOST_FORMS = 1024
-_MOST_SCRATCH_BYTES, _BUDGET_SHARE = 4 * 2**20, 8  # A tape frees no scratch before its end.
+# A tape frees no scratch before its end. A GPU uses much more in the time that one saves.
+_MOST_CPU_SCRATCH, _MOST_GPU_SCRATCH, _BUDGET_SHARE = 2**22, 2**28, 8
 _VECTOR_BYTES = 16  # GPU kernels load vectors where a tensor starts on one.
 _set_inside_op = functools.partial(setattr, state, "inside_op")
 _PAST_THE_PATCH = scope(
@@ -158,7 +159,8 @@ def _record(
     if not devices or any(device.type not in _DEVICES for device in devices):
         return None, call()
     budget = min(limits_for(device).budget for device in devices)
-    recorder = tape.Recorder(tensors, min(_MOST_SCRATCH_BYTES, budget // _BUDGET_SHARE))
+    most = _MOST_CPU_SCRATCH if all(each.is_cpu for each in tensors) else _MOST_GPU_SCRATCH
+    recorder = tape.Recorder(tensors, min(most, budget // _BUDGET_SHARE))
     watching = internals.function_mode_switches(recorder)
     with scope(flag("settings", chosen), recorder.switch(), *watching):
         result = call()

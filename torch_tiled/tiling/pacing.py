@@ -17,14 +17,14 @@ _queued: dict[tuple[str, int], tuple[float, float]] = {}
 @tape.step
 def add_to_queue(device: torch.device, limits: Limits, work: int, scratch_bytes: int) -> None:
     """Notes a tile that a GPU was given, and waits if the queue is now full."""
-    work_share, scratch_share = _queued.get(_key(device), (0.0, 0.0))
+    work_share, scratch_share = _queued.get(key := _key(device), (0.0, 0.0))
     work_share += work / tile_work(device)
-    if device.type == "mps":
+    if key[0] == "mps":
         scratch_share += scratch_bytes / limits.budget
-    if max(work_share, scratch_share) >= 1:
+    if work_share >= 1 or scratch_share >= 1:
         wait(device, may_lag=True)
     else:
-        _queued[_key(device)] = work_share, scratch_share
+        _queued[key] = work_share, scratch_share
 
 
 def wait(device: torch.device, *, may_lag: bool = False) -> None:

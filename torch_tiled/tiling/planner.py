@@ -111,8 +111,8 @@ def timed_points(job: Job, lengths: Sequence[int]) -> int:
 
 def tile_work(device: torch.device) -> int:
     """The multiply-adds that take the device a fraction of a second."""
-    work = _TILE_WORK.get(device.type, _TILE_WORK["mps"])
-    return work * torch.get_num_threads() if device.type == "cpu" else work
+    work = _TILE_WORK.get(kind := device.type, _TILE_WORK["mps"])
+    return work * torch.get_num_threads() if kind == "cpu" else work
 
 
 def _most_points(job: Job) -> int:

@@ -49,10 +49,10 @@ class _Rows(Nest):
         return self.job(kernel, reduced=[self.row], passes=2, cost=_COST)
 
     def dtype_of_torch_kernel(self) -> torch.dtype:
-        """Only the CPU's kernels are known to sum half types in float32."""
+        """Those of MPS are not known to sum half types in float32."""
         dtypes = {tensor.dtype for tensor in self.tensors}
         dtype = max(dtypes, key=lambda each: (each.is_floating_point, each.itemsize))
-        is_safe = self.device.type == "cpu" and len(dtypes) == 1
+        is_safe = self.device.type != "mps" and len(dtypes) == 1
         return dtype if is_safe else accumulation_dtype(dtype)
 
 

@@ -14,7 +14,7 @@ from torch_tiled.tiling.job import UNLIMITED
 EXPONENTS = 256  # Of float32.
 
 # Elements of the weight that are dense at once: enough for the GEMM's speed, and no more.
-_CPU_PANEL, _GPU_PANEL, _SMALL_PANEL = 2**22, 2**24, 2**18
+_CPU_PANEL, _MPS_PANEL, _CUDA_PANEL, _SMALL_PANEL = 2**22, 2**24, 2**27, 2**18
 _LEAST_PANELS = 4
 _CACHED_WEIGHT = 2**20  # On the CPU, the steps for panels of a smaller one cost more than it does.
 _EFFICIENT_SIDE = 256
@@ -168,8 +168,9 @@ class Codec:
             panel = nest.temporary([features, inputs], dtype)
             nest.bound("a dense panel", [features, inputs], most)
         self.declare_scratch(nest, features, inputs.extent, product.weight.block_size)
-        if self.decode_panel is None and (is_reversed or not is_one_sum):
-            nest.temporary([features, inputs], dtype)  # A GEMM may pack a slice.
+        is_sliced = self.decode_panel is None and (is_reversed or not is_one_sum)
+        if is_sliced or (device.type == "cpu" and dtype == torch.bfloat16):
+            nest.temporary([features, inputs], dtype)  # A GEMM may pack it.
         if total_dtype != dtype:
             nest.temporary([*rows, columns], total_dtype)
 
@@ -195,7 +196,9 @@ class Codec:
 def _panel_elements(device: torch.device, count: int) -> int:
     if device.type == "cpu" and count <= _CACHED_WEIGHT:
         return count
-    most = _CPU_PANEL if device.type == "cpu" else _GPU_PANEL
+    if device.type == "cuda":  # Python's share of one panel takes as long as decoding this many.
+        return _CUDA_PANEL
+    most = _CPU_PANEL if device.type == "cpu" else _MPS_PANEL
     return max(min(count // _LEAST_PANELS, most), _SMALL_PANEL)
 
 
