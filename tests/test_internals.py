@@ -1,4 +1,4 @@
-"""Each private interface of torch does what we rely on, and is used from one module only."""
+"""Each private interface of torch does what we rely on, and is used from one package only."""
 
 import ast
 import ctypes
@@ -19,10 +19,11 @@ import torch_tiled
 from tests.support import simulated_mps
 from tests.support.processes import run_python
 from torch_tiled import internals
+from torch_tiled.internals import compiler
 from torch_tiled.tiling.context import scope
 
 aten = torch.ops.aten
-SOURCE = Path(internals.__file__)
+SOURCES = {Path(module.__file__): module for module in (internals, compiler)}
 PRIVATE = re.compile(
     r"\btorch(\.(?!ops\.)\w+)*\._(?!_)|from torch\b\S* import _|torch\.__version__ *[<>]"
     r"|(?<!self)\._(schema|op|op_dk|opname|version|cdata|spec|local_tensor|current_level)\b"
@@ -30,19 +31,19 @@ PRIVATE = re.compile(
 
 
 def test_no_other_module_uses_one():
-    files = [file for file in Path(*torch_tiled.__path__).rglob("*.py") if file != SOURCE]
-    assert PRIVATE.search(SOURCE.read_text())
-    assert [file.name for file in files if PRIVATE.search(file.read_text())] == []
+    files = Path(*torch_tiled.__path__).rglob("*.py")
+    assert {file for file in files if PRIVATE.search(file.read_text())} == {*SOURCES}
 
 
-def test_each_has_a_test_here():
-    body = ast.parse(SOURCE.read_text()).body
+@pytest.mark.parametrize("source", SOURCES, ids=lambda source: source.stem)
+def test_each_has_a_test_here(source):
+    body, module = ast.parse(source.read_text()).body, SOURCES[source].__name__.split(".")[-1]
     targets = [
         getattr(node, "target", None) or getattr(node, "targets", [node])[0] for node in body
     ]
     names = {getattr(node, "name", None) or getattr(node, "id", "") for node in targets}
-    tested = set(re.findall(r"internals\.(\w+)", Path(__file__).read_text()))
-    assert {name for name in names - tested if name[:1] != "_"} == {"", "Schema", "Version"}
+    tested = set(re.findall(rf"{module}\.(\w+)", Path(__file__).read_text()))
+    assert {name for name in names - tested if name[:1] != "_"} <= {"", "Schema", "Version"}
 
 
 class Dispatched(internals.DispatchWatcher):
@@ -354,7 +355,7 @@ def test_export_asks_us_about_composite_ops():
     asked = run_python(
         """
         import torch
-        from torch_tiled import internals
+        from torch_tiled.internals import compiler
         library = torch.library.Library("aten", "IMPL")
         library.impl("softmax.int", lambda x, dim, dtype=None: x, "CPU")
 
@@ -363,7 +364,7 @@ def test_export_asks_us_about_composite_ops():
             print(list(program.run_decompositions().graph.nodes)[1].target)
 
         op_in_program()
-        internals.decompose_in_export(lambda op: op is torch.ops.aten.softmax.int)
+        compiler.decompose_in_export(lambda op: op is torch.ops.aten.softmax.int)
         op_in_program()
         """
     )
@@ -378,13 +379,13 @@ def test_inductor_shows_its_kernels_and_obeys_the_mark(mps, monkeypatch):
         ((lengths, nodes),) = kernels()
         assert [*map(int, lengths)] == [3, 50] and len(nodes) == 2
         for node in nodes:
-            node.meta[internals.FALLBACK_MARK] = True
+            node.meta[compiler.FALLBACK_MARK] = True
         assert not [*kernels()]
 
-    inductor = importlib.import_module(internals.INDUCTOR)
+    inductor = importlib.import_module(compiler.INDUCTOR)
     monkeypatch.setattr(inductor, "GraphLowering", inductor.GraphLowering)
     monkeypatch.setitem(custom_backend_passes, "torch_tiled", None)
-    internals.join_inductor(key := Mock(return_value=str(uuid.uuid4())), prepare)
+    compiler.join_inductor(key := Mock(return_value=str(uuid.uuid4())), prepare)
     x = torch.ones(3, 50, device=mps)
     code = "".join(get_code(torch.compile(lambda x: x.exp().sum(1)), x))
     assert "= torch.ops.aten.exp" in code and key.called
@@ -398,10 +399,10 @@ def test_a_backward_node_knows_the_shapes_of_its_gradients():
 
 def test_one_compiled_graph_serves_sizes_that_were_equal_at_first():
     graphs = []
-    compiled = internals.compiled_on_call(
+    compiled = compiler.compiled_on_call(
         lambda x: [x.sum(1)], [torch.ones(2, 2)], lambda graph, _: graphs.append(graph) or graph
     )
-    with internals.with_unrelated_sizes():
+    with compiler.with_unrelated_sizes():
         assert [len(compiled(torch.ones(rows, 5))[0]) for rows in (5, 7)] == [5, 7]
     assert len(graphs) == 1
 
@@ -409,7 +410,7 @@ def test_one_compiled_graph_serves_sizes_that_were_equal_at_first():
 @pytest.mark.toolchain
 def test_an_exact_kernel_rounds_a_product_before_its_sum():
     x, y, z = torch.randn(3, 1000).unbind()
-    compiled = internals.compiled_on_call(
-        lambda x, y, z: [x * y + z], [x, y, z], internals.compile_exactly
+    compiled = compiler.compiled_on_call(
+        lambda x, y, z: [x * y + z], [x, y, z], compiler.compile_exactly
     )
     assert torch.equal(compiled(x, y, z)[0], x * y + z)

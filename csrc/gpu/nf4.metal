@@ -167,20 +167,16 @@ inline void load_levels(threadgroup float* table, device const float* levels, ui
 // The i-th code of a word of four bytes, each with its earlier code in the high half.
 inline uint code_in(uint word, uint i) { return word >> (4 * (i ^ 1)) & 15; }
 
-constant constexpr uint kDecodedRuns = 4;  // Of a thread, so that they share the loading of levels.
-
 KERNEL(decode, WEIGHT_PARAMETERS, device scalar_t* out, VALUE(long) count,
        VALUE(long) is_out_aligned) {
   SHARED float table[kLevels];
   load_levels(table, levels, MEMBER);
-#pragma unroll
-  for (uint turn = 0; turn < kDecodedRuns; ++turn) {
-    const long first = ((long(GROUP) * kDecodedRuns + turn) * kGroupSize + MEMBER) * kEach;
-    if (first >= count) continue;
+  const long first = THREAD * kEach;
+  if (first < count) {
     const Scales scales = SCALES_FROM(first);
     Values run = {};
     if (layout.is_aligned != 0 && first + kEach <= count) {
-      const uint word = reinterpret_cast<device const uint*>(codes)[first / kEach];
+      const uint word = reinterpret_cast<device const uint*>(codes)[THREAD];
       const float scale = scale_at(scales, 0);
       for (uint i = 0; i < kEach; ++i) run.at[i] = scalar_t(table[code_in(word, i)] * scale);
     } else {

@@ -32,10 +32,12 @@ def built(monkeypatch):
 @pytest.fixture
 def compiler(monkeypatch):
     """Sets what stands in for Inductor, which takes seconds for each kernel."""
-    monkeypatch.setattr(internals, "compiled_on_call", lambda f, samples, build: build(f, samples))
+    monkeypatch.setattr(
+        internals.compiler, "compiled_on_call", lambda f, samples, build: build(f, samples)
+    )
 
     def use(compile):
-        monkeypatch.setattr(internals, "compile_exactly", lambda graph, _: compile(graph))
+        monkeypatch.setattr(internals.compiler, "compile_exactly", lambda graph, _: compile(graph))
 
     use(lambda graph: graph)
     return use
@@ -91,9 +93,9 @@ def test_inductors_kernels_give_stocks_values(name, built):
 
 @pytest.mark.toolchain
 def test_one_kernel_serves_every_size_and_number(built, monkeypatch):
-    compiled, compile_exactly = [], internals.compile_exactly
+    compiled, compile_exactly = [], internals.compiler.compile_exactly
     monkeypatch.setattr(
-        internals, "compile_exactly", lambda *a: compiled.append(1) or compile_exactly(*a)
+        compiler, "compile_exactly", lambda *a: compiled.append(1) or compile_exactly(*a)
     )
     counts = []
     for rows, columns, width in [(256, 256, 2.0), (512, 384, 0.5), (128, 1024, 3.0)]:

@@ -13,16 +13,17 @@ from torch.fx import GraphModule, Node
 
 from torch_tiled import internals, table
 from torch_tiled.common import lazy
-from torch_tiled.internals import FALLBACK_MARK, OpOverload
+from torch_tiled.internals import OpOverload, compiler
+from torch_tiled.internals.compiler import FALLBACK_MARK
 from torch_tiled.overrides.switches import fingerprint, is_patched
 from torch_tiled.table.layouts import layout_of
 from torch_tiled.tiling import layout, limits_for
 
 
 def install() -> None:
-    internals.decompose_in_export(lambda op: table.row_of(internals.name_of(op)).is_composite)
+    compiler.decompose_in_export(lambda op: table.row_of(internals.name_of(op)).is_composite)
     # A cached graph holds what the patch decided while it was traced, and may call our operators.
-    lazy.after_import(internals.INDUCTOR, lambda: internals.join_inductor(fingerprint, _prepare))
+    lazy.after_import(compiler.INDUCTOR, lambda: compiler.join_inductor(fingerprint, _prepare))
 
 
 def _prepare(module: GraphModule, kernels: Callable[[], Any]) -> None:

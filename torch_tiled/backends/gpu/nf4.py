@@ -16,7 +16,7 @@ from torch_tiled.backends.shared.nf4_layout import DTYPES, Packed, lay_out, leve
 from torch_tiled.tiling import Job, run
 
 _KERNELS = Family("nf4", SCALAR=DTYPES)
-_EACH, _SUMMED_SPANS, _DECODED_RUNS = 8, 4, 4  # As in the kernels.
+_EACH, _SUMMED_SPANS = 8, 4  # As in the kernels.
 _MOST_FUSED_ROWS, _MOST_FUSED_INNER = 8, 2**30
 # This cost and the codec's also keep a tile's threads under 2**32.
 _FUSED_COST = 16  # Of a multiply-add, which has a code to look up and no matrix unit.
@@ -74,7 +74,7 @@ class _Codec(Codec):
 
     def decode_tile(self, packed: Packed, out: Tensor) -> None:
         arguments = *_weight_arguments(packed), out, len(out), is_aligned(out)
-        groups = groups_for(groups_for(len(out), _EACH * _DECODED_RUNS))
+        groups = groups_for(groups_for(len(out), _EACH))
         _KERNELS.launch("decode", (out.dtype,), *arguments, groups=groups)
 
 

@@ -137,9 +137,8 @@ def _locate(r: Reduced, *, largest: bool) -> Reducer:
 
     def merge(held: State, other: State) -> State:
         """As in torch, NaN beats every number, and the first of equals wins."""
-        is_nan, was_nan = other[0].isnan(), held[0].isnan()
-        wins = (other[0] > held[0] if largest else other[0] < held[0]) | (is_nan & ~was_nan)
-        wins |= ((other[0] == held[0]) | (is_nan & was_nan)) & (other[1] < held[1])
+        wins = (other[0] > held[0] if largest else other[0] < held[0]) | other[0].isnan()
+        wins = torch.where(are_tied(other[0], held[0]), other[1] < held[1], wins)
         return other[0].where(wins, held[0]), other[1].where(wins, held[1])
 
     return Reducer(part, merge, lambda *state: state[-len(r.results) :], r.dtype, copies=1)
@@ -221,7 +220,7 @@ def logsumexp(r: Reduced) -> Reducer:
     return found._replace(finish=lambda peak, total: (total.log() + peak,))
 
 
-def _are_tied(first: Tensor, second: Tensor) -> Tensor:
+def are_tied(first: Tensor, second: Tensor) -> Tensor:
     return (first == second) | (first.isnan() & second.isnan())
 
 
@@ -247,11 +246,11 @@ def best(k: int, dim: int, dtype: torch.dtype, *, largest: bool) -> Reducer:
         if length > k and not x.is_mps:  # MPS sorts whole rows even for a topk.
             values, places = x.topk(k + 1, largest=largest)
             # Torch orders ties as it likes. On a GPU, asking whether there are any would wait.
-            if x.is_cpu and not _are_tied(values[..., :-1], values[..., 1:]).any():
+            if x.is_cpu and not are_tied(values[..., :-1], values[..., 1:]).any():
                 return Best(values[..., :k], places[..., :k])
             last, ramp = values[..., k - 1 : k], torch.arange(length, device=x.device).int()
-            first_tied = ramp.where(_are_tied(x, last), length).topk(k, largest=False).values
-            is_tied = _are_tied(values[..., :k], last)
+            first_tied = ramp.where(are_tied(x, last), length).topk(k, largest=False).values
+            is_tied = are_tied(values[..., :k], last)
             ranks = is_tied.cumsum(-1).sub_(1).clamp_min_(0)
             places = first_tied.gather(-1, ranks).where(is_tied, places[..., :k]).sort().values
             x = x.gather(-1, places)

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiled import internals
+from torch_tiled.backends.shared.reducers import are_tied
 from torch_tiled.errors import is_too_big
+from torch_tiled.internals import compiler
 from torch_tiled.tiling import inside_op
 
 Function = Callable[..., Sequence[Tensor]]
@@ -39,8 +40,9 @@ class Kernel:
     def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
         if self.works:
             try:
-                with inside_op(), internals.with_unrelated_sizes():
-                    self._compiled = self._compiled or self._trace(tensors)
+                with inside_op(), compiler.with_unrelated_sizes():
+                    if self._compiled is None:
+                        self._compiled = compiler.compiled_on_call(self.plain, tensors, self._build)
                     found = self._compiled(*tensors)
                 self.calls += 1
                 return found
@@ -51,12 +53,9 @@ class Kernel:
                     _without_compiler.add(self._device)
         return self.plain(*tensors)
 
-    def _trace(self, tensors: Sequence[Tensor]) -> Function:
-        return internals.compiled_on_call(self.plain, tensors, self._build)
-
     def _build(self, graph: Any, inputs: Sequence[Any]) -> Function:
         """Dynamo calls it for each layout of the blocks. The first block is computed both ways."""
-        compiled, is_checked = internals.compile_exactly(graph, inputs), False
+        compiled, is_checked = compiler.compile_exactly(graph, inputs), False
 
         def run(*arguments: Any) -> Sequence[Tensor]:
             nonlocal is_checked
@@ -77,8 +76,8 @@ class Kernel:
 
     def _agree(self, found: Tensor, expected: Tensor) -> bool:
         if self._is_exact or not expected.is_floating_point():
-            is_same = (found == expected) & (found.signbit() == expected.signbit())
-            return bool((is_same | (found.isnan() & expected.isnan())).all())
+            has_its_sign = (found.signbit() == expected.signbit()) | expected.isnan()
+            return bool((are_tied(found, expected) & has_its_sign).all())
         share = torch.finfo(expected.dtype).eps ** 0.5
         scale = float(expected.abs().nan_to_num(0, 0).max())
         return torch.allclose(found, expected, share, share * scale, equal_nan=True)
