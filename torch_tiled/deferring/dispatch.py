@@ -245,14 +245,14 @@ def _by_torch(call: Call, terms: Terms | None = None) -> Any:
     copies: list[Deferred] = []
 
     def values_of(tensor: Tensor) -> Tensor:
-        if not isinstance(tensor, Deferred):
-            return tensor
-        if id(tensor) in plain:
-            return plain[id(tensor)]
+        if isinstance(tensor, Deferred) and id(tensor) not in plain:
+            plain[id(tensor)] = stand_in_for(tensor)
+        return plain.get(id(tensor), tensor)
+
+    def stand_in_for(tensor: Deferred) -> Tensor:
         storage = tensor._storage
         if call.name == "set" and tensor is call.inputs[0] and len(call.inputs) > 1:
-            plain[id(tensor)] = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-            return plain[id(tensor)]
+            return torch.empty(0, dtype=tensor.dtype, device=tensor.device)
         # An op from elsewhere, such as a collective, may write without saying so.
         is_foreign = call.op.namespace not in ("aten", "prims", "torch_tiled") and storage.fits()
         is_out = id(tensor) in written and not call.signature.is_in_place and storage.fits()
@@ -261,15 +261,13 @@ def _by_torch(call: Call, terms: Terms | None = None) -> Any:
         if id(tensor) in written and storage.node is not None:
             updates.check_writable(call, tensor)
             copies.append(tensor)
-        is_overwritten = call.name in _OVERWRITING and sum(t is tensor for t in call.tensors) == 1
-        if is_overwritten and any(tensor is each for each in copies):
-            plain[id(tensor)] = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-            return plain[id(tensor)]
-        plain[id(tensor)] = values = read(tensor)
+            if call.name in _OVERWRITING and sum(each is tensor for each in call.tensors) == 1:
+                return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        values = read(tensor)
         # `det` and `solve` factor the transpose of a contiguous A, and backward asks the original.
         if tensor is call.get("A") and values.dim() > 1 and not tensor.is_contiguous():
-            plain[id(tensor)] = values.mT.contiguous().mT
-        return plain[id(tensor)]
+            return values.mT.contiguous().mT
+        return values
 
     with handling(call.label, terms) if terms else internals.with_plain_keys():
         given = {name: map_tensors(values_of, value) for name, value in call.arguments.items()}

@@ -45,6 +45,11 @@ class Signature:
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return self.defaults | dict(zip(self.names, args, strict=False)) | dict(kwargs)
 
+    def call(self, op: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
+        """The inverse of `bind`: passes each argument by position or by name, as the op wants."""
+        named = {n: arguments[n] for n in self.names[len(self.positional) :] if n in arguments}
+        return op(*(arguments[name] for name in self.positional), **named)
+
     def for_formulas(self, arguments: dict[str, Any]) -> dict[str, Any]:
         others = {"operands": list(arguments.values()), "first": arguments.get(self.first)}
         return arguments | others | ({"out": arguments[self.first]} if self.is_in_place else {})
@@ -162,9 +167,7 @@ class Call:
         return self._invoke(self.op, {}, partial(internals.run_kernel, self.op, key))
 
     def _invoke(self, op: OpOverload, changes: Mapping[str, Any], entry: Any = None) -> Any:
-        signature, given = signature_of(op), {**self.arguments, **changes}
-        keywords = {name: given[name] for name in signature.names[len(signature.positional) :]}
-        return (entry or op)(*(given[name] for name in signature.positional), **keywords)
+        return signature_of(op).call(entry or op, {**self.arguments, **changes})
 
     def without_data(self, stand_in: Callable[[Tensor], Tensor] = layout.on_meta) -> "Call":
         """The call for a dry run: on meta tensors, it computes, allocates and draws nothing."""

@@ -205,8 +205,7 @@ def _evaluate(
         if op is torch.ops.aten.exp.default and dtype == torch.float32:
             values["steps"].append(reducers.exp_(named["self"].to(dtype, copy=True)))
         else:
-            positional = [named.pop(name) for name in signature_of(op).positional]
-            values["steps"].append(op(*positional, **named).to(dtype))
+            values["steps"].append(signature_of(op).call(op, named).to(dtype))
     if not reductions:
         return [operands[-1].copy_(given(roots[0]))]
     pairs = zip(reductions, map(given, roots), strict=True)

@@ -117,8 +117,7 @@ class Pointwise(Node):
         signature = signature_of(op)
         if op is not self.op:
             given[signature.outs[0]] = out
-        positional = [given.pop(name) for name in signature.positional]
-        result = internals.entry_of(op)(*positional, **given)
+        result = signature.call(internals.entry_of(op), given)
         return result[0] if isinstance(result, tuple) else result
 
     @staticmethod

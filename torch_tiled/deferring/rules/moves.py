@@ -11,7 +11,7 @@ from torch_tiled.deferring.rules.pointwise import cast
 from torch_tiled.deferring.rules.trials import order_of, trial
 from torch_tiled.deferring.tensor import is_large, lift, node_of, result
 from torch_tiled.ops import checks
-from torch_tiled.tiling.call import Call
+from torch_tiled.tiling.call import Call, signature_of
 
 
 def cat(call: Call) -> Any:
@@ -94,9 +94,7 @@ def decomposed(call: Call) -> Any:
     if not any(map(is_large, call.tensors)):  # A rule's ops on plain tensors would defer nothing.
         lifted = {name: lift(each) for name, each in call.inputs_that_are_tensors.items()}
         call = Call(call.op, call.arguments | lifted, call.label)
-    positional = call.signature.positional
-    keywords = {name: call[name] for name, _ in call.signature.inputs if name not in positional}
-    found = decomposition(*map(call.get, positional), **keywords)
+    found = signature_of(call.functional_form).call(decomposition, call.arguments)
     # That of `view_copy` and its kin gives a view, where the op gives a copy.
     storages = {id(getattr(each, "_storage", each)) for each in call.tensors}
     return found.clone() if id(getattr(found, "_storage", found)) in storages else found

@@ -41,23 +41,26 @@ def _unflattened(x: Tensor) -> Node:
     return unmerged(node_of(x), [*range(x.dim())])[0]
 
 
+def _collected(call: Call, most_bytes: float) -> Tensor | None:
+    """The indices of the true elements, unless they take more than this."""
+    x, whole, parts, count = call["self"], _unflattened(call["self"]), [], 0
+    for box, (block,) in passes.over(whole, copies=4):
+        parts.append(_flat_indices(block, box, whole))
+        count += len(parts[-1])
+        if 8 * count * x.dim() > most_bytes:
+            return None
+        require_room(call.label, [count, x.dim()], torch.int64, x.device)
+    return torch.stack(views.unravelled(torch.cat(parts).sort().values, x.shape), 1)
+
+
 def nonzero(call: Call) -> Any:
     """Many indices stay deferred, with a count for each row. A few are collected from blocks."""
     # The size of the result is known only after counting, and the count itself must start nothing.
     x, least, thread.start_above = call["self"], thread.start_above, None
     most = thread.terms.threshold
     may_stay = x.dim() > 1 and x.numel() * x.dim() * 8 > most >= 8 * x.shape[:-1].numel()
-    if is_large(x):
-        whole, parts, count = _unflattened(x), [], 0
-        for box, (block,) in passes.over(whole, copies=4):
-            parts.append(_flat_indices(block, box, whole))
-            count += len(parts[-1])
-            if may_stay and 8 * count * x.dim() > most:
-                break
-            require_room(call.label, [count, x.dim()], torch.int64, x.device)
-        else:
-            return torch.stack(views.unravelled(torch.cat(parts).sort().values, x.shape), 1)
-        del parts
+    if is_large(x) and (found := _collected(call, most if may_stay else math.inf)) is not None:
+        return found
     if not may_stay:
         return NotImplemented
     node = Nonzeros(node_of(x), x.count_nonzero(-1).cpu().reshape(-1).cumsum(0))
