@@ -34,7 +34,8 @@ def test_opinfo_samples_and_their_gradients(device):
     for sample in opinfo.samples("nn.functional.scaled_dot_product_attention"):
         options = sample.kwargs | {"dropout_p": 0.0}
         mask = options.pop("attn_mask", None)
-        tensors = [*sample.args, *([] if mask is None else [mask])]
+        # The samples' scores reach hundreds, which float32 knows to only four decimals.
+        tensors = [sample.args[0] / 16, *sample.args[1:], *([] if mask is None else [mask])]
         with tiny(device, max(sample.args[1].numel() // 3, 16)), expect_tiling(*BOTH):
             assert_matches(
                 partial(attention, **options), partial(reference, **options), tensors, device
@@ -293,6 +294,15 @@ def test_a_scale_that_is_not_positive(device, scale):
     tensors = randn(*[(2, 33, 8)] * 3, dtype=torch.float16)
     ours, theirs = (partial(each, scale=scale) for each in (attention, reference))
     assert_matches(ours, theirs, tensors, device)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_row_that_a_boolean_mask_hides_gives_zeros(device, dtype):
+    mask = torch.arange(64)[:, None] > torch.arange(64)
+    ours, theirs = partial(attention, attn_mask=mask.to(device)), partial(reference, attn_mask=mask)
+    tensors = randn(*[(2, 2, 64, 64)] * 3, dtype=dtype)
+    assert_matches(ours, theirs, tensors, device)
+    assert not ours(*(each.to(device) for each in tensors))[..., 0, :].any()
 
 
 def dropout_mask(device, p, heads=2, size=96):

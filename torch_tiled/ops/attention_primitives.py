@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor
 
 from torch_tiled.backends.dtypes import accumulation_dtype
@@ -16,7 +15,7 @@ from torch_tiled.backends.routes import Routes
 from torch_tiled.backends.shared.attention import Attention, Call, Gradients, Tangents
 from torch_tiled.ops import checks
 from torch_tiled.ops.primitive import Operator, Primitive, Result, as_batch, or_zeros
-from torch_tiled.tiling import allocate, device_of, limits_for, run
+from torch_tiled.tiling import allocate, device_of, run
 
 _BACKWARD, _TANGENT = "attention_backward", "attention_tangent"
 _ATTEND = Routes(portable=portable.attend, cpu=fused.attend, gpu=fused.attend)
@@ -30,7 +29,6 @@ _TENSORS = "query", "key", "value", "mask", "seeds"
 _NONE_WANTED = [False] * 4  # Of the gradients of query, key, value and mask.
 # A larger log-sum-exp, as of a row masked by -1e9, is too coarse to recover the weights from.
 _LARGEST_PRECISE_PEAK = 2**10
-_RESULT_SHARE = 8  # Of the budget, for a result that is computed again.
 
 
 def _describe(kind: type[Call], saved: Sequence[Any], grads: Any = None, **more: Any) -> Call:
@@ -190,16 +188,10 @@ def _lacks_log_sum_exp(call: Attention) -> bool:
 
 
 def _with_log_sum_exp(op: str, call: Call) -> Call:
-    """Runs forward again, on values of no width.
-
-    CUDA's fused result is a few bits short of float32, which backward would magnify. So that is
-    computed again too, if there is room.
-    """
+    """Runs forward again, on values of no width."""
     peaks, totals = (allocate(op, x.shape, x.dtype, call.device) for x in (call.peaks, call.totals))
-    is_coarse = call.out.is_cuda and call.out.dtype == torch.float32
-    is_redone = is_coarse and call.out.nbytes <= limits_for(call.device).budget // _RESULT_SHARE
-    value = call.value if is_redone else call.value[..., :0]
-    out = call.out.new_empty(*call.out.shape[:-1], value.shape[-1])  # A view would age `out`.
-    again = replace(call, value=value, out=out, peaks=peaks, totals=totals, seeds=None)
-    run(op, replace(portable.attend(again), preparatory=True))
-    return again if is_redone else replace(call, peaks=peaks, totals=totals)
+    call = replace(call, peaks=peaks, totals=totals)
+    nothing = call.out.new_empty(*call.out.shape[:-1], 0)  # Writing to a view would age `out`.
+    job = portable.attend(replace(call, value=call.value[..., :0], out=nothing, seeds=None))
+    run(op, replace(job, preparatory=True))
+    return call

@@ -212,6 +212,9 @@ def _aligned(x: Any) -> Any:
 
 def _stock(tensors: Any, dropout_p: float, is_causal: bool, scale: float | None) -> Tensor:
     query, key, value, mask = map(_aligned, tensors)
+    if mask is not None and mask.dtype == torch.bool:
+        # For cuDNN torch would take a finite number, and a wholly masked row would not be zeros.
+        mask = query.new_zeros(mask.shape).masked_fill_(~mask, -torch.inf)
     is_grouped = query.shape[1] != key.shape[1]
     return F.scaled_dot_product_attention(
         query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=is_grouped

@@ -84,7 +84,8 @@ def _fastest(describe: Callable[..., Job], pairs: Pairs, *tensors: Tensor | None
     has_kernel = pairs.x1.dtype in FLOAT_DTYPES and (pairs.p in NORMS or 1e-30 < pairs.p < 1e30)
     if not has_kernel or dims > _LONGEST_LOOP or rows * columns < _FEWEST_PAIRS:
         return None
-    if euclidean.suits(pairs) and fits(job := describe(_Tiles(pairs, by_products=True), *tensors)):
+    may_multiply = euclidean.suits(pairs, for_gradient=describe is _gradient)
+    if may_multiply and fits(job := describe(_Tiles(pairs, by_products=True), *tensors)):
         return job
     return describe(_Tiles(pairs, by_products=False), *tensors)
 

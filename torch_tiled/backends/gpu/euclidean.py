@@ -21,19 +21,20 @@ from torch_tiled.tiling import limits_for
 _KERNELS = Family("euclidean", SCALAR=FLOAT_DTYPES)
 
 # Under these, differences take less time than the product's passes over memory, or its launches.
-_LEAST_DIMS, _LEAST_POINTS, _LEAST_WORK = 32, 32, 2**24
+_LEAST_DIMS, _LEAST_GRADIENT_DIMS, _LEAST_POINTS, _LEAST_WORK = 32, 17, 32, 2**24
 # A product may add its terms one after another, so longer sums are cut into slices.
 _MOST_SUMMED_DIMS, _MOST_SUMMED_COLUMNS = 1024, 2048
 _LEAST_SHARE = 0.25
 _DIMS_OF_A_SIMD_GROUP = 4 * SIMD_WIDTH  # In finish_gradient.
 
 
-def suits(pairs: Pairs) -> bool:
+def suits(pairs: Pairs, *, for_gradient: bool) -> bool:
     if pairs.p != 2 or limits_for(pairs.device).max_inner < SIMD_WIDTH:
         return False
     if pairs.compute_mode == UNCHECKED_PRODUCTS:
         return True
-    gains = pairs.allows_products(_LEAST_DIMS, _LEAST_POINTS)
+    least_dims = _LEAST_GRADIENT_DIMS if for_gradient else _LEAST_DIMS
+    gains = pairs.allows_products(least_dims, _LEAST_POINTS)
     is_large = pairs.x1.numel() * pairs.x2.shape[-2] >= _LEAST_WORK
     return gains and is_large and has_full_precision_products(pairs.device)
 

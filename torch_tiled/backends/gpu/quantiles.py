@@ -37,7 +37,7 @@ class _Kernels(portable.PortableKernels):
 
 
 def _count(values: Tensor, prefixes: Tensor | None, shift: int, bits: int, counts: Tensor) -> None:
-    is_near = counts.device == values.device  # On MPS the counts are kept on the host.
+    is_near = counts.device == values.device  # Or they are kept on the host.
     found = counts if is_near else values.new_zeros(counts.shape, dtype=torch.int64)
     digit = 0 if prefixes is None else prefixes.shape[1], shift, bits
     counting.count(_FAMILY, "count_digits", values, found, prefixes, digit)

@@ -10,7 +10,7 @@ from torch_tiled.backends.portable.histograms import MOST_SCATTERED
 from torch_tiled.backends.portable.topk import sorting_bytes
 from torch_tiled.backends.shared import quantiles as shared
 from torch_tiled.backends.shared.keys import key_dtype, keys_of
-from torch_tiled.backends.shared.quantile_selection import Kernels, Selector, ledger_device
+from torch_tiled.backends.shared.quantile_selection import Kernels, Selector
 
 
 class PortableKernels(Kernels):
@@ -28,7 +28,7 @@ class PortableKernels(Kernels):
         selector.details.update(cost=3 * SORT, fixed_scratch_bytes=64)
 
     def count_nans(self, values: Tensor) -> Tensor:
-        return values.isnan().sum(1, keepdim=True).to(ledger_device(values.device))
+        return values.isnan().sum(1, keepdim=True)
 
     def select(self, values: Tensor, ordinals: Tensor) -> tuple[Tensor, Tensor]:
         rising = keys_of(values).sort(dim=1).values

@@ -168,9 +168,8 @@ class Codec:
             panel = nest.temporary([features, inputs], dtype)
             nest.bound("a dense panel", [features, inputs], most)
         self.declare_scratch(nest, features, inputs.extent, product.weight.block_size)
-        is_sliced = self.decode_panel is None and (is_reversed or not is_one_sum)
-        if is_sliced or (device.type == "cpu" and dtype == torch.bfloat16):
-            nest.temporary([features, inputs], dtype)  # A GEMM may pack it.
+        if self.decode_panel is None and (is_reversed or not is_one_sum):
+            nest.temporary([features, inputs], dtype)  # A GEMM may pack a slice.
         if total_dtype != dtype:
             nest.temporary([*rows, columns], total_dtype)
 

@@ -20,7 +20,7 @@ from torch_tiled.tiling import UNLIMITED, Axis, Job, Nest, Tile, axes_of, device
 _MOST_QUANTILES = 1024  # In a tile: kMostTargets of csrc/cpu/quantiles.cpp, at two ends each.
 _LEAST_BITS, _MOST_BITS = 8, 16
 _EFFICIENT_VALUES = 2**16
-_ROWS_IN_A_CACHE_LINE = 16
+_ROWS_IN_A_CACHE_LINE, _FEW_ROWS = 16, 8
 _NUMBERS_PER_TARGET = 16  # Ordinals, weights, keys, positions and such that are alive at once.
 _BUDGET_PER_COUNT = 256  # Leaves most of a small budget to the values.
 
@@ -39,7 +39,7 @@ class Rows(NamedTuple):
 class Kernels(ABC):
     """`values` is a contiguous (rows, length) tile, and other tensors are (rows, targets).
 
-    Ordinals, keys and prefixes rise along each row. They and all results are on `ledger_device`.
+    Ordinals, keys and prefixes rise along each row. They are on the selector's `ledger`.
     Equal keys are told apart by their occurrence: how many come before in the row.
     """
 
@@ -78,11 +78,6 @@ class Kernels(ABC):
         """The position of each occurrence, or -1. It takes those seen off `occurrences`."""
 
 
-def ledger_device(device: torch.device) -> torch.device:
-    """Where ordinals and counts are kept. They need float64, which MPS lacks."""
-    return torch.device("cpu") if device.type == "mps" else device
-
-
 class Selection(NamedTuple):
     keys: Tensor  # In rising order.
     occurrences: Tensor
@@ -110,7 +105,9 @@ class Selector(Nest):
         self.of_values = [*self.rows, *self.values]
         self.of_quantiles = [*self.rows, self.quantile_axis]
         super().__init__(device_of(tensor), [*self.of_values, self.quantile_axis], route)
-        self.ledger = ledger_device(self.device)
+        # Ordinals and counts need float64, which MPS lacks, and a few are quicker on the host.
+        is_on_host = self.device.type == "mps" or tensor.shape[: rows.dims].numel() <= _FEW_ROWS
+        self.ledger = torch.device("cpu") if is_on_host else self.device
         self.digit_bits = None if is_short else self._digit_bits(rows)
 
         # A contiguous tensor is cut into contiguous tiles, which CPU kernels need not stage.
@@ -165,6 +162,7 @@ class Selector(Nest):
 
     def _rising_ordinals(self, tile: Tile, nans: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         span, length = tile.span(self.quantile_axis), math.prod(map(tile.length, self.values))
+        nans = nans.to(self.ledger)
         ordinals, weights = self.quantiles.ordinals_and_weights(span, length, nans)
         ordinals, order = ordinals.sort(dim=1, stable=True)
         return ordinals.expand(len(nans), -1), order.expand(len(nans), -1), weights
