@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import torch_tiled
 from tests.support import simulated_mps
 from tests.support.memory import peak_cpu_bytes
-from tests.support.tiling import expect_tiling, patched
+from tests.support.tiling import expect_tiling, patched, playing
 from torch_tiled import auto_batch
 from torch_tiled.tiling import devices
 
@@ -173,7 +173,7 @@ def test_nested_tries_share_one_budget():
 def test_the_devices_own_refusals_are_retried(mps):
     with simulated_mps.limits(max_buffer_bytes=5000):
         assert settle(lambda size: torch.ones(size, device=mps), 4096) == 1024
-    with simulated_mps.limits(max_elements=600):
+    with playing("2.13"), simulated_mps.limits(max_elements=600):  # Later, flip does not refuse.
         assert settle(lambda size: torch.ones(size, device=mps).flip(0), 4096) == 512
 
 

@@ -8,6 +8,7 @@ import torch
 import torch_tiled
 from tests.support import simulated_mps
 from tests.support.processes import run_python
+from tests.support.tiling import playing
 from torch_tiled.backends.gpu import route, verdicts
 from torch_tiled.backends.gpu.launching import RouteError
 from torch_tiled.cli import cases, probes, trials
@@ -192,7 +193,7 @@ def narrowed(probe):
 
 def test_the_large_probes_at_a_small_size(command, without_children, monkeypatch):
     large = [narrowed(probe) for probe in PROBES if probe.large_tensors]
-    with simulated_mps.tiny(2**19 - 1):
+    with playing("2.13"), simulated_mps.tiny(2**19 - 1):  # That version has all four faults.
         code, patched, stock = cases_of(command, monkeypatch, large)
     assert [case for case in patched if case["status"] != "passed"] == []
     assert code == 0 and len(patched) == len(stock) == 4

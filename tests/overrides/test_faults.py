@@ -31,11 +31,12 @@ def randn(*shapes, dtype=torch.float32):
     return lambda: [torch.randn(shape, dtype=dtype) for shape in shapes]
 
 
+OLD = {"torch": "2.13"}
 # The versions played, the call, and its inputs.
 FAULTS = {
-    "constant padding": ({}, pad((0, 0, 0, 0, 1, 0), "constant"), randn((1, 1, 1, 256, 256))),
-    "reflection": ({}, pad((0, 0, 1, 0, 1, 0), "reflect"), randn((1, 1, 2, 256, 256))),
-    "replication": ({}, pad((1, 1, 0, 0, 0, 2), "replicate"), randn((1, 1, 1, 256, 256))),
+    "constant padding": (OLD, pad((0, 0, 0, 0, 1, 0), "constant"), randn((1, 1, 1, 256, 256))),
+    "reflection": (OLD, pad((0, 0, 1, 0, 1, 0), "reflect"), randn((1, 1, 2, 256, 256))),
+    "replication": (OLD, pad((1, 1, 0, 0, 0, 2), "replicate"), randn((1, 1, 1, 256, 256))),
     "long replication": ({"torch": "2.12"}, pad((2, 2), "replicate"), randn((1, 1, 70000))),
     "long convolution": ({"macos": (15, 0)}, F.conv1d, randn((1, 1, 70000), (1, 1, 3))),
     "its gradient": (

@@ -4,7 +4,6 @@ import random
 import warnings
 
 import pytest
-import torch
 
 from tests.support import sweep
 from tests.support.tiling import playing
@@ -24,8 +23,7 @@ def outcomes_of(operators, version, pick=list):
 @VERSIONS
 def test_a_seeded_part(version, mps):
     chance = random.Random(version or "")
-    count = 120 if torch.__version__.startswith("2.13") else 150  # Others draw fewer unsafe ops.
-    operators = chance.sample(sorted(sweep.operators().items()), count)
+    operators = chance.sample(sorted(sweep.operators().items()), 150)
     found = outcomes_of(operators, version, lambda all: chance.sample(all, min(len(all), 2)))
     assert sum(bool(each.taken_over) for each in found.values()) > 60
 

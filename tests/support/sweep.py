@@ -34,10 +34,11 @@ _WHOLE_SLICES = """
     masked.median randperm
 """
 # Here the simulated device lays a result out as the CPU does, and the patch as a Mac does. Or else
-# torch returns a transposed view (for several quantiles, or a permuted 1-D weight) and ours is not.
+# torch returns a transposed view (for several quantiles, or a permuted 1-D weight) or a slice of a
+# longer tensor (lstsq), and ours is dense.
 _OTHER_STRIDES = """
     logical_and logical_or logical_xor nn.functional.logsigmoid nn.functional.conv_transpose
-    quantile nanquantile nn.functional.conv1d
+    quantile nanquantile nn.functional.conv1d linalg.lstsq
 """
 
 

@@ -235,8 +235,9 @@ def test_faults_begin_at_their_thresholds():
     with playing("2.10"):
         decode(1023), unique(2**24), F.conv1d(ones(1, 1, 2**16 + 2), ones(1, 1, 3))
     frames = (0, 0, 0, 0, 1, 0)
-    F.pad(ones(1, 1, 1, 256, 255), frames), F.pad(ones(1, 1, 256, 256), frames)
-    assert refuses(lambda: F.pad(ones(1, 1, 1, 256, 256), frames))
+    with playing("2.13"):
+        F.pad(ones(1, 1, 1, 256, 255), frames), F.pad(ones(1, 1, 256, 256), frames)
+        assert refuses(lambda: F.pad(ones(1, 1, 1, 256, 256), frames))
     row = ones(1, 1, 2049, dtype=torch.complex64)
     row[..., 1:].bmm(row.mT[:, 1:])
     assert refuses(lambda: row.bmm(row.mT))

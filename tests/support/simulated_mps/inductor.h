@@ -72,6 +72,11 @@ auto min(auto a, auto b) { return a < b ? a : b; }
 long floor_divide(long a, long b) { return a / b; }  // Of indices.
 
 template <typename T>
+struct MaxOp {
+  static T identity() { return -INFINITY; }
+};
+
+template <typename T>
 T threadgroup_sum(T*, auto value, uint index, uint size) {
   T total = 0;
   for (T each : share<T>(value, index, size)) total += each;
