@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if any(outcome.disagreed for family in outcomes.values() for outcome in family):
         return 1
     if arguments.publish:
-        publishing.publish(root, description, outcomes)
+        publishing.publish(root, description, outcomes, arguments.device)
     return 0
 
 

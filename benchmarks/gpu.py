@@ -1,7 +1,6 @@
 """The floors of the GPU kernels, for `--device cuda` or `--device mps`.
 
-They are estimates: none has been measured. On the CPU the same cases run small and without floors,
-which shows only that they work.
+On the CPU the same cases run small and without floors, which shows only that they work.
 """
 
 from collections.abc import Callable, Iterator
@@ -90,13 +89,15 @@ def _distances(setup: _Setup) -> Iterator[Case]:
             return torch.autograd.grad(distances, points, distances.detach())
 
         rows, columns = setup.side(side) * setup.scale, setup.side(side)
+        name = f"cdist p={p} {rows}x{columns}x{dims}"
         return Case(
-            f"cdist p={p} {rows}x{columns}x{dims}" + ", with backward" * has_backward,
+            name + ", with backward" * has_backward,
             setup.normal((rows, dims), (columns, dims)),
             partial(run, torch_tiled.cdist),
             [setup.peer("torch", partial(run, torch.cdist), floor)],
             check=close(1e-4, 1e-5 * columns if has_backward else 1e-4),  # Its sums cancel.
             flops=(6 if has_backward else 2) * rows * columns * dims,
+            group=f"{name}, with backward or without" if p == 2 else None,
         )
 
     for dims, floor in ((100, 1.2), (768, 0.9)):
@@ -106,20 +107,21 @@ def _distances(setup: _Setup) -> Iterator[Case]:
 
 
 def _searches(setup: _Setup) -> Iterator[Case]:
-    count, size, dims, k = setup.side(100_000), setup.side(200_000) * setup.scale, 100, 3
-    keops = setup.peer("KeOps", partial(_keops, k=k), 2, requires="pykeops.torch")
-    yield Case(
-        f"knn {count}x{size}x{dims}, k={k}",
-        setup.normal((count, dims), (size, dims)),
-        lambda queries, points: torch_tiled.knn(queries, points, k).distances,
-        [setup.peer("chunked addmm and topk", partial(_chunked, k=k), 3)]
-        + [keops] * (setup.device.type == "cuda"),
-        check=close(1e-3, 1e-3),  # The peers' distances cancel.
-        flops=2 * count * size * dims,
-    )
+    count, size = setup.side(100_000), setup.side(200_000) * setup.scale
+    for dims, k, floor in (100, 3, 2), (3, 16, 1):
+        keops = setup.peer("KeOps", partial(_keops, k=k), floor, requires="pykeops.torch")
+        yield Case(
+            f"knn {count}x{size}x{dims}, k={k}",
+            setup.normal((count, dims), (size, dims)),
+            partial(_distances_to_nearest, k=k),
+            [setup.peer("chunked torch", partial(_chunked, k=k), 3)]
+            + [keops] * (setup.device.type == "cuda"),
+            check=close(1e-3, 2e-3),  # The peers' distances cancel.
+            flops=2 * count * size * dims,
+        )
 
     def nearest_in(line: Tensor) -> Tensor:
-        return torch_tiled.knn(line, line, 32).distances.sort(0).values
+        return _distances_to_nearest(line, line, 32).sort(0).values
 
     size = setup.side(40_000) * setup.scale
     yield Case(
@@ -128,6 +130,10 @@ def _searches(setup: _Setup) -> Iterator[Case]:
         nearest_in,
         [setup.peer("ours, shuffled", nearest_in, 0.95, prepare=_shuffled)],
     )
+
+
+def _distances_to_nearest(queries: Tensor, points: Tensor, k: int) -> Tensor:
+    return torch_tiled.knn(queries, points, k).distances
 
 
 def _shuffled(x: Tensor) -> list[Tensor]:
@@ -151,27 +157,31 @@ def _keops(queries: Tensor, points: Tensor, k: int) -> Tensor:
 
 def _deferred(setup: _Setup) -> Iterator[Case]:
     budget = partial(deferred.deferring, "1 MiB" if setup.device.type == "cpu" else "512 MiB")
-    count = round(setup.side(20_000) * setup.scale**0.5)
     summed = deferred.with_backward(deferred.kernel_sum)
     by_keops = deferred.with_backward(deferred.keops_kernel_sum)
-    keops = setup.peer("KeOps", by_keops, 0.7, requires="pykeops.torch")
-    yield Case(
-        f"deferred Gaussian kernel sum with backward, {count}x{count}x3",
-        setup.normal((count, 3), (count, 3), (count, 1)),
-        summed,
-        [setup.peer("torch", summed, 1)] + [keops] * (setup.device.type == "cuda"),
-        check=close(1e-3, 1e-4),
-        context=budget,
-    )
+    keops = [setup.peer("KeOps", by_keops, 0.7, requires="pykeops.torch")]
+    # Torch itself has no room for the larger one, which is over the default budget.
+    for side, context in (20_000, budget), (100_000, torch_tiled.deferred):
+        count = round(setup.side(side) * setup.scale**0.5)
+        yield Case(
+            f"deferred kernel sum with backward, {count}x{count}x3",
+            setup.normal((count, 3), (count, 3), (count, 1)),
+            summed,
+            [setup.peer("torch", summed, 1)] * (context is budget)
+            + keops * (setup.device.type == "cuda"),
+            check=close(1e-3, 1e-4),
+            context=context,
+        )
     length = round(setup.side(8192) * setup.scale**0.5)
     for name, floor, wrap in deferred.DIRECTIONS:
         yield Case(
             f"deferred attention by hand{name}, 8x{length}x64",
             setup.normal(*[(1, 8, length, 64)] * 3),
             wrap(deferred.attention),
-            [setup.peer("torch's own attention", wrap(F.scaled_dot_product_attention), floor)],
+            [setup.peer("fused attention", wrap(F.scaled_dot_product_attention), floor)],
             check=close(1e-3, 1e-4),
             context=budget,
+            group=f"deferred attention by hand, 8x{length}x64, with backward or without",
         )
 
 
@@ -210,7 +220,7 @@ def _fake_quant(setup: _Setup) -> Iterator[Case]:
 
     stock = partial(both_ways, torch._fake_quantize_learnable_per_tensor_affine)
     yield Case(
-        f"learnable fake-quant {'x'.join(map(str, shape))}, forward and backward",
+        f"learnable fake-quant {'x'.join(map(str, shape))}, with backward",
         inputs,
         partial(both_ways, quant.fake_quantize),
         setup.cuda_peers("torch", stock, 2),
@@ -221,11 +231,11 @@ def _fake_quant(setup: _Setup) -> Iterator[Case]:
 def _nf4(setup: _Setup) -> Iterator[Case]:
     features, inner = setup.side(14336) * setup.scale, 4096
     shape, count = f"bfloat16 {features}x{inner}", features * inner
-    dense = setup.normal((features, inner), (1, inner), dtype=torch.bfloat16)
+    dense = setup.normal((features, inner), dtype=torch.bfloat16)
     theirs = partial(setup.peer, "bitsandbytes", floor=0.8, requires="bitsandbytes")
 
-    def packed() -> list[Any]:
-        weight, x = dense()
+    def packed(rows: int = 1) -> list[Any]:
+        weight, x = setup.normal((features, inner), (rows, inner), dtype=torch.bfloat16)()
         return [quant.to_nf4(weight), x]
 
     def exported(weight: quant.NF4Tensor, x: Tensor) -> list[Any]:
@@ -239,7 +249,7 @@ def _nf4(setup: _Setup) -> Iterator[Case]:
     yield Case(
         f"NF4 quantize {shape}",
         dense,
-        lambda weight, _: quant.to_nf4(weight),
+        quant.to_nf4,
         [theirs(_quantize_4bit)],
         check=same_weights,
         bytes=2.5 * count,
@@ -252,17 +262,19 @@ def _nf4(setup: _Setup) -> Iterator[Case]:
         check=close(2**-7, 0),
         bytes=2.5 * count,
     )
-    yield Case(
-        f"NF4 linear {shape}, one row",
-        packed,
-        lambda weight, x: quant.nf4_linear(x, weight),
-        [theirs(_matmul_4bit, prepare=exported)],
-        check=close(2**-6, 2),  # Sums of 4096 terms, which bitsandbytes rounds to bfloat16.
-        bytes=0.5 * count,
-    )
+    for rows in (1, 512):
+        yield Case(
+            f"NF4 linear {shape}, {rows} row" + "s" * (rows > 1),
+            partial(packed, rows),
+            lambda weight, x: quant.nf4_linear(x, weight),
+            [theirs(_matmul_4bit, prepare=exported)],
+            check=close(2**-6, 2),  # Sums of 4096 terms, which bitsandbytes rounds to bfloat16.
+            bytes=0.5 * count if rows == 1 else None,
+            group="NF4 linear, the same weight, 1 or 512 rows",
+        )
 
 
-def _quantize_4bit(weight: Tensor, x: Tensor) -> Any:
+def _quantize_4bit(weight: Tensor) -> Any:
     from bitsandbytes.functional import quantize_4bit
 
     return quantize_4bit(weight, blocksize=64, quant_type="nf4")

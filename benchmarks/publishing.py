@@ -16,7 +16,8 @@ ROOT = Path(__file__).parent.parent
 FIGURES, PICTURE = "docs/benchmarks.json", "docs/benchmarks.png"
 PAGE, README = "docs/benchmarks.md", "README.md"
 
-Figures = dict[str, Any]  # {"machine": ..., "families": {family: {case: row}}}
+# {"machine": ..., "gpu_machine": ..., "families": {family: {case: row}}}
+Figures = dict[str, Any]
 Column = Callable[[list[Any]], str]  # Gives its cell for a group of rows.
 
 
@@ -25,19 +26,26 @@ def load(root: Path) -> Figures:
     return json.loads(path.read_text()) if path.exists() else {"machine": None, "families": {}}
 
 
+def _key_of(machine: dict[str, Any]) -> str:
+    """The family `gpu` is published from a GPU, and all others from a CPU."""
+    return "machine" if machine["device"] == "cpu" else "gpu_machine"
+
+
 def is_from_another_machine(figures: Figures, machine: dict[str, Any]) -> bool:
-    stored = figures["machine"] or machine
+    stored = figures.get(_key_of(machine)) or machine
     return any(stored[fact] != machine[fact] for fact in ("cpu", "threads", "device", "pages"))
 
 
-def publish(root: Path, machine: dict[str, Any], outcomes: dict[str, list[Outcome]]) -> None:
+def publish(
+    root: Path, machine: dict[str, Any], outcomes: dict[str, list[Outcome]], device: str = "cpu"
+) -> None:
     """Cases that were not measured keep their figures, unless they no longer exist."""
-    figures = load(root) | {"machine": machine}
+    figures = load(root) | {_key_of(machine): machine}
     for family, measured in outcomes.items():
-        if family == "gpu" and machine["device"] == "cpu":
-            continue  # That only tries the cases out, and its figures would pass for a GPU's.
+        if (family == "gpu") == (device == "cpu"):
+            continue  # Its figures would pass for those of the other kind of device.
         rows = figures["families"].get(family, {}) | {each.case: _row(each) for each in measured}
-        cases = harness.families()[family](Options(full=True))
+        cases = harness.families()[family](Options(device, full=True))
         figures["families"][family] = {
             case.name: rows[case.name] | {"headline": case.headline, "group": case.group}
             for case in cases
@@ -51,12 +59,14 @@ def publish(root: Path, machine: dict[str, Any], outcomes: dict[str, list[Outcom
         for row in _headlines(figures)
         for peer, ratio in row["speedups"].items()
     ]
-    report.plot(machine, bars, root / PICTURE)
+    report.plot(figures["machine"] or machine, bars, root / PICTURE)
 
 
 def pages(root: Path, figures: Figures) -> dict[Path, str]:
     """The text of each page, with its tables made from `figures`."""
-    page = _with_block((root / PAGE).read_text(), "machine", _machine(figures["machine"]))
+    page = (root / PAGE).read_text()
+    for key, describe in ("machine", _machine), ("gpu_machine", _gpu_machine):
+        page = _with_block(page, key, describe(figures[key])) if figures.get(key) else page
     for family, rows in figures["families"].items():
         table_of = {"sweep": _sweep, "deferred": _first_calls, "deferred_programs": _peaks}
         page = _with_block(page, family, table_of.get(family, _family)(rows))
@@ -162,8 +172,13 @@ def _machine(machine: dict[str, Any]) -> str:
     return _table(["Of this run", ""], [list(fact) for fact in report.facts(machine).items()])
 
 
+def _gpu_machine(machine: dict[str, Any]) -> str:
+    return f"The GPU is one {machine['device']}, with torch {machine['versions']['torch']}."
+
+
 def _table(heads: list[str], rows: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [heads, ["---"] * len(heads), *rows])
+    head, *lines = (f"| {' | '.join(row)} |" for row in [heads, *rows])
+    return "\n".join([head, "|---" * len(heads) + "|", *lines])
 
 
 def _with_block(text: str, name: str, content: str) -> str:

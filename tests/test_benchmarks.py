@@ -196,6 +196,18 @@ class TestCommandLine:
         main(["--case", "sum", "--publish"])
         assert list(publishing.load(root)["families"]) == ["sums"]
 
+    def test_a_gpu_publishes_its_own_family_beside_the_cpus(self, root, monkeypatch):
+        families = harness.families()
+        monkeypatch.setattr(harness, "families", lambda: families | {"gpu": families["sums"]})
+        main(["sums", "--case", "sum", "--publish"])
+        before, card = publishing.load(root), machine.describe("cpu") | {"device": "Abacus 9"}
+        assert not publishing.is_from_another_machine(before, card)
+        outcomes = [harness.measure(next(families["sums"](Options())), "cpu", QUICK)]
+        publishing.publish(root, card, {"gpu": outcomes, "sums": outcomes}, "cuda")
+        after = publishing.load(root)
+        assert after["families"].pop("gpu") and after == before | {"gpu_machine": card}
+        assert "one Abacus 9" in (root / publishing.PAGE).read_text()
+
     def test_publishing_one_case_keeps_the_others(self, root):
         main(["--case", "largest", "--publish"])
         first = publishing.load(root)["families"]["sums"]["largest"]

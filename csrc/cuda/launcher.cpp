@@ -22,10 +22,10 @@ class Arguments {
         for (const py::handle field : fields) add_number(field, PyFloat_Check(fields[0].ptr()));
       } else if (argument.is_none()) {
         add(uint64_t{0});
-      } else if (is_number(argument)) {
-        add_number(argument, PyFloat_Check(argument.ptr()));
+      } else if (const py::object address = method_for_address(argument)) {
+        add(address().cast<uint64_t>());
       } else {
-        add(argument.attr("data_ptr")().cast<uint64_t>());
+        add_number(argument, PyFloat_Check(argument.ptr()));
       }
     }
   }
@@ -38,10 +38,11 @@ class Arguments {
   }
 
  private:
-  // The last test would do alone, but a missing attribute is slow to report.
-  static bool is_number(py::handle value) {
-    return PyLong_Check(value.ptr()) || PyFloat_Check(value.ptr()) ||
-           !py::hasattr(value, "data_ptr");
+  // A tensor's `data_ptr`, or null for a number.
+  static py::object method_for_address(py::handle value) {
+    static const py::handle name = PyUnicode_InternFromString("data_ptr");
+    const bool is_number = PyLong_Check(value.ptr()) || PyFloat_Check(value.ptr());
+    return is_number ? py::object() : py::getattr(value, name, py::handle());
   }
 
   void add_number(py::handle number, bool is_float) {
