@@ -28,11 +28,11 @@ _COPIES = (
 
 def _makes_gradient(call: Call) -> bool:
     node = internals.running_autograd_node() if call.name in MAKE_GRADIENTS else None
-    return node is not None and thread.borrowed is None and node.name().endswith("AccumulateGrad")
+    return node is not None and not thread.is_handling_op and node.name().endswith("AccumulateGrad")
 
 
 def needs_plain_result(call: Call) -> bool:
-    is_alias = call.name == "detach" and thread.borrowed is None
+    is_alias = call.name == "detach" and not thread.is_handling_op
     return _makes_gradient(call) or (is_alias and callers.is_subclassing())
 
 
@@ -69,7 +69,7 @@ def reason_to_build(call: Call, first: Deferred, *, is_written: bool) -> str | N
         return GRADIENT if _makes_gradient(call) else "a subclass is made of it"
     if is_written and _is_used_as_storage(call):
         return "it is used as storage"
-    if thread.borrowed is None and not call.op.is_view and (is_written or not is_large(first)):
+    if not thread.is_handling_op and not call.op.is_view and (is_written or not is_large(first)):
         storage.touches += 1
         most = _MOST_TOUCHES_OF_A_BLANK if storage.is_blank else _MOST_TOUCHES
         if storage.terms.may_keep and not storage.touches % most and storage.fits():

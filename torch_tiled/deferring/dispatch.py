@@ -108,7 +108,7 @@ def _dispatch(_: type, op: OpOverload, types: Any, args: Any = (), kwargs: Any =
     if not found:
         return _on_built(call, deferred)
     terms = min(found)
-    if thread.borrowed is None:
+    if not thread.is_handling_op:
         tape.abandon()
         thresholds.remember(terms, deferred[0].device)
     is_written = any(isinstance(each, Deferred) for each in _written(call))
@@ -162,9 +162,10 @@ def _is_strided(tensor: Tensor) -> bool:
 
 
 def _on_built(call: Call, deferred: list[Deferred]) -> Any:
-    """A checkpoint's second run must defer what its first did, or dropout would draw otherwise."""
+    """Runs an op whose operands are all built. A checkpoint's second run defers them again, as its
+    first did, or dropout would draw other numbers."""
     storage, is_plain = deferred[0]._storage, building.needs_plain_result(call)
-    is_rerun = thread.borrowed is None and storage.was_deferred_in_forward()
+    is_rerun = not thread.is_handling_op and storage.was_deferred_in_forward()
     if not is_plain and (call.name == "detach" or (is_rerun and _is_view(call.op))):
         view = _view_by(call)
         return _by_torch(call) if view is NotImplemented else view
@@ -272,7 +273,7 @@ def _by_torch(call: Call, terms: Terms | None = None) -> Any:
     with handling(call.label, terms) if terms else internals.with_plain_keys():
         given = {name: map_tensors(values_of, value) for name, value in call.arguments.items()}
     plainly = Call(call.op, given, call.label)
-    is_in_rule = terms is not None and thread.borrowed is not None
+    is_in_rule = terms is not None and thread.is_handling_op
     found = started(plainly, terms, None) if terms and is_in_rule else NotImplemented
     if found is NotImplemented:
         found = plainly.stock()
@@ -295,7 +296,10 @@ def operand_bytes(call: Call) -> int:
 
 
 def started(call: Call, terms: Terms, refused: list[int] | None) -> Any:
-    """`refused` gets the size of a result that outgrows its operands, but not the threshold."""
+    """The deferred result of plain operands, or NotImplemented.
+
+    `refused` gets the size of a result that outgrows its operands, but not the threshold.
+    """
     may_start = start_of(_name_of(call.op)) and all(map(_is_strided, call.tensors))
     rule = _rule_of(call.op) if may_start else None
     if rule is None or call.signature.destinations:

@@ -55,12 +55,12 @@ class Storage:
 
     def hold(self, node: Node | None) -> None:
         if self._named is not None:
-            self._named.names -= 1
+            self._named.holders -= 1
         self.node = self._named = node
         while isinstance(self._named, views.Strided):
             self._named = self._named.source
         if self._named is not None:
-            self._named.names += 1
+            self._named.holders += 1
 
     def __del__(self) -> None:
         self.hold(None)

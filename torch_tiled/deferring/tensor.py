@@ -147,7 +147,7 @@ class Deferred(Tensor):
 @contextmanager
 def handling(label: str, terms: Terms) -> Iterator[None]:
     """The scope of one op. Ops within it count as its work, and see no autograd or autocast."""
-    if thread.borrowed is not None:
+    if thread.is_handling_op:
         yield
         return
     tally = state.taken_over or statistics.Tally(label)

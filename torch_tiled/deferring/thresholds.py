@@ -36,12 +36,16 @@ class _Stretch:
 
 class _Thread(threading.local):
     context: _Stretch | None = None  # The outermost open `deferred()`.
-    is_asking_device = False  # Whether it has room for a result, which must then not be deferred.
+    is_asking_device = False  # True while an op runs undeferred, to see if its result has room.
     # Of the op that is being handled:
     terms: Terms
     line: Line | None = None
-    borrowed: list[Callable[[], Any]] | None = None  # Weak references to leaves. None outside it.
-    start_above: int | None = None  # With no deferred operand, the bytes that its result must pass.
+    borrowed: list[Callable[[], Any]] | None = None  # Weak references to leaves of its operands.
+    start_above: int | None = None  # If all operands are plain, only more bytes are deferred.
+
+    @property
+    def is_handling_op(self) -> bool:
+        return self.borrowed is not None
 
 
 thread = _Thread()

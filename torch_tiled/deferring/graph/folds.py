@@ -19,7 +19,7 @@ from torch_tiled.deferring.graph.pointwise import SHORT_ROW, Pointwise
 from torch_tiled.tiling import allocate
 
 _STATE_COST = 30  # Of merging one element of a state.
-_STEPS_OF_A_CALL = 20  # Of a compiled kernel.
+_STEPS_OF_A_CALL = 20  # Calling a compiled kernel takes as long as this many plain ops.
 _COPIES_OF_A_CHECK = 4  # A kernel needs no memory, but its first block also runs op by op.
 
 

@@ -49,14 +49,14 @@ class Node:
     # An op whose rounding depends on the block is computed on a fixed grid of such cells.
     cell: Sequence[int] | None = None
     uncut: Sequence[int] = ()  # The dimensions that it computes whole.
-    # A convolution. A grid in each layer would widen every halo to a cell, so all that it sums is
-    # computed off the grids, and for each of its own cells afresh.
+    # True for a convolution. Its input is computed off the grids, afresh for each of its own cells,
+    # since a grid in every layer would widen each layer's halo to a whole cell.
     sums_windows = False
     is_drawn = False  # Its values are random, so even a sum needs its grid.
     values: Tensor | None = None  # Of a leaf.
     kept: "Node | None" = None  # The same values from memory, if it was worth building.
     walks = 0.0  # How many times it has been computed.
-    names = 0  # How many storages hold it, through which the user may read it again.
+    holders = 0  # How many storages hold it, through which the user may read it again.
 
     def __init__(
         self, shape: Sequence[int], dtype: torch.dtype, device: torch.device, *operands: "Node"

@@ -18,7 +18,7 @@ from torch_tiled.deferring.graph.pointwise import applied
 from torch_tiled.deferring.graph.schedule import Buffers, Schedule
 from torch_tiled.deferring.thresholds import thread
 from torch_tiled.ops import distances, products
-from torch_tiled.tiling import inside_op, layout
+from torch_tiled.tiling import UNLIMITED, inside_op, layout, limits_for
 from torch_tiled.tiling.context import flagged, state
 
 _LEAST_ROWS_OF_WHOLE_ROWS = 128  # Fewer would spend their time on packing the other operand.
@@ -28,8 +28,9 @@ _FEW_DIMS, _MOST_EXPONENT = 4, 40
 
 def multiply(a: Tensor, b: Tensor, out: Tensor, *, accumulates: bool = False) -> Tensor:
     with inside_op():
-        is_flat = sum(length > 1 for length in out.shape[:-2]) < 2
-        if is_flat and not out.is_mps and a.shape[:-2] == b.shape[:-2] == out.shape[:-2]:
+        limits, is_flat = limits_for(out.device), sum(length > 1 for length in out.shape[:-2]) < 2
+        is_free = not limits.restricts_tensors and limits.max_inner == UNLIMITED
+        if is_free and is_flat and a.shape[:-2] == b.shape[:-2] == out.shape[:-2]:
             count = math.prod(out.shape[:-2])  # A block is quicker with no plan.
             left, right, total = (each.view(count, *each.shape[-2:]) for each in (a, b, out))
             if out.is_cuda:
@@ -89,10 +90,10 @@ class Pairs(Node):
 
 
 class Product(Pairs):
-    has_gradients = False  # Both of its factors have.
+    has_gradients = False  # Whether backward will ask for the gradients of both factors.
 
     def keep_what_it_would_redo(self) -> None:
-        """No pass can see that each cell computes a long operand again."""
+        """Builds a deferred factor that each cell would compute again, unseen by any pass."""
         for operand, dim in (self.left, -1), (self.right, -2):
             is_wide = self.shape[dim] > _CELLS_IN_A_BAND * self._cell[dim]
             is_redone = is_wide and self.inner > self._inner_step

@@ -23,6 +23,7 @@ from torch_tiled.tiling.progress import Progress
 
 _ROW_COST = 40  # Of starting one row of a block, in passes over an element.
 _MULTIPLY_ADDS_IN_A_PASS = 10
+_ELEMENT_WORK = 1000  # A generous guess at an element's multiply-adds, for pacing a GPU.
 _NEARLY_FREE, _LEAST_GAIN = 0.56, 0.97  # The share of its time that a pass keeps at a doubling.
 # Where the smallest block breaks the budget, as a deep halo does, blocks may take this many times
 # its memory. Or nearly all the work would be done on halos.
@@ -119,7 +120,7 @@ class Pass:
             return None
         if self._device.type != "cpu":
             count, limits = boxes.volume(box), limits_for(self._device)
-            pacing.add_to_queue(self._device, limits, count * 1000, count * self._itemsize)
+            pacing.add_to_queue(self._device, limits, count * _ELEMENT_WORK, count * self._itemsize)
         return blocks
 
     def _keeps_a_node(self) -> bool:
@@ -134,7 +135,7 @@ class Pass:
         if is_stuck:  # The halo of a deep network is too large, but that of half of it may not be.
             return len(walks) > 1 and keep([*walks][len(walks) // 2])
         for node, count in walks.items():
-            is_read_again = node.names or count > _WALKS_BEFORE_KEEPING
+            is_read_again = node.holders or count > _WALKS_BEFORE_KEEPING
             if is_read_again and node.walks + count > _WALKS_BEFORE_KEEPING and keep(node):
                 return True
         for node, count in walks.items():
@@ -265,7 +266,7 @@ def keep(node: Node) -> bool:
     for box, (block,) in walk:
         _copy_overlaps(pieces, {box: block})
     for earlier in Schedule([(node, ((0, 1),) * len(node.shape))], is_summed=True).kept:
-        if not earlier.names:
+        if not earlier.holders:
             earlier.kept, earlier.walks = None, 0
     node.kept = Leaf(*pieces.values()) if len(pieces) == 1 else _Pieces(node, pieces)
     statistics.note_build(label(), "it is computed often", node.shape)

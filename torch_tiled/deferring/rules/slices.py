@@ -15,7 +15,7 @@ from torch_tiled.deferring.graph.boxes import Box
 from torch_tiled.deferring.graph.node import Need
 from torch_tiled.deferring.graph.slices import Along, Slicewise
 from torch_tiled.deferring.rules import factories
-from torch_tiled.deferring.rules.trials import on_meta, order_of, trial
+from torch_tiled.deferring.rules.trials import dry_results, order_of, trial
 from torch_tiled.deferring.tensor import is_large, node_of, read, result, results
 from torch_tiled.deferring.thresholds import thread
 from torch_tiled.ops import checks
@@ -101,7 +101,7 @@ def along_dim(call: Call) -> Any:
         is_final = found is NotImplemented or call["keepdim"]
         return found if is_final else tuple(each.squeeze(dims[0]) for each in found)
     if "fft" in call.name:
-        outlines = [(each.shape, each.dtype) for each in on_meta(call)]
+        outlines = [(each.shape, each.dtype) for each in dry_results(call)]
     elif call.name == "multinomial":
         outlines = [([*x.shape[:-1], call["num_samples"]], torch.int64)]
         if math.prod(outlines[0][0]) * 8 > thread.terms.threshold:  # It must be drawn only once.
@@ -120,7 +120,7 @@ def along_dim(call: Call) -> Any:
 def labelled(call: Call, labels: str) -> Any:
     """`labels` name the dimensions of the tensors as in einsum. A dot keeps one whole."""
     *words, letters = re.split("[,>]", labels)
-    tensors, (like,) = call.inputs_that_are_tensors, on_meta(call)
+    tensors, (like,) = call.inputs_that_are_tensors, dry_results(call)
     along = {}
     for (name, tensor), word in zip(tensors.items(), words, strict=True):
         own = word[-tensor.dim() :]

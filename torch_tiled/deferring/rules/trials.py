@@ -25,7 +25,7 @@ def trial(call: Call, **changes: Any) -> list[Tensor]:
         return tensors_in(call.functional(**given | changes))
 
 
-def on_meta(call: Call) -> list[Tensor]:
+def dry_results(call: Call) -> list[Tensor]:
     """For ops whose shapes take more than a broadcast to work out."""
 
     def outline(tensor: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from torch_tiled.deferring.graph.boxes import Box
 from torch_tiled.deferring.graph.node import Need
 from torch_tiled.deferring.graph.windows import COARSE, FINE, Windows
 from torch_tiled.deferring.rules.slices import as_returned
-from torch_tiled.deferring.rules.trials import on_meta, order_of
+from torch_tiled.deferring.rules.trials import dry_results, order_of
 from torch_tiled.deferring.tensor import is_large, node_of, read, result, results
 from torch_tiled.errors import NoTileFits
 from torch_tiled.tiling.call import Call, tensors_in
@@ -98,7 +98,7 @@ def _weight_gradient(call: Call, fine: Tensor, coarse: Tensor) -> Tensor:
 
 
 def pool(call: Call) -> Any:
-    likes, bare = on_meta(call), call.without_tensors()
+    likes, bare = dry_results(call), call.without_tensors()
     slides, source = sliding.pooling_slides(call, likes[0]), node_of(call["self"])
 
     def values(parts: Windows, block: Tensor) -> Tensor:
@@ -132,7 +132,7 @@ def pooling_gradient(call: Call) -> Any:
 
 
 def resample(call: Call) -> Any:
-    source, (like,) = call.inputs[0], on_meta(call)
+    source, (like,) = call.inputs[0], dry_results(call)
     try:
         maps = line_maps(call, like.shape)
     except NoTileFits:
