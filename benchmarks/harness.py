@@ -20,7 +20,8 @@ from . import fairness, machine
 from .case import Case, Context, Options, Peer
 
 OURS = "torch_tiled"
-SHORTEST_SAMPLE = 0.01  # seconds; a quicker call is looped
+# In seconds. A quicker call is looped, and on a GPU until the wake from idling hardly counts.
+SHORTEST_SAMPLE, SHORTEST_GPU_SAMPLE = 0.01, 0.2
 LEAST_SAMPLES = 3
 
 
@@ -103,8 +104,9 @@ class _Contender:
         self.first_call()  # again, without what only the first one loads
         with self._context():
             seconds = self._first_seconds
-            while seconds < SHORTEST_SAMPLE:
-                self._loops = math.ceil(self._loops * 1.5 * SHORTEST_SAMPLE / max(seconds, 1e-7))
+            shortest = SHORTEST_SAMPLE if self._device == "cpu" else SHORTEST_GPU_SAMPLE
+            while seconds < shortest:
+                self._loops = math.ceil(self._loops * 1.5 * shortest / max(seconds, 1e-7))
                 seconds, _ = self._time(self._loops)
         return max(LEAST_SAMPLES, min(effort.repeats, int(effort.seconds / seconds)))
 
