@@ -1,4 +1,5 @@
 import warnings
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torch_tiled
 from tests.support import opinfo, simulated_mps
 from tests.support.tiling import expect_tiling, tiny
 from torch_tiled.backends.cpu import products as cpu
+from torch_tiled.backends.dtypes import factor_dtype
 
 STOCK = {name: getattr(torch, name) for name in ("bmm", "mm", "matmul", "baddbmm", "addmm")}
 STOCK["linear"] = F.linear
@@ -52,6 +54,25 @@ def views(draw, shape, dtype):
     )
     inverse = [order.index(dim) for dim in range(len(shape))]
     return lambda device: base.to(device).permute(inverse)[index].expand(shape)
+
+
+@pytest.fixture(params=[False, True])
+def sums_in_half(request):
+    torch.backends.cuda.matmul.allow_fp16_accumulation = request.param
+    yield request.param
+    torch.backends.cuda.matmul.allow_fp16_accumulation = False
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (9, 0)])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_factors_stay_half_where_cuda_takes_them(device, dtype, sums_in_half, capability):
+    added, a, b = (whole_numbers(2, 40, 40, dtype=dtype) for _ in range(3))
+    found = torch_tiled.baddbmm(*(each.to(device) for each in (added, a, b)), beta=0.5)
+    assert torch.equal(found.cpu(), (added.double() / 2 + a.double() @ b.double()).to(dtype))
+    is_refused = sums_in_half if dtype == torch.float16 else capability < (8, 0)
+    facts = {"is_available": lambda: True, "get_device_capability": lambda device: capability}
+    with patch.multiple(torch.cuda, **facts):
+        assert factor_dtype(torch.device("cuda"), dtype) == (torch.float32 if is_refused else dtype)
 
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.complex64]

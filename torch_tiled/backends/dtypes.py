@@ -2,6 +2,8 @@
 
 import torch
 
+from torch_tiled.common import tape
+
 HALF_TYPES = (torch.float16, torch.bfloat16)
 FLOAT_TYPES = (torch.float32, torch.float64, *HALF_TYPES)
 INTEGER_TYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -14,10 +16,14 @@ def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.complex64 if dtype == torch.complex32 else dtype
 
 
+@tape.step  # It reads a switch.
 def factor_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
-    """For a product in the accumulation dtype. Only CUDA gives that of half types, on its tensor
-    cores, which are many times as fast."""
-    return dtype if device.type == "cuda" and dtype in HALF_TYPES else accumulation_dtype(dtype)
+    """For a product in the accumulation dtype, which only CUDA can give of half types."""
+    if device.type != "cuda" or dtype not in HALF_TYPES:
+        return accumulation_dtype(dtype)
+    is_old = torch.cuda.is_available() and torch.cuda.get_device_capability(device) < (8, 0)
+    sums_in_half = torch.backends.cuda.matmul.allow_fp16_accumulation
+    return torch.float32 if (sums_in_half if dtype == torch.float16 else is_old) else dtype
 
 
 def has_fast_gemm(device: torch.device, half: torch.dtype) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_tiled.backends.dtypes import HALF_TYPES, has_fast_gemm
 from torch_tiled.backends.shared.products import Contraction, ProductNest
 from torch_tiled.common import native
-from torch_tiled.tiling import UNLIMITED, Job, Tile, limits_for
+from torch_tiled.tiling import Job, Tile
 
 # Below these, packing the operands costs more than the kernel gains.
 _LEAST_SIDE, _LEAST_WORK = 48, 2**21
@@ -35,10 +35,8 @@ def multiply(product: Contraction) -> Job | None:
 
 
 def multiply_block(a: Tensor, b: Tensor, out: Tensor, *, accumulates: bool) -> bool:
-    """Makes a small product of 3-D tensors with no plan. False if it needs one."""
-    limits = limits_for(out.device)
-    is_free = not limits.restricts_tensors and limits.max_inner == UNLIMITED
-    if not is_free or out.dtype not in (torch.float32, torch.float64):
+    """Makes a small product of 3-D tensors with no plan. False if its dtype needs one."""
+    if out.dtype not in (torch.float32, torch.float64):
         return False
     addend = out if accumulates else None
     if _is_faster_than_blas(Contraction(a, b, addend, out, 1, 1)):

@@ -4,6 +4,7 @@ Only the CPU's kernel returns the log-sum-exp and has a backward that tiles can 
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from torch_tiled.tiling.planner import usual_scratch
 
 _FEWEST_QUERIES, _EFFICIENT_QUERIES = 32, 1024
 _CPU_BLOCK = 256, 512  # The scores that each thread of torch's kernel holds.
+_VECTOR_BYTES = 16
 _MASK_BYTES = 8  # For each element, as CUDA converts a mask and then pads it.
 _LONGEST_GPU_HEAD = 2**40  # Multiply-adds, of which a causal kernel skips half.
 
@@ -46,7 +48,7 @@ class _Tiles(AttentionNest):
 
     def input(self, tensor: Tensor, axes: Axes) -> Input:
         operand = self.read(tensor, axes=axes, contiguous=tensor.stride(-1) != 1)
-        if tensor.shape[-1] != self.width or not _merges_group(tensor):
+        if tensor.shape[-1] != self.width or not _merges_group(tensor) or _is_misaligned(tensor):
             self.allocates_padded(operand)
         return operand
 
@@ -62,8 +64,8 @@ class _Tiles(AttentionNest):
         is_wide = self.dtype in HALF_TYPES and mask.dtype == torch.float32
         bias = MaskBias(self, mask, mask.dtype if is_wide else self.dtype)
         bias.input.contiguous = mask.stride(-1) != 1 or not _merges_group(mask)
-        if self.device.type == "cuda":  # It pads the rows of a mask.
-            self.temporary(bias.input.tile_shape)
+        if self.device.type == "cuda":  # A tile of the mask may be aligned, and then padded.
+            self.temporary(bias.input.tile_shape, copies=2)
         if bias.room and self.queries in bias.input.cuts:
             # A tile of the mask is then converted once for all the heads that share it.
             broadcast = [axis for axis in self.matrices if axis not in bias.input.cuts]
@@ -204,14 +206,18 @@ def _attend_on_gpu(tiles: _Tiles) -> Job:
     return tiles.job_of(kernel, products=2)
 
 
-def _aligned(x: Any) -> Any:
-    """CUDA's kernels read vectors unchecked, and a misaligned read is fatal."""
-    is_fit = x is None or not x.is_cuda or is_aligned(x)
-    return x if is_fit else x.clone(memory_format=torch.contiguous_format)
+def _is_misaligned(x: Tensor | None) -> bool:
+    """CUDA's kernels read vectors unchecked, and a misaligned read is fatal. Torch itself pads
+    rows that do not hold whole vectors."""
+    if x is None or not x.is_cuda or type(x) not in (Tensor, torch.nn.Parameter):
+        return False  # A subclass may have no address.
+    is_padded = x.shape[-1] * x.itemsize % _VECTOR_BYTES != 0
+    return x.data_ptr() % _VECTOR_BYTES != 0 or not (is_padded or is_aligned(x))
 
 
 def _stock(tensors: Any, dropout_p: float, is_causal: bool, scale: float | None) -> Tensor:
-    query, key, value, mask = map(_aligned, tensors)
+    fresh = partial(torch.clone, memory_format=torch.contiguous_format)
+    query, key, value, mask = (fresh(x) if _is_misaligned(x) else x for x in tensors)
     if mask is not None and mask.dtype == torch.bool:
         # For cuDNN torch would take a finite number, and a wholly masked row would not be zeros.
         mask = query.new_zeros(mask.shape).masked_fill_(~mask, -torch.inf)
@@ -275,7 +281,8 @@ def hand_over(given: Any, dropout_p: float, is_causal: bool, scale: float | None
     query, key, value, mask = given
     limits = limits_for(query.device)
     is_broadcast = not query.shape[:-3] == key.shape[:-3] == value.shape[:-3]
-    if query.dim() > 5 or is_broadcast or limits.restricts_tensors:
+    is_unfit = query.dim() > 5 or is_broadcast or any(map(_is_misaligned, given))
+    if is_unfit or limits.restricts_tensors:
         return None
     # Its kernels make NaN of such a scale, and misread a mask of one column or of a wider dtype.
     if scale is not None and scale <= 0:

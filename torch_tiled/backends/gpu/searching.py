@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from torch_tiled.backends.dtypes import factor_dtype
 from torch_tiled.backends.gpu import differences
 from torch_tiled.backends.gpu.kernels import FLOAT_DTYPES, Family, is_aligned, route_for
 from torch_tiled.backends.gpu.launching import SIMD_WIDTH, groups_for, groups_for_simd
@@ -202,7 +203,7 @@ def _half_products(a: Tensor, b: Tensor) -> Tensor:
             return torch.mm(a[0], b[0].T)
         if a.is_cuda:  # M5 gets batches of half matrices wrong (pytorch#180776).
             return torch.bmm(a, b.mT)
-    elif a.is_cuda and not torch.backends.cuda.matmul.allow_fp16_accumulation:
+    elif factor_dtype(a.device, a.dtype) == a.dtype:
         return torch.bmm(a, b.mT, out_dtype=torch.float32).half()
     return torch.bmm(a.float(), b.float().mT).half()  # TF32 holds every float16 exactly.
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_tiled.backends.dtypes import HALF_TYPES, accumulation_dtype, factor_dtype, has_fast_gemm
-from torch_tiled.backends.shared.products import Contraction, ProductNest, Scalar
+from torch_tiled.backends.shared.products import Contraction, ProductNest, Scalar, declare_packing
 from torch_tiled.tiling import Job, Tile, fits
 
 
@@ -44,6 +44,7 @@ def add_product(
 
 def _multiply_in(factors: torch.dtype, dtype: torch.dtype, product: Contraction) -> Job:
     nest = ProductNest(product, "portable", whole_inner=dtype != accumulation_dtype(dtype))
+    declare_packing(nest, nest.inner, factors)
     flattens = not product.is_plain_bmm
     a = nest.read(product.a, factors, nest.of_a, contiguous=flattens)
     b = nest.read(product.b, factors, nest.of_b, contiguous=flattens)

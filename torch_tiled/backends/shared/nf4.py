@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torch_tiled.backends.dtypes import accumulation_dtype, factor_dtype, has_fast_gemm
 from torch_tiled.backends.shared.nf4_layout import GROUP_SIZE, Packed, divide_up
+from torch_tiled.backends.shared.products import declare_packing
 from torch_tiled.tiling import Axis, Job, Nest, Packing, Tile, axes_of, device_of, fits, limits_for
 from torch_tiled.tiling.job import UNLIMITED
 
@@ -170,6 +171,7 @@ class Codec:
         self.declare_scratch(nest, features, inputs.extent, product.weight.block_size)
         if self.decode_panel is None and (is_reversed or not is_one_sum):
             nest.temporary([features, inputs], dtype)  # A GEMM may pack a slice.
+        declare_packing(nest, [depth], dtype)
         if total_dtype != dtype:
             nest.temporary([*rows, columns], total_dtype)
 

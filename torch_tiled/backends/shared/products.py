@@ -1,6 +1,7 @@
 """The one form in which every product reaches a backend."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -69,6 +70,12 @@ def contract(
         b = b.narrow(last, 0, 1)
         a, b, *results = layout.coalesce([a, b, *results], stop=rows)
     return Contraction(a, b, None if addend is None else results[1], results[0], alpha, beta)
+
+
+def declare_packing(nest: Nest, inner: Sequence[Axis], dtype: torch.dtype) -> None:
+    """The CPU multiplies bfloat16 with oneDNN, whose threads each pack about 64 rows."""
+    if nest.device.type == "cpu" and dtype == torch.bfloat16:
+        nest.temporary(inner, dtype, copies=72 * torch.get_num_threads())
 
 
 class ProductNest(Nest):
