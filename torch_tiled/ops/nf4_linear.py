@@ -36,6 +36,7 @@ class _Nf4Linear(Primitive):
         f"(str op, Tensor x, Tensor? bias, SymInt width, bool is_reversed, {PACKED_SCHEMA})"
         " -> Tensor"
     )
+    saved, saved_shapes = ("codes", "scales", "group_scales", "offset"), ("x",)
 
     def result(self, op: str, x: Tensor, bias: Tensor | None, width: int, *others: Any) -> Result:
         return Result([*x.shape[:-1], width], x.dtype)
@@ -50,23 +51,17 @@ class _Nf4Linear(Primitive):
         else:
             out.copy_(bias)
 
-    def setup_context(self, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.op, x, _, ctx.width, ctx.is_reversed, *tensors, block_size, first = inputs
-        ctx.depth, ctx.layout = x.shape[-1], (block_size, first)
-        ctx.save_for_backward(*tensors)
-        ctx.save_for_forward(*tensors)
-
     def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        op, weight = backward_name(ctx.op), ctx.saved_tensors + ctx.layout
+        op, weight = backward_name(ctx.op), (*ctx.saved_tensors, ctx.block_size, ctx.first)
         grad_x = grad_bias = None
         if ctx.needs_input_grad[1]:
-            grad_x = multiply(op, grad, None, ctx.depth, not ctx.is_reversed, *weight)
+            grad_x = multiply(op, grad, None, ctx.x.shape[-1], not ctx.is_reversed, *weight)
         if ctx.needs_input_grad[2]:
             grad_bias = sum_to(op, grad, [ctx.width], 1, grad.dtype)
         return None, grad_x, grad_bias, *[None] * (2 + len(weight))
 
     def jvp(self, ctx: Any, _: None, dx: Tensor, d_bias: Tensor | None, *others: Any) -> Tensor:
-        weight = ctx.saved_tensors + ctx.layout
+        weight = *ctx.saved_tensors, ctx.block_size, ctx.first
         return multiply(ctx.op, dx, d_bias, ctx.width, ctx.is_reversed, *weight)
 
     def vmap(self, info: Any, in_dims: Sequence[Any], op: str, *arguments: Any) -> Any:

@@ -31,12 +31,13 @@ class Primitive:
     tensors as attributes.
     """
 
-    schema: str  # Such as "(str op, Tensor x) -> Tensor", with no default values.
+    schema: str  # Such as "(str op, Tensor x) -> Tensor". Torch omits an argument at its default.
     takes_out = False
     in_place_argument: int | None = None  # The position, after `op`, of one that may be `out`.
     result: Callable[..., Result | list[Result]]  # From the arguments' shapes alone.
     compute: Callable[..., None]  # Takes the arguments and `out`, one tensor or a tuple.
     saved: Sequence[str | int] = ()  # The names of arguments, and the numbers of results.
+    saved_shapes: Sequence[str] = ()  # Tensor arguments that `ctx` has only as a `Result`, by name.
     materializes_grads = True  # If not, a gradient or tangent of zeros arrives as None.
     backward: Callable[..., Any]
     jvp: Callable[..., Any]
@@ -47,6 +48,7 @@ class Primitive:
         self.parameters = self.schema[1 : self.schema.rindex(") ->")]
         kinds, names = zip(*map(str.split, self.parameters.split(", ")), strict=True)
         self._constants = [(n, at) for at, n in enumerate(names) if "Tensor" not in kinds[at]]
+        self._saved_shapes = [(name, names.index(name)) for name in self.saved_shapes]
         # Positions in the arguments followed by the results, which are in reverse.
         self._saved = [names.index(n) if isinstance(n, str) else -1 - n for n in self.saved]
 
@@ -57,6 +59,9 @@ class Primitive:
             return
         for name, position in self._constants:
             setattr(ctx, name, inputs[position])
+        for name, position in self._saved_shapes:
+            tensor = inputs[position]
+            setattr(ctx, name, None if tensor is None else Result(tensor.shape, tensor.dtype))
         values = (*inputs, *results[::-1])
         ctx.save_for_backward(*(tensors := [values[position] for position in self._saved]))
         if internals.is_in_forward_mode():

@@ -34,6 +34,7 @@ class _Product(Primitive):
     )
     takes_out = True
     in_place_argument = 2
+    saved, saved_shapes = ("a", "b"), ("addend",)
 
     def result(self, op: str, a: Tensor, b: Tensor, *others: Any) -> Result:
         *_, batch, dtype = others
@@ -45,12 +46,6 @@ class _Product(Primitive):
             a, b = a[..., :0], b[..., :0, :]
         product = contract(a, b, None if beta == 0 else addend, out, alpha, beta)
         _MULTIPLY.run(op, device_of(a), product)
-
-    def setup_context(self, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.op, a, b, addend, ctx.alpha, ctx.beta, ctx.batch, ctx.dtype = inputs
-        ctx.addend = None if addend is None else Result(addend.shape, addend.dtype)
-        ctx.save_for_backward(a, b)
-        ctx.save_for_forward(a, b)
 
     def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         a, b = ctx.saved_tensors

@@ -57,15 +57,11 @@ class _LogSoftmaxGradient(_Gradient):
 
 
 class _Softmax(_Normalize):
-    def setup_context(self, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _, values, ctx.dim, _ = inputs
-        ctx.input_dtype = values.dtype
-        ctx.save_for_backward(output)
-        ctx.save_for_forward(output)
+    saved, saved_shapes = (0,), ("values",)
 
     def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (result,) = ctx.saved_tensors
-        return None, _gradient(grad, result, ctx.dim, ctx.input_dtype), None, None
+        return None, _gradient(grad, result, ctx.dim, ctx.values.dtype), None, None
 
     def jvp(self, ctx: Any, _: None, tangent: Tensor, *others: None) -> Tensor:
         (result,) = ctx.saved_tensors

@@ -15,6 +15,7 @@ class _SumTo(Primitive):
 
     schema = "(str op, Tensor tensor, SymInt[] shape, Scalar scale, ScalarType dtype) -> Tensor"
     takes_out = True
+    saved_shapes = ("tensor",)
 
     def result(self, op: str, tensor: Tensor, shape: Any, scale: complex, dtype: Any) -> Result:
         return Result(shape, dtype)
@@ -23,13 +24,9 @@ class _SumTo(Primitive):
         _, scale, _ = others
         run(op, portable.sum_to(tensor, out[(None,) * (tensor.dim() - out.dim())], scale))
 
-    def setup_context(self, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.op, tensor, ctx.shape, ctx.scale, ctx.dtype = inputs
-        ctx.input_shape, ctx.input_dtype = tensor.shape, tensor.dtype
-
     def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad = sum_to(ctx.op, grad, grad.shape, ctx.scale.conjugate(), ctx.input_dtype)
-        return None, grad.expand(ctx.input_shape), None, None, None
+        grad = sum_to(ctx.op, grad, grad.shape, ctx.scale.conjugate(), ctx.tensor.dtype)
+        return None, grad.expand(ctx.tensor.shape), None, None, None
 
     def jvp(self, ctx: Any, _: None, tangent: Tensor, *others: None) -> Tensor:
         return sum_to(ctx.op, tangent, ctx.shape, ctx.scale, ctx.dtype)
