@@ -1,6 +1,6 @@
 """The differentiable primitives of fake quantization. `quant.fake_quantize` chooses among them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -27,22 +27,18 @@ _GRID = "Tensor scale, Tensor zero_point, int quant_min, int quant_max, int? axi
 _or_zeros = partial(or_zeros, dtype=torch.float32)  # The zero point may be an integer.
 
 
-def _laid_out_like(x: Tensor, empty: Callable[[list[int]], Tensor]) -> Tensor:
+def _allocate_like(op: str, x: Tensor, dtype: torch.dtype) -> Tensor:
     """As in torch, a result keeps its input's memory format, such as channels last."""
     order = memory_order(x)
-    result = empty([x.shape[dim] for dim in order])
+    result = allocate(op, [x.shape[dim] for dim in order], dtype, device_of(x))
     if order == sorted(order):
         return result
     # Detached, since autograd forbids in-place changes to a view that an op returns.
     return result.permute(layout.inverse(order)).detach()
 
 
-def _allocate_like(op: str, x: Tensor, dtype: torch.dtype) -> Tensor:
-    return _laid_out_like(x, lambda shape: allocate(op, shape, dtype, device_of(x)))
-
-
 def _fake_like(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return _laid_out_like(x, lambda shape: x.new_empty(shape, dtype=dtype))
+    return torch.empty_permuted(x.shape, memory_order(x), dtype=dtype, device=x.device)
 
 
 @replayed
@@ -107,8 +103,8 @@ class _FakeQuantize(Primitive):
         by_x, *by_grid = gradients(f"{ctx.op}_backward", x, *grid, ctx.factor, grad)
         return None, by_x, *map(_as_gradient_of, grid[:2], by_grid), None, None, None, None
 
-    def jvp(self, ctx: Any, _: None, *changes: Tensor | None) -> Tensor:
-        x, grid, _saved_too = _saved(ctx)
+    def jvp(self, ctx: Any, _op: None, *changes: Tensor | None) -> Tensor:
+        x, grid, _ = _saved(ctx)
         return _tangent(ctx.op, x, *grid, ctx.factor, *map(_or_zeros, changes, (x, *grid[:2])))
 
 
@@ -122,8 +118,8 @@ class _FakeQuantizeGradients(Primitive):
     def forward(self, op: str, *arguments: Any) -> tuple[Tensor, ...]:
         x, *fields, factor, grad = arguments
         grid, device = Grid(*fields), device_of(x)
-        sums = (allocate(op, grid.scale.shape, accumulation_dtype(x.dtype), device) for _ in "sz")
-        out = Gradients(_allocate_like(op, x, x.dtype), *sums)
+        grid_sum = partial(allocate, op, grid.scale.shape, accumulation_dtype(x.dtype), device)
+        out = Gradients(_allocate_like(op, x, x.dtype), grid_sum(), grid_sum())
         _GRADIENTS.run(op, device, grad, x, grid, factor, out)
         return tuple(out)
 

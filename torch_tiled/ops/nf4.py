@@ -104,7 +104,7 @@ def _in_pieces(
 def are_equal(op: str, weight: Quantized, dense: Tensor) -> bool:
     """Whether the weight's values are those of `dense`, cast to its dtype."""
     count = min(weight.length, _GLANCE)
-    ours, theirs = (weight.packed.codes.new_empty(count, dtype=weight.dtype) for _ in "ab")
+    ours, theirs = (weight.packed.codes.new_empty(count, dtype=weight.dtype) for _ in range(2))
     _gather(op, weight, 0, ours)
     _gather(op, dense, 0, theirs)
     if not torch.equal(ours, theirs):
@@ -206,12 +206,7 @@ class _Nf4Quantize(Primitive):
         return _four_tensors(packed)
 
     def fake(self, op: str, weight: Tensor, dtype: torch.dtype, *arguments: Any) -> Any:
-        block_size, double_quant, device = arguments
-
-        def make(length: int, kind: torch.dtype) -> Tensor:
-            return weight.new_empty(length, dtype=kind, device=device)
-
-        return _four_tensors(lay_out(weight.numel(), block_size, double_quant, make))
+        return _four_tensors(zeros(weight.numel(), *arguments))
 
 
 def _four_tensors(packed: Packed) -> tuple[Tensor, ...]:
