@@ -198,8 +198,6 @@ class _Within(_Searching):
         return offsets, offsets.new_empty(total), queries.new_empty(total, dtype=arguments[5])
 
     def vmap(self, info: Any, in_dims: Sequence[Any], op: str, *arguments: Any) -> Any:
-        if all(dim is None for dim in in_dims):
-            return within(op, *arguments[:6]), (None, None, None)
         raise RuntimeError(
             f"{op}: vmap cannot stack results whose lengths depend on the data. Pass all the "
             "queries in one call, loop over the samples, or use knn."

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,15 +25,8 @@ from torch_tiled.tiling.sampling import fetch
 _COMPARED_QUERIES = 16
 
 
-class Shard(NamedTuple):
-    """Where this rank's points lie among those of the group."""
-
-    first_index: int
-    total: int
-
-
-def locate(op: str, queries: Tensor, points: Tensor, group: Group, **settings: Any) -> Shard:
-    """Raises on every rank unless all of them ask the same question."""
+def sizes(op: str, queries: Tensor, points: Tensor, group: Group, **settings: Any) -> list[int]:
+    """How many points each rank has. Raises on all ranks unless they ask the same question."""
     question = settings | {
         "the shape of queries": list(queries.shape),
         "the batch shape of points": list(points.shape[:-2]),
@@ -48,8 +41,7 @@ def locate(op: str, queries: Tensor, points: Tensor, group: Group, **settings: A
                 f"{op}: {name} differs between the ranks of the group: {values}. Every rank must "
                 "pass the same queries and settings, with its own shard of the points."
             )
-    sizes = [size for _, size in answers]
-    return Shard(sum(sizes[: torch.distributed.get_rank(group)]), sum(sizes))
+    return [size for _, size in answers]
 
 
 def _checksum(queries: Tensor) -> int:
@@ -67,7 +59,7 @@ class ShardedNearest(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, op: str, queries: Tensor, points: Tensor, *others: Any) -> Any:
-        k, metric, exclude_self, dtype, shard, group = others
+        k, metric, exclude_self, dtype, first_index, group = others
         shape = [*checks.broadcast(op, queries.shape[:-2], points.shape[:-2]), queries.shape[-2], k]
         has_points = points.shape[-2] > 0
         with inside_op():
@@ -75,11 +67,11 @@ class ShardedNearest(torch.autograd.Function):
                 # Rounded to a half type, distinct distances would tie between ranks.
                 out = allocate_pairs(op, shape, accumulation_dtype(dtype), queries.device)
                 if has_points:
-                    find_nearest(op, queries, points, out, metric, exclude_self, shard.first_index)
+                    find_nearest(op, queries, points, out, metric, exclude_self, first_index)
             if out[0].numel():
                 _merge(op, out, metric, has_points, group)
             distances, indices = cast(out[0], dtype), out[1]
-        ctx.op, ctx.metric, ctx.shard, ctx.group = op, metric, shard, group
+        ctx.op, ctx.metric, ctx.first_index, ctx.group = op, metric, first_index, group
         ctx.save_for_backward(queries, points, indices)
         ctx.mark_non_differentiable(indices)
         ctx.set_materialize_grads(False)  # Or the indices get a gradient of zeros.
@@ -91,7 +83,7 @@ class ShardedNearest(torch.autograd.Function):
         queries, points, indices = ctx.saved_tensors
         if grad is None:  # The other ranks still wait for this one's share.
             grad = queries.new_zeros(()).expand(indices.shape)
-        matches = Matches(queries, points, indices, None, ctx.metric, ctx.shard.first_index)
+        matches = Matches(queries, points, indices, None, ctx.metric, ctx.first_index)
         of_queries, of_points = gradients(ctx.op, matches, ctx.needs_input_grad[1:3], grad)
         if of_queries is not None:
             sent = of_queries.cpu() if of_queries.is_mps else of_queries

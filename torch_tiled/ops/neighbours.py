@@ -71,9 +71,10 @@ def knn(
         dtype = _check_inputs("knn", queries, points, metric)
         k = _integer(k)
     settings = {"k": k, "metric": metric, "exclude_self": bool(exclude_self), "dtype": dtype}
-    shard = neighbour_shards.locate("knn", queries, points, group, **settings)
-    _check_k(k, shard.total, exclude_self)
-    arguments = queries, points, *settings.values(), shard, group
+    sizes = neighbour_shards.sizes("knn", queries, points, group, **settings)
+    _check_k(k, sum(sizes), exclude_self)
+    first_index = sum(sizes[: torch.distributed.get_rank(group)])
+    arguments = queries, points, *settings.values(), first_index, group
     return Neighbours(*neighbour_shards.ShardedNearest.apply("knn", *arguments))
 
 
