@@ -106,7 +106,8 @@ _safe_composite = partial(_safe, is_composite=True)
 _bag = partial(Row, launches="kernel", rules="", evidence=KERNELS, names="embedding_bag")
 _softmax = partial(Row, evidence=HOST_CODE, itemsize="4", devices=EVERY_DEVICE)  # It widens halves.
 _by_vector = partial(_product, launches="graph, 2.16 kernel")
-_histogram = partial(Row, launches="graph", rules="", evidence="pytorch#192164", names="histogram")
+_on_host = partial(Row, rules="", evidence=UNTESTED)
+_histogram = partial(_on_host, launches="graph", evidence="pytorch#192164", names="histogram")
 
 _RANDOM_FILLS = (
     "bernoulli_.float cauchy exponential geometric log_normal normal_.default random uniform"
@@ -125,6 +126,7 @@ _OTHER_UPSAMPLING = """upsample_nearest3d _upsample_nearest_exact3d upsample_tri
 _AVERAGES_3D = "_adaptive_avg_pool3d adaptive_avg_pool3d"
 _QUANTILES = """quantile.default quantile.scalar quantile.out quantile.scalar_out
     nanquantile.default nanquantile.scalar nanquantile.out nanquantile.scalar_out"""
+_GROUPED_PRODUCTS = "_grouped_mm _scaled_grouped_mm_v2 _scaled_mm_v2"
 _CDIST_FAULTS = f.HALF_DISTANCES, f.DIFFERENCES, f.NO_DISTANCE_GRADIENT
 _SAMPLES, _OUTPUTS, _INPUTS = "others(first, -1)", "others(weight, -1)", "size(weight, -1)"
 _LEARNABLE = (
@@ -442,21 +444,14 @@ ROWS = [
     ),
     _histogram("_histogramdd_from_bin_tensors", result=s.VALUES_BY_CELLS),
     _kernel_in_2_16("lstm_mps_backward", "", "0", names="lstm"),
-    Row("_ctc_loss _ctc_loss_backward", "kernel", "", UNTESTED, s.ALIGNMENTS),
-    Row("_compute_linear_combination _convert_weight_to_int4pack", "graph", "", UNTESTED),
-    Row("put take", "graph, 2.15 kernel", "", UNTESTED),
-    Row("linalg_lstsq", "graph", "", UNTESTED, s.LEAST_SQUARES),
-    Row("logspace", "graph", "", UNTESTED, "steps"),
-    Row("segment_reduce", "graph", "", UNTESTED, s.SEGMENTS),
-    Row(
-        "_grouped_mm _scaled_grouped_mm_v2 _scaled_mm_v2",
-        "graph",
-        "",
-        UNTESTED,
-        s.GROUPED_PRODUCT,
-        "4",
-    ),
-    Row("_weight_int4pack_mm", "kernel", "", UNTESTED, s.ROWS_BY_SCALES),
+    _on_host("_ctc_loss _ctc_loss_backward", "kernel", result=s.ALIGNMENTS),
+    _on_host("_compute_linear_combination _convert_weight_to_int4pack", "graph"),
+    _on_host("put take", "graph, 2.15 kernel"),
+    _on_host("linalg_lstsq", "graph", result=s.LEAST_SQUARES),
+    _on_host("logspace", "graph", result="steps"),
+    _on_host("segment_reduce", "graph", result=s.SEGMENTS),
+    _on_host(_GROUPED_PRODUCTS, "graph", result=s.GROUPED_PRODUCT, itemsize="4"),
+    _on_host("_weight_int4pack_mm", "kernel", result=s.ROWS_BY_SCALES),
     # ---- Ops that do no work of their own
     # They touch no element, or just one.
     _safe("""_amp_update_scale _assert_async _efficientzerotensor _fused_sdp_choice
