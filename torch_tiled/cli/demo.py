@@ -32,11 +32,12 @@ class Showpiece:
     shapes: tuple[tuple[int, int, int], tuple[int, int, int]]
     op: str  # The name of the function that yields its tiles.
     exact_row: Callable[[Tensor, Tensor], Tensor]
+    is_transposed: bool = False  # Whether `op` takes the second batch with its rows as columns.
 
 
 _HEADS, _POINTS = ((11, 20064, 128), (11, 20064, 128)), ((1, 21475, 100), (1, 200_000, 100))
 SHOWPIECES = [
-    Showpiece("Attention scores, q @ k.mT", _HEADS, "iter_bmm", lambda row, k: k @ row),
+    Showpiece("Attention scores, q @ k.mT", _HEADS, "iter_bmm", torch.inner, is_transposed=True),
     Showpiece("Distances, cdist(x, y)", _POINTS, "iter_cdist", lambda x, y: (y - x).norm(dim=1)),
 ]
 
@@ -62,7 +63,7 @@ def run(options: argparse.Namespace) -> int:
 def _show(showpiece: Showpiece, device: torch.device) -> bool:
     first, second = (torch.randn(shape) for shape in showpiece.shapes)
     x, y = first.to(device), second.to(device)
-    operands = x, y.mT if showpiece.op == "iter_bmm" else y
+    operands = x, y.mT if showpiece.is_transposed else y
     shape = [*first.shape[:2], second.shape[1]]
     size = format_bytes(math.prod(shape) * first.itemsize)
     print(f"{showpiece.title}: {shape}, {math.prod(shape):,} elements, {size}")

@@ -80,6 +80,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _facts(device: torch.device) -> dict[str, Facts]:
     facts, limits = facts_for(device), limits_for(device)
+    counts = {"max_elements": limits.max_elements, "max_inner": limits.max_inner}
     sections: dict[str, Facts] = {
         "versions": {
             "torch_tiled": torch_tiled.__version__,
@@ -102,8 +103,7 @@ def _facts(device: torch.device) -> dict[str, Facts]:
             "max_buffer_bytes": facts.max_buffer_bytes,
         },
         "limits": {
-            "max_elements": None if limits.max_elements == UNLIMITED else limits.max_elements,
-            "max_inner": None if limits.max_inner == UNLIMITED else limits.max_inner,
+            **{name: None if most == UNLIMITED else most for name, most in counts.items()},
             "max_tile_bytes": limits.max_bytes,
             "memory_budget_bytes": limits.budget,
             "backend": torch_tiled.config().backend,
