@@ -87,9 +87,6 @@ class _Meter(internals.DispatchWatcher):
                     ledger.enter(tensor, expected.device)
         return result
 
-    def _run_pointwise(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        return self._run_kernel(op, args, kwargs, True)
-
     def _run_and_count(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         result = op(*args, **kwargs)
         given = storages_of(tensors_in([args, *kwargs.values()]))
@@ -158,7 +155,7 @@ def _runner_for(op: Any) -> Callable[..., Any] | None:
     is_new = (each.alias_info is None and "Tensor" in str(each.type) for each in schema.returns)
     if not may_resize and not any(is_new):
         return None
-    return _Meter._run_pointwise if torch.Tag.pointwise in op.tags else _Meter._run_kernel
+    return functools.partial(_Meter._run_kernel, pointwise=torch.Tag.pointwise in op.tags)
 
 
 def metered(ledger: Ledger) -> Context:

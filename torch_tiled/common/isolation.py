@@ -40,7 +40,6 @@ def run(program: str, *, seconds: float, environment: Mapping[str, str]) -> Outc
             env=environment,
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            text=True,
             errors="replace",
             timeout=seconds,
         )

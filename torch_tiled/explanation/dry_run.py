@@ -1,6 +1,5 @@
 """Follows a program on meta tensors, and judges each op as the patch would on the device."""
 
-import contextlib
 import math
 from collections import Counter
 from collections.abc import Callable
@@ -45,11 +44,8 @@ def list_steps(
     _intercept_composites()
     dry_run = _DryRun(device)
     stand_ins = StandIns(device, dry_run.host.knows)
-    with contextlib.ExitStack() as stack:
-        stack.callback(_current.reset, _current.set(dry_run))
-        stack.enter_context(stand_ins.restore_gradients)
-        stack.enter_context(keeping_models_real())
-        stack.enter_context(torch.random.fork_rng(devices=[]))
+    with stand_ins.cleanup as cleanup, keeping_models_real(), torch.random.fork_rng(devices=[]):
+        cleanup.callback(_current.reset, _current.set(dry_run))
         args, kwargs = pytree.tree_map_only(Tensor, stand_ins.stand_in_for, (args, kwargs))
         try:
             with flagged("dry_run_device", device), stand_ins, dry_run:

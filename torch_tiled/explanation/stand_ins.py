@@ -44,7 +44,7 @@ class StandIns(TorchFunctionMode):
         super().__init__()
         self._kind, self._has_values = device.type, has_values
         self._stand_ins = WeakIdKeyDictionary()
-        self.restore_gradients = contextlib.ExitStack()
+        self.cleanup = contextlib.ExitStack()  # On exit it puts the real gradients back.
 
     def stand_in_for(self, tensor: Tensor) -> Tensor:
         if torch.nn.parameter.is_lazy(tensor):
@@ -55,7 +55,7 @@ class StandIns(TorchFunctionMode):
                 stand_in = on_meta(tensor.detach()).detach().requires_grad_(tensor.requires_grad)
                 if tensor.requires_grad and tensor.is_leaf:
                     # `autograd.Function.apply` bypasses modes, and so backward may reach it.
-                    self.restore_gradients.callback(setattr, tensor, "grad", tensor.grad)
+                    self.cleanup.callback(setattr, tensor, "grad", tensor.grad)
             self._stand_ins[tensor] = stand_in
         return self._stand_ins[tensor]
 

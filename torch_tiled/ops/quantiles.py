@@ -72,7 +72,7 @@ def _quantile(
     q = _as_tensor(op, q, input)
     dims = list(range(input.dim()))
     if dim is not None:
-        dims = [checks.dimension(op, dim, input)][: input.dim()]
+        dims = [checks.dimension(op, dim, input)][: input.dim()]  # A scalar has none to reduce.
     kept = _kept_shape(input, dims)
     ones_kept = [1 if d in dims else n for d, n in enumerate(input.shape)]
     shape = [*q.shape, *(ones_kept if keepdim else kept)]

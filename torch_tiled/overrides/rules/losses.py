@@ -12,7 +12,7 @@ from torch_tiled.tiling import Tile
 from torch_tiled.tiling.call import Call
 from torch_tiled.tiling.nest import Nest, loops, new, start_of
 
-_NONE, _MEAN, _SUM = range(3)  # Torch's codes for `reduction`.
+_NONE, _MEAN = 0, 1  # Torch's codes for `reduction`. The third is for a sum.
 
 
 def _unreduced(call: Call, *tiles: Tensor) -> Tensor:

@@ -137,20 +137,16 @@ def matrices(call: Call) -> None:
     named = zip(call.signature.result_names, results, strict=True)
     axes = loops(max((each.shape[: each.dim() - ndim(name)] for name, each in named), key=len))
 
+    def axes_of(name: str, tensor: Tensor) -> Axes:
+        return [*axes, *[None] * ndim(name)]
+
     def with_layout_of_a(a: Tensor) -> dict[str, Any]:
         """Torch transposes A if it is contiguous, so a tile needs the whole A's layout."""
         if call.signature.first != "A":
             return {}
         return {"A": a.contiguous() if call["A"].is_contiguous() else a.mT.contiguous().mT}
 
-    _run(
-        call,
-        axes,
-        lambda name, _: [*axes, *[None] * ndim(name)],
-        results,
-        with_layout_of_a,
-        **replaced,
-    )
+    _run(call, axes, axes_of, results, with_layout_of_a, **replaced)
 
 
 def decomposed(call: Call) -> Any:
