@@ -11,17 +11,18 @@ from torch_tiled.common import extension as _extension
 _extension.load()
 
 # ruff: noqa: E402
-from torch_tiled import overrides as _overrides
 from torch_tiled import quant
 from torch_tiled.common import lazy as _lazy
 from torch_tiled.common.version import VERSION as __version__  # noqa: F401
 from torch_tiled.errors import ResultTooLargeError
-from torch_tiled.overrides import deferred, is_patched, patch, unpatch
+from torch_tiled.overrides import switches as _switches
+from torch_tiled.overrides.switches import deferred, is_patched, patch, unpatch
 from torch_tiled.settings import config
 from torch_tiled.tiling.statistics import stats
 
 if TYPE_CHECKING:
-    from torch_tiled.batching import auto_batch, map_chunks
+    from torch_tiled.batching.chunks import map_chunks
+    from torch_tiled.batching.decorator import auto_batch
     from torch_tiled.deferring.dispatch import Deferred
     from torch_tiled.explanation import explain
     from torch_tiled.ops.attention import attention
@@ -64,31 +65,21 @@ __all__ = [
     "unpatch",
 ]
 
-_MODULES = {
-    "Deferred": "deferring.dispatch",
-    "Index": "ops.neighbours",
-    "addmm": "ops.products",
-    "attention": "ops.attention",
-    "auto_batch": "batching",
-    "baddbmm": "ops.products",
-    "bmm": "ops.products",
-    "cdist": "ops.distances",
-    "explain": "explanation",
-    "histc": "ops.histograms",
-    "iter_bmm": "ops.products",
-    "iter_cdist": "ops.distances",
-    "knn": "ops.neighbours",
-    "linear": "ops.products",
-    "map_chunks": "batching",
-    "matmul": "ops.products",
-    "mm": "ops.products",
-    "nanquantile": "ops.quantiles",
-    "quantile": "ops.quantiles",
-    "radius": "ops.neighbours",
-    "softmax": "ops.softmax",
+_LAZY_NAMES = {
+    "batching.chunks": "map_chunks",
+    "batching.decorator": "auto_batch",
+    "deferring.dispatch": "Deferred",
+    "explanation": "explain",
+    "ops.attention": "attention",
+    "ops.distances": "cdist iter_cdist",
+    "ops.histograms": "histc",
+    "ops.neighbours": "Index knn radius",
+    "ops.products": "addmm baddbmm bmm iter_bmm linear matmul mm",
+    "ops.quantiles": "nanquantile quantile",
+    "ops.softmax": "softmax",
 }
 if not TYPE_CHECKING:  # Or a type checker would take any misspelt name for a lazy one.
-    __getattr__, __dir__ = _lazy.exports(globals(), _MODULES)
+    __getattr__, __dir__ = _lazy.exports(globals(), _LAZY_NAMES)
 
 _lazy.export_operators()
-_overrides.patch_from_environment()
+_switches.patch_from_environment()

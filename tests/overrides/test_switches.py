@@ -6,7 +6,7 @@ import torch
 import torch_tiled
 from tests.support.processes import run_python
 from tests.support.tiling import expect_tiling, patched, unpatched
-from torch_tiled.overrides import patch_from_environment
+from torch_tiled.overrides.switches import patch_from_environment
 
 
 def tiled_ops():

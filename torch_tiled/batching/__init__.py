@@ -4,8 +4,3 @@
 `forecast` against a `tiling.ledger.Ledger`, to which the tiled ops report by themselves. It
 also tells a `journal` what to undo before the next try.
 """
-
-from torch_tiled.batching.chunks import map_chunks
-from torch_tiled.batching.decorator import auto_batch
-
-__all__ = ["auto_batch", "map_chunks"]

@@ -15,13 +15,14 @@ declared_operators: set[str] = set()
 
 
 def exports(
-    namespace: dict[str, Any], modules: Mapping[str, str]
+    namespace: dict[str, Any], names_by_module: Mapping[str, str]
 ) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """A package's `__getattr__` and `__dir__`, given the submodule of each of its names.
+    """A package's `__getattr__` and `__dir__`, given the names that each submodule exports.
 
     No submodule may have one of these names, since importing it would overwrite the attribute.
     """
     package = namespace["__name__"]
+    modules = {name: key for key, names in names_by_module.items() for name in names.split()}
 
     def get(name: str) -> Any:
         if name not in modules:

@@ -14,7 +14,7 @@ from torch_tiled import internals
 from torch_tiled.common.tensors import tensors_in
 from torch_tiled.deferring import thresholds
 from torch_tiled.deferring.dispatch import operand_bytes
-from torch_tiled.overrides import is_patched
+from torch_tiled.overrides.switches import is_patched
 from torch_tiled.table.deferral import deferral_of, start_of
 from torch_tiled.tiling import UNLIMITED, layout
 from torch_tiled.tiling.call import Call

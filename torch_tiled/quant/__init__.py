@@ -25,20 +25,20 @@ if TYPE_CHECKING:  # `as` tells a type checker that the name is exported.
     from torch_tiled.quant.preparation import prepare_qat as prepare_qat
     from torch_tiled.quant.quantizer import FakeQuantize as FakeQuantize
 
-_MODULES = {
-    **dict.fromkeys(["NF4Config", "NF4Linear", "NF4Tensor", "dequantize", "nf4_linear"], "nf4"),
-    **dict.fromkeys(["linears_to_dense", "linears_to_nf4", "packed_state_dict", "to_nf4"], "nf4"),
-    "FakeQuantize": "quantizer",
-    "HistogramObserver": "observer",
-    "calibrate": "calibration",
-    "convert": "conversion",
-    "fake_quantize": "fake_quant",
-    "packed_activations": "packing",
-    "prepare_qat": "preparation",
+_LAZY_NAMES = {
+    "calibration": "calibrate",
+    "conversion": "convert",
+    "fake_quant": "fake_quantize",
+    "nf4": """NF4Config NF4Linear NF4Tensor dequantize linears_to_dense linears_to_nf4 nf4_linear
+        packed_state_dict to_nf4""",
+    "observer": "HistogramObserver",
+    "packing": "packed_activations",
+    "preparation": "prepare_qat",
+    "quantizer": "FakeQuantize",
 }
 if not TYPE_CHECKING:
-    __all__ = sorted(_MODULES)
-    __getattr__, __dir__ = _lazy.exports(globals(), _MODULES)
+    __all__ = sorted(name for names in _LAZY_NAMES.values() for name in names.split())
+    __getattr__, __dir__ = _lazy.exports(globals(), _LAZY_NAMES)
 
 
 def _load_nf4(stored: dict[str, Any]) -> torch.Tensor:
