@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_tiled
+from tests.support.processes import run_python
 from tests.support.tiling import patched, skip_without_mps_kernel
 from torch_tiled import explain
 from torch_tiled.common import history
@@ -115,11 +116,11 @@ def test_the_rows_are_those_of_a_run(program, way, device, monkeypatch):
     monkeypatch.setattr(history, "_entries", {})
     with way(device):
         rows = explain(program, x, y)
-        assert not history.entries()
+        assert not history._entries.values()
         program(x, y)
     kinds = "deferred", "materialized"
     told = [(r.op, r.why, r.line, [*r.shape], r.calls, r.action) for r in rows if r.action in kinds]
-    seen = [tuple(vars(each).values()) for each in history.entries() if each.route in kinds]
+    seen = [tuple(vars(each).values()) for each in history._entries.values() if each.route in kinds]
     # Under a dispatch mode, torch's backward formulas call `new_zeros` for `zeros`.
     told = [(op.removeprefix("new_"), *others) for op, *others in told]
     seen = [(op.removeprefix("new_"), *others) for op, *others in seen]
@@ -158,3 +159,14 @@ def test_backward_keeps_the_threshold_of_a_context_that_has_ended():
         rows = explain(program, meta(2000, 8).requires_grad_(), device="cpu")
     found = [(row.op.removeprefix("new_"), row.action) for row in rows]  # That varies with torch.
     assert found == [("mm", "deferred"), ("zeros", "deferred")]
+
+
+def test_inference_mode_in_a_process_that_has_not_patched_the_cpu():
+    """There torch's `cdist` has no kernel for the CPU, and reaches the dry run as a composite."""
+    run_python("""
+        import torch, torch_tiled
+        x = torch.empty(100_000, 8, device="meta")
+        nearest = torch.inference_mode()(lambda x: torch.cdist(x, x).argmin(1))
+        rows = torch_tiled.explain(nearest, x, device="mps")
+        assert [(row.op, row.action) for row in rows] == [("cdist", "deferred")], rows
+    """)

@@ -114,6 +114,10 @@ class _DryRun(TorchDispatchMode):
     def _follow(self, call: Call) -> Any:
         """Lists the op if it is oversize, or else those of its parts that are."""
         first, key = len(self.steps), composites.key_of_parts(call.op, self.device)
+        if key == composites.IMPLICIT and _row_of(call.op).is_composite:
+            with self:  # In inference mode no autograd has seen it.
+                if (results := self._deferred_composite(call)) is not None:
+                    return results
         if key != composites.IMPLICIT and (results := self._deferred(call)) is not None:
             return results
         step = self._plan_our_op(call) if call.op.namespace == "torch_tiled" else None
