@@ -103,9 +103,9 @@ def _no_retry_after_a_violation(monkeypatch):
 @pytest.fixture(autouse=True)
 def _no_tapes_of_earlier_tests():
     """A tape would skip whatever a test has planted since it was recorded."""
-    from torch_tiled.ops import repeats
+    from tests.support.replays import forget_tapes
 
-    repeats.forget()
+    forget_tapes()
 
 
 @pytest.fixture(autouse=True)

@@ -100,7 +100,7 @@ def test_it_materializes_once_and_says_why(monkeypatch):
     assert type(d.materialize()) is torch.Tensor and d.materialize() is d.materialize()
     assert materialized() == ["unique"] and torch_tiled.stats()["unique"].calls == 1
     assert torch_tiled.stats()["mm"].route == "deferred"
-    rows = [(each.op, each.route, each.line.split(":")[0]) for each in history.entries()]
+    rows = [(each.op, each.route, each.line.split(":")[0]) for each in history._entries.values()]
     here = "test_programs.py"
     assert rows == [("mm", "deferred", here), ("unique", "materialized", here)]
 

@@ -12,6 +12,7 @@ import torch
 import torch_tiled
 from tests.support.memory import peak_cpu_bytes
 from tests.support.neighbours import TABLES, assert_identical, table
+from tests.support.simd import force_simd_level
 from tests.support.threads import threads
 from tests.support.tiling import expect_tiling, tiny
 from torch_tiled import Index, knn, radius
@@ -61,7 +62,7 @@ def test_every_dtype_and_device(place, dims, dtype):
 def test_levels_threads_and_limits_change_no_bit(simd_level, dims):
     points = torch.randn(2600, dims)
     index = grown(points)
-    with native.force_simd_level(native.simd_levels()[-1]), threads(3):
+    with force_simd_level(native.simd_levels()[-1]), threads(3):
         assert_answers(index, points[:70], points)
         index.add(points[:600])
     points = torch.cat([points, points[:600]])

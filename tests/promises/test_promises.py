@@ -8,6 +8,7 @@ import torch_tiled
 from tests.promises.table import LARGE, MAX_ELEMENTS, OPS, SMALL, assert_same, for_each_op
 from tests.support import simulated_mps
 from tests.support.memory import peak_cpu_bytes
+from tests.support.simd import force_simd_level
 from tests.support.threads import threads
 from tests.support.tiling import expect_tiling, patched, tiny, unpatched
 from torch_tiled.backends.portable.topk import sorting_bytes
@@ -104,7 +105,7 @@ def test_tiling_does_not_change_the_answer(op):
     with torch_tiled.config(max_inner=3, memory_budget="100 KiB"):
         assert_same(op.run(inputs), whole)
     for level in native.simd_levels():
-        with native.force_simd_level(level):
+        with force_simd_level(level):
             assert_same(op.run(inputs), whole)
     with threads(3):
         first, again = op.run(inputs), op.run(inputs)

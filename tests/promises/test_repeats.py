@@ -13,6 +13,7 @@ import torch_tiled
 from tests.promises.table import SMALL, for_each_op
 from tests.support import simulated_mps
 from tests.support.metal import launches
+from tests.support.replays import forget_tapes
 from tests.support.threads import threads
 from tests.support.tiling import expect_tiling, tiny
 from torch_tiled import internals, quant, settings
@@ -60,7 +61,7 @@ def assert_repeats_change_nothing(op, device):
     sets[-1][0].view(-1)[:2] = 0
     for call in (op.run, lambda inputs: op.call(*inputs)):
         for found, inputs in [(call(inputs), inputs) for inputs in sets][WARM - 1 :]:
-            repeats.forget()
+            forget_tapes()
             assert_identical(found, call(inputs))
 
 
@@ -163,7 +164,7 @@ def test_dropout_draws_as_it_does_the_first_time():
         return torch_tiled.attention(x, x, x, dropout_p=0.5), torch.rand(1)
 
     for seed, found in [(seed, draw(seed)) for seed in range(3 * WARM)]:
-        repeats.forget()
+        forget_tapes()
         assert_identical(found, draw(seed))
 
 
@@ -199,7 +200,7 @@ def test_a_replay_that_diverges_is_not_counted():
         return dict(torch_tiled.stats())
 
     expected, x = counts(), torch.randn(9, 2)
-    repeats.forget()
+    forget_tapes()
     warm(lambda: torch_tiled.radius(x, x.clone(), 1.0))
     assert counts() == expected
 

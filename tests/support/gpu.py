@@ -4,6 +4,7 @@ import sys
 
 import torch
 
+from torch_tiled.backends.gpu import kernels
 from torch_tiled.backends.gpu.kernels import Family
 from torch_tiled.backends.gpu.route import all_routes
 
@@ -18,3 +19,9 @@ VARIANTS = [(family, variant) for family in FAMILIES for variant in family.varia
 def name_of(value):
     """The id of a test's family or variant."""
     return value.name if isinstance(value, Family) else "-".join(map(str, value))
+
+
+def forget_kernels():
+    """Makes the next use compile again."""
+    kernels._kernel.cache_clear()
+    kernels._library.cache_clear()

@@ -7,10 +7,11 @@ from unittest.mock import patch
 import torch
 
 from tests.support import simulated_mps
+from tests.support.gpu import forget_kernels
 from tests.support.macos import product
 from tests.support.metal import compile_shader
 from torch_tiled import _C
-from torch_tiled.backends.gpu import kernels, verdicts
+from torch_tiled.backends.gpu import verdicts
 from torch_tiled.backends.gpu.route import RouteWarning, all_routes
 
 
@@ -28,7 +29,7 @@ def stand_ins():
     with contextlib.ExitStack() as restore:
         for target, name, value in replacements:
             restore.enter_context(patch.object(target, name, value, create=True))
-        restore.callback(kernels.forget_kernels)
+        restore.callback(forget_kernels)
         yield
 
 

@@ -38,6 +38,14 @@ def pytest_terminal_summary(terminalreporter, config):
         terminalreporter.write_line(f"{count:,} replayed calls were compared with the long way")
 
 
+def forget_tapes():
+    """Makes every call take the long way again."""
+    from torch_tiled import settings
+    from torch_tiled.ops import repeats
+
+    settings.current().cache.pop(repeats._History, None)
+
+
 class _Thread(threading.local):
     has_replayed = False
     is_checking = False

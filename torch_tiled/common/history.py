@@ -104,8 +104,3 @@ def _overwrite(path: str, line: str) -> None:
     """In place, since truncating waits for the disk. A failure must not end the program."""
     with suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
         file.write(f"{line}\n".encode())
-
-
-def entries() -> list[Entry]:
-    with _lock:
-        return list((_entries or {}).values())

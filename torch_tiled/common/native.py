@@ -1,11 +1,9 @@
 """The one adapter between tensors and the C++ kernels, which know nothing of torch."""
 
-import contextlib
 import ctypes
 import functools
 import os
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -39,28 +37,21 @@ _HUGE_PAGE_BYTES = 2 << 20
 _ACCELERATE = "/System/Library/Frameworks/Accelerate.framework/Accelerate"
 _blas_library = _ACCELERATE if sys.platform == "darwin" else None
 
-_forced_level: str | None = None
-
 
 def simd_levels() -> tuple[str, ...]:
     """The SIMD levels that this CPU can run, slowest first."""
     return tuple(_C.simd_levels())
 
 
+@functools.cache
 def simd_level() -> str:
     """The level that kernels run at: the fastest, unless TORCH_TILED_SIMD names another."""
-    return _forced_level or _default_level()
-
-
-@contextlib.contextmanager
-def force_simd_level(level: str) -> Iterator[None]:
-    """Runs the kernels of every thread at `level`."""
-    global _forced_level
-    previous, _forced_level = _forced_level, _checked_level(level, "force_simd_level")
-    try:
-        yield
-    finally:
-        _forced_level = previous
+    level = os.environ.get("TORCH_TILED_SIMD", "").strip().lower() or simd_levels()[-1]
+    if level not in simd_levels():
+        problem = "this CPU cannot run" if level in _KNOWN_LEVELS else "there is no SIMD level"
+        cure = f"Use one of {', '.join(simd_levels())}."
+        raise ValueError(f"TORCH_TILED_SIMD: {problem} {level!r}. {cure}")
+    return level
 
 
 def run(kernel: str, *arguments: torch.Tensor | float | None) -> Any:
@@ -107,19 +98,6 @@ def _layout_of(kernel: str, tensor: torch.Tensor) -> _Layout:
             "view, a wrapper subclass or one whose storage was freed. Pass a plain copy of it."
         )
     return code, tuple(tensor.shape), tensor.stride()
-
-
-@functools.cache
-def _default_level() -> str:
-    level = os.environ.get("TORCH_TILED_SIMD", "").strip().lower()
-    return _checked_level(level, "TORCH_TILED_SIMD") if level else simd_levels()[-1]
-
-
-def _checked_level(level: str, source: str) -> str:
-    if level not in simd_levels():
-        problem = "this CPU cannot run" if level in _KNOWN_LEVELS else "there is no SIMD level"
-        raise ValueError(f"{source}: {problem} {level!r}. Use one of {', '.join(simd_levels())}.")
-    return level
 
 
 @functools.cache

@@ -15,15 +15,7 @@ MAKE_GRADIENTS = ("detach", "clone", "new_empty_strided")
 _MOST_TOUCHES, _MOST_TOUCHES_OF_A_BLANK = 25, 5
 GRADIENT = "it is a leaf's gradient"
 _MOST_HELD = 2  # A result is built once its graph keeps copies of this many times its size.
-_COPIES = (
-    "copy",
-    "index_copy",
-    "index_put",
-    "_index_put_impl",
-    "index_add",
-    "scatter",
-    "scatter_add",
-)
+_PUTS = "index_put", "_index_put_impl", "index_copy", "index_add", "scatter", "scatter_add"
 
 
 def _makes_gradient(call: Call) -> bool:
@@ -43,18 +35,13 @@ def _is_used_as_storage(call: Call) -> bool:
         return False
     if internals.running_autograd_node() and not torch.is_grad_enabled():
         return False  # The backward of `max` or `topk` scatters into zeros, and passes them on.
-    if not call.signature.is_in_place or any(
-        is_large(t) or t.layout != torch.strided for t in others
-    ):
+    are_plain = not any(is_large(each) or each.layout != torch.strided for each in others)
+    if not (call.signature.is_in_place and are_plain):
         return False
-    data = [
-        each
-        for each in others
-        if each is not call.get("index") and layout.distinct_bytes(each) > each.itemsize
-    ]
-    is_copy = call.name in _COPIES and any(
-        each is others[-1] and each.dtype == target.dtype for each in data
-    )
+    given = [each for each in others if each is not call.get("index")]
+    data = [each for each in given if layout.distinct_bytes(each) > each.itemsize]
+    has_source = any(each is others[-1] and each.dtype == target.dtype for each in data)
+    is_copy = call.name in ("copy", *_PUTS) and has_source
     is_drawn = torch.Tag.nondeterministic_seeded in call.op.tags
     is_as_large = any(each.nbytes >= target.nbytes for each in data)
     return (is_copy or is_drawn or is_as_large) and target._storage.fits()

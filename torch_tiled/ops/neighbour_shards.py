@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from torch_tiled.backends.costs import SORT
 from torch_tiled.backends.dtypes import accumulation_dtype
 from torch_tiled.backends.portable.neighbour_gradients import Matches
 from torch_tiled.backends.shared.best import Best, best_of
@@ -18,7 +17,7 @@ from torch_tiled.ops import checks
 from torch_tiled.ops.neighbour_gradients import gradients
 from torch_tiled.ops.neighbour_primitives import allocate_pairs, find_nearest
 from torch_tiled.ops.sums import cast
-from torch_tiled.tiling import Axis, Nest, Tile, inside_op, plan_job, ranks, run
+from torch_tiled.tiling import SORT, Axis, Nest, Tile, inside_op, plan_job, ranks, run
 from torch_tiled.tiling.ranks import Group
 from torch_tiled.tiling.sampling import fetch
 

@@ -88,11 +88,6 @@ def run_or_replay(
     return result
 
 
-def forget() -> None:
-    """Makes every call take the long way again."""
-    settings.current().cache.pop(_History, None)
-
-
 def is_casting() -> bool:
     enabled = torch.is_autocast_enabled
     return enabled("cpu") or enabled("mps") or enabled("cuda")

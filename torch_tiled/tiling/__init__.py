@@ -9,6 +9,8 @@ the tiles, staging what the device cannot use in place. Kernels never slice, sta
 from torch_tiled.tiling.context import device_of, inside_op
 from torch_tiled.tiling.executor import run, stream
 from torch_tiled.tiling.job import (
+    PASS,
+    SORT,
     UNLIMITED,
     Accumulator,
     Axis,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 UNLIMITED = 2**63 - 1
 PASS = 100  # The `Job.cost` of a pass over memory, as one elementwise op of torch makes.
+SORT = 20 * PASS  # About a pass for each halving of a row of a million.
 
 
 @dataclass(eq=False, slots=True)

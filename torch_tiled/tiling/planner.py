@@ -97,10 +97,7 @@ def _footprints(job: Job, limits: Limits) -> list[_Footprint]:
 
 
 def _whole_size(shape: _Shape) -> int:
-    size = 1
-    for length in shape:
-        size *= length.extent if isinstance(length, Axis) else length
-    return size
+    return math.prod([length.extent if isinstance(length, Axis) else length for length in shape])
 
 
 def timed_points(job: Job, lengths: Sequence[int]) -> int:

@@ -12,11 +12,11 @@ import torch_tiled
 from tests.ops.test_distances import NORMS, assert_like_float64, with_gradients
 from tests.support.blas import stand_in_blas
 from tests.support.points import HARD_POINTS, assert_accurate, exact_distances
+from tests.support.replays import forget_tapes
 from tests.support.threads import threads
 from torch_tiled.backends.cpu import distances as cpu
 from torch_tiled.backends.shared.distances import NO_PRODUCTS, Pairs
 from torch_tiled.common import native
-from torch_tiled.ops import repeats
 
 # Rows, columns and dims that end inside a vector, a patch, a block and a pass.
 AWKWARD_SIZES = [(1, 1, 1), (7, 67, 19), (500, 9, 3), (5, 1030, 2), (13, 70, 300)]
@@ -91,7 +91,7 @@ def test_gradients(p, simd_level):
 
 
 def assert_gradients_by_products(x1, x2, grad):
-    repeats.forget()  # A replayed call would go around the mock.
+    forget_tapes()  # A replayed call would go around the mock.
     with mock.patch.object(native, "run", wraps=native.run) as run:
         found = with_gradients(torch_tiled.cdist, x1, x2, 2, grad)
     calls = [call.args for call in run.call_args_list if call.args[0] == "add_distances_gradient"]

@@ -8,6 +8,7 @@ import torch
 import torch_tiled
 from tests.support.memory import peak_cpu_bytes
 from tests.support.neighbours import TABLES, assert_identical, awkward_sets, table
+from tests.support.simd import force_simd_level
 from tests.support.threads import threads
 from tests.support.tiling import expect_tiling
 from torch_tiled import knn, radius
@@ -66,7 +67,7 @@ def test_trees_give_the_same_bits_and_ties(dtype, metric, dims):
         with the_old_way(dtype):
             expected = searches(queries[:12], points, k, **options)
         for level in native.simd_levels():
-            with in_trees(), native.force_simd_level(level):
+            with in_trees(), force_simd_level(level):
                 assert_identical(
                     searches(queries[:12], points, k, **options), expected, (kind, level)
                 )

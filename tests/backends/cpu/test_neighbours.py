@@ -8,6 +8,7 @@ import torch
 import torch_tiled
 from tests.support.blas import stand_in_blas
 from tests.support.neighbours import TABLES, assert_nearest, awkward_sets, table
+from tests.support.simd import force_simd_level
 from tests.support.threads import threads
 from torch_tiled import knn, radius
 from torch_tiled.backends.cpu import neighbours as cpu
@@ -41,7 +42,7 @@ def filtering(chosen):
 
 def unfiltered(queries, points, k, **options):
     """With k as large as it can be, no bound rules out any pair."""
-    with filtering(_Filter.NONE), native.force_simd_level("baseline"):
+    with filtering(_Filter.NONE), force_simd_level("baseline"):
         everything = knn(queries, points, points.shape[-2] - 1, **options)
     return [each[..., :k] for each in everything]
 
@@ -59,7 +60,7 @@ def test_no_filter_loses_a_neighbour(metric, dims):
         queries = queries[:13]
         expected = unfiltered(queries, points, 4, metric=metric)
         for level in native.simd_levels():
-            with native.force_simd_level(level):
+            with force_simd_level(level):
                 for chosen in filters_for(metric):
                     with filtering(chosen):
                         found = knn(queries, points, 4, metric=metric)
@@ -83,7 +84,7 @@ def test_the_margin_covers_the_worst_rounding_to_bytes(simd_level, metric):
 def test_the_platform_blas_supplies_the_products(metric):
     for kind, (queries, points) in awkward_sets(700, 20).items():  # Too many to be few.
         expected = unfiltered(queries, points, 4, metric=metric)
-        with native.force_simd_level("baseline"), stand_in_blas() as calls:
+        with force_simd_level("baseline"), stand_in_blas() as calls:
             before = calls()
             assert_identical(knn(queries, points, 4, metric=metric), expected, kind)
             assert calls() > before

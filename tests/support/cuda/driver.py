@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 import torch
 
+from tests.support.gpu import forget_kernels
 from torch_tiled import internals
 from torch_tiled.backends.gpu import cuda, kernels
 
@@ -135,8 +136,8 @@ def standing_in():
     with contextlib.ExitStack() as restore:
         for replacement in replacements:
             restore.enter_context(replacement)
-        kernels.forget_kernels()
-        restore.callback(kernels.forget_kernels)
+        forget_kernels()
+        restore.callback(forget_kernels)
         _drivers.append(driver)
         restore.callback(_drivers.pop)
         yield driver

@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.dtypes import FLOAT_TYPES
 from torch_tiled.common import native
-from torch_tiled.tiling import Job, Nest, Tile, axes_of, device_of
+from torch_tiled.tiling import PASS, Job, Nest, Tile, axes_of, device_of
 
 
 def extremes(x: Tensor, axis: int | None, lowest: Tensor, highest: Tensor) -> Job | None:

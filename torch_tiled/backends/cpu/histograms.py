@@ -3,12 +3,11 @@
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.dtypes import INTEGER_TYPES, accumulation_dtype
 from torch_tiled.backends.shared.binning import Bins, FloatBins
 from torch_tiled.backends.shared.histograms import Counting
 from torch_tiled.common import native
-from torch_tiled.tiling import Job
+from torch_tiled.tiling import PASS, Job
 
 _MOST_BINS = 2**29  # The kernel numbers bins in 32 bits.
 _VALUES_PER_WORKER = 2**15

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.costs import PASS, SORT
 from torch_tiled.backends.cpu import neighbour_preparation as preparation
 from torch_tiled.backends.cpu.neighbour_preparation import BLOCK, DIMS_FOR_BYTES, kind_for, scratch
 from torch_tiled.backends.portable.neighbour_gradients import Gradient, Matches
@@ -15,7 +14,7 @@ from torch_tiled.backends.shared import neighbours as shared
 from torch_tiled.backends.shared.best import Best
 from torch_tiled.backends.shared.neighbours import METRICS, Nearest, Ragged, Search, SearchTiles
 from torch_tiled.common import native
-from torch_tiled.tiling import UNLIMITED, Job, Tile, limits_for
+from torch_tiled.tiling import PASS, SORT, UNLIMITED, Job, Tile, limits_for
 
 _MOST_ROWS = 2**30  # In one call, and the largest k: the kernel numbers pairs with 32 bits.
 _CHUNK_BYTES = 8 * 2**20  # Of points packed together. Floats fill half, and stay in the last cache.

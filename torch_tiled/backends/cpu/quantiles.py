@@ -5,13 +5,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.shared import quantiles as shared
 from torch_tiled.backends.shared.keys import key_dtype
 from torch_tiled.backends.shared.quantile_ordinals import INTERPOLATIONS, Quantiles
 from torch_tiled.backends.shared.quantile_selection import Kernels, Rows, Selector
 from torch_tiled.common import native
-from torch_tiled.tiling import UNLIMITED, Job, Tile
+from torch_tiled.tiling import PASS, UNLIMITED, Job, Tile
 
 _VALUES_PER_WORKER = 2**15
 _COPIES = 4  # Of each first digit's count, as kCopies in the kernel.

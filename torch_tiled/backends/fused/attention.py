@@ -16,8 +16,7 @@ from torch_tiled.backends.fused import conditions
 from torch_tiled.backends.gpu.kernels import is_aligned
 from torch_tiled.backends.shared import attention as shared
 from torch_tiled.backends.shared.attention import Attention, AttentionNest, GradientSums, MaskBias
-from torch_tiled.tiling import UNLIMITED, Input, Job, Output, Tile, fits, layout, limits_for
-from torch_tiled.tiling.job import Axis
+from torch_tiled.tiling import UNLIMITED, Axis, Input, Job, Output, Tile, fits, layout, limits_for
 from torch_tiled.tiling.nest import Axes, Nest
 from torch_tiled.tiling.planner import usual_scratch
 

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.gpu.kernels import Family, is_aligned
 from torch_tiled.backends.gpu.launching import Argument, groups_for
+from torch_tiled.tiling import PASS
 
 NEAR_SLOTS = 4096  # As in counting.metal.
 MOST_VALUES = 2**31 - 1

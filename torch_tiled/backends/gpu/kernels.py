@@ -3,9 +3,10 @@
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -106,16 +107,8 @@ def expand(file: str, seen: set[str] | None = None) -> list[str]:
     return lines
 
 
-def forget_kernels() -> None:
-    """Makes the next use compile again."""
-    _kernel.cache_clear()
-    _library.cache_clear()
-
-
 @functools.cache
-def _kernel(
-    family: Family, name: str, variant: Variant, device: torch.device
-) -> Callable[[tuple[Argument, ...], int], None]:
+def _kernel(family: Family, name: str, variant: Variant, device: torch.device) -> Any:
     try:
         return PLATFORMS[device.type].Kernel(_library(family, variant, device), name, device)
     except torch.OutOfMemoryError:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.gpu import watchdog
 from torch_tiled.backends.gpu.kernels import Family, byte_position, is_aligned, route_for
 from torch_tiled.backends.gpu.launching import SIMD_WIDTH, Argument, groups_for, groups_for_simd
@@ -13,7 +12,7 @@ from torch_tiled.backends.gpu.route import Arguments, native_route
 from torch_tiled.backends.portable import nf4 as portable
 from torch_tiled.backends.shared.nf4 import EXPONENTS, Codec, Product, fused_job
 from torch_tiled.backends.shared.nf4_layout import DTYPES, Packed, lay_out, levels_on
-from torch_tiled.tiling import Job, run
+from torch_tiled.tiling import PASS, Job, run
 
 _KERNELS = Family("nf4", SCALAR=DTYPES)
 _EACH, _SUMMED_SPANS = 8, 4  # As in the kernels.

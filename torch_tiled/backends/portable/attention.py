@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.dtypes import accumulation_dtype
 from torch_tiled.backends.portable.dropout import Dropout
 from torch_tiled.backends.shared import attention as shared
 from torch_tiled.backends.shared.attention import Attention, AttentionNest, GradientSums, MaskBias
 from torch_tiled.backends.shared.reducers import exp_, join_weighted, peaks_of
-from torch_tiled.tiling import Axis, Job, Tile, limits_for
+from torch_tiled.tiling import PASS, Axis, Job, Tile, limits_for
 
 _EFFICIENT_SIDE = 1024
 _SHORTEST_CPU_STRIP = 256

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.portable import distance_norms, distance_products
 from torch_tiled.backends.portable.distance_norms import norm_, norm_gradient_, weigh_
 from torch_tiled.backends.shared.distances import UNCHECKED_PRODUCTS, PairNest, Pairs
-from torch_tiled.tiling import Input, Job, Output, Tile, fits, limits_for
+from torch_tiled.tiling import PASS, Input, Job, Output, Tile, fits, limits_for
 
 _PRODUCT_SIDE, _DIFFERENCE_SIDE = 1024, 32
 

@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.shared.binning import Bins, FloatBins, IntegerBins
 from torch_tiled.backends.shared.histograms import Counting
-from torch_tiled.tiling import Job
+from torch_tiled.tiling import PASS, Job
 
 # MPS adds no 64-bit integers by index, and may add narrower ones as float32.
 MOST_SCATTERED = 2**24

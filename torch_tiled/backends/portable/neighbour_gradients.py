@@ -5,11 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.dtypes import accumulation_dtype
 from torch_tiled.backends.portable import neighbour_metrics as metrics
 from torch_tiled.backends.shared.neighbours import longest_list
-from torch_tiled.tiling import Axis, Job, Nest, Tile, axes_of, device_of, limits_for, staging
+from torch_tiled.tiling import PASS, Axis, Job, Nest, Tile, axes_of, device_of, limits_for, staging
 
 
 class Matches(NamedTuple):

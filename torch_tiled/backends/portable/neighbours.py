@@ -3,13 +3,12 @@
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.portable import neighbour_metrics as metrics
 from torch_tiled.backends.shared import neighbours as shared
 from torch_tiled.backends.shared.best import Best, best_of
 from torch_tiled.backends.shared.keys import floats_of, keys_of
 from torch_tiled.backends.shared.neighbours import Nearest, Ragged, Search, SearchTiles, signed
-from torch_tiled.tiling import Job, Temporary, Tile, limits_for, staging
+from torch_tiled.tiling import PASS, Job, Temporary, Tile, limits_for, staging
 
 # Bounding all pairs again takes as long as recomputing one in so many.
 _PAIRS_FOR_EACH_RECOMPUTED = 48

@@ -5,12 +5,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.costs import SORT
 from torch_tiled.backends.portable.histograms import MOST_SCATTERED
 from torch_tiled.backends.portable.topk import sorting_bytes
 from torch_tiled.backends.shared import quantiles as shared
 from torch_tiled.backends.shared.keys import key_dtype, keys_of
 from torch_tiled.backends.shared.quantile_selection import Kernels, Selector
+from torch_tiled.tiling import SORT
 
 
 class PortableKernels(Kernels):

@@ -7,10 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.dtypes import accumulation_dtype
 from torch_tiled.backends.shared.reducers import exp_, normalizer
-from torch_tiled.tiling import UNLIMITED, Axis, Job, Nest, Tile, axes_of, device_of, fits, layout
+from torch_tiled.tiling import (
+    PASS,
+    UNLIMITED,
+    Axis,
+    Job,
+    Nest,
+    Tile,
+    axes_of,
+    device_of,
+    fits,
+    layout,
+)
 from torch_tiled.tiling.nest import DType
 
 _COST = 3 * PASS  # The maximum, the exponentials and the division.

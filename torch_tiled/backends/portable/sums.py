@@ -2,9 +2,8 @@
 
 from torch import Tensor
 
-from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.dtypes import accumulation_dtype
-from torch_tiled.tiling import Job, Nest, Tile, axes_of, device_of
+from torch_tiled.tiling import PASS, Job, Nest, Tile, axes_of, device_of
 
 
 def sum_to(tensor: Tensor, out: Tensor, scale: complex) -> Job:

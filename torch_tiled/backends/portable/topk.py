@@ -5,9 +5,8 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.costs import SORT
 from torch_tiled.backends.shared import reducers
-from torch_tiled.tiling import Axis, Job, Nest, Tile, axes_of, device_of
+from torch_tiled.tiling import SORT, Axis, Job, Nest, Tile, axes_of, device_of
 
 
 def sorting_bytes(dtype: torch.dtype) -> int:

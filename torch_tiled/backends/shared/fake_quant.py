@@ -7,9 +7,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_tiled.backends.costs import PASS
 from torch_tiled.backends.dtypes import accumulation_dtype
-from torch_tiled.tiling import Axis, Input, Job, Nest, Output, Tile, axes_of, device_of, layout
+from torch_tiled.tiling import (
+    PASS,
+    Axis,
+    Input,
+    Job,
+    Nest,
+    Output,
+    Tile,
+    axes_of,
+    device_of,
+    layout,
+)
 
 
 class Grid(NamedTuple):

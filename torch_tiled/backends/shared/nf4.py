@@ -9,8 +9,18 @@ from torch import Tensor
 from torch_tiled.backends.dtypes import accumulation_dtype, factor_dtype, has_fast_gemm
 from torch_tiled.backends.shared.nf4_layout import GROUP_SIZE, Packed, divide_up
 from torch_tiled.backends.shared.products import declare_packing
-from torch_tiled.tiling import Axis, Job, Nest, Packing, Tile, axes_of, device_of, fits, limits_for
-from torch_tiled.tiling.job import UNLIMITED
+from torch_tiled.tiling import (
+    UNLIMITED,
+    Axis,
+    Job,
+    Nest,
+    Packing,
+    Tile,
+    axes_of,
+    device_of,
+    fits,
+    limits_for,
+)
 
 EXPONENTS = 256  # Of float32.
 

@@ -255,10 +255,8 @@ def best(k: int, dim: int, dtype: torch.dtype, *, largest: bool) -> Reducer:
             places = first_tied.gather(-1, ranks).where(is_tied, places[..., :k]).sort().values
             x = x.gather(-1, places)
         values, order = x.sort(stable=True, descending=largest)
-        order = order[..., :k].contiguous()
-        return Best(
-            values[..., :k].contiguous(), order if places is None else places.gather(-1, order)
-        )
+        values, order = values[..., :k].contiguous(), order[..., :k].contiguous()
+        return Best(values, order if places is None else places.gather(-1, order))
 
     def part(start: Start, x: Tensor) -> State:
         values, indices = select(x.movedim(dim, -1))

@@ -236,8 +236,5 @@ def _take(source: Any, box: Box) -> Tensor:
     if not source.users:
         source.block = None
     # Each holder has a view of its own, by which `Buffers` counts them.
-    return (
-        block
-        if box == source.box and not source.users
-        else block[boxes.slices(box, source.box) or ...]
-    )
+    is_last_holder = box == source.box and not source.users
+    return block if is_last_holder else block[boxes.slices(box, source.box) or ...]

@@ -98,9 +98,8 @@ def gradient(call: Call) -> Any:
         indices = (*outer, rows), (*outer, columns)
         both = [each[index][:, None] for each, index in zip(points, indices, strict=True)]
         for side, total in enumerate(totals):
-            total.index_put_(
-                indices[side], slopes(side, both, entries[1].view(-1, 1, 1))[:, 0], True
-            )
+            terms = slopes(side, both, entries[1].view(-1, 1, 1))[:, 0]
+            total.index_put_(indices[side], terms, accumulate=True)
     elif fusion.may_compile(weights) and (
         found := _fused_gradients(weights, points, p, wants_both)
     ):

@@ -102,9 +102,8 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     if is_large(a) and (not is_large(b) or a.numel() >= b.numel()):
         return _contract(node_of(a), _Contraction(COLUMNS, node_of(b)), batch).to(a.dtype)
     found = _contract(node_of(b), _Contraction(ROWS, node_of(a.mT)), batch)
-    return found.mT.to(
-        a.dtype, memory_format=torch.contiguous_format, copy=not found.mT.is_contiguous()
-    )
+    is_copied = not found.mT.is_contiguous()
+    return found.mT.to(a.dtype, memory_format=torch.contiguous_format, copy=is_copied)
 
 
 def _attend(weights: Node, value: Tensor) -> Tensor | None:
@@ -144,17 +143,10 @@ def _other_gradient(matrix: Node, wanted: _Contraction) -> list[_Contraction]:
             for left, right in (node.left, node.right), (node.right, node.left):
                 same, other = (right, left) if wanted.dim == COLUMNS else (left, right)
                 is_alike = (left.shape[-2], right.shape[-2]) == matrix.shape[-2:]
-                is_small = (
-                    math.prod(matrix.shape[:-2]) * same.nbytes // math.prod(same.shape[:-2])
-                    <= thread.terms.threshold
-                )
-                if (
-                    is_alike
-                    and is_small
-                    and other.shape[:-2] == same.shape[:-2]
-                    and other.values is not None
-                    and foresight.are_equal(same.values, wanted.factor.values)
-                ):
+                size = math.prod(matrix.shape[:-2]) * same.nbytes // math.prod(same.shape[:-2])
+                is_alike &= other.shape[:-2] == same.shape[:-2] and other.values is not None
+                is_fit = is_alike and size <= thread.terms.threshold
+                if is_fit and foresight.are_equal(same.values, wanted.factor.values):
                     return [_Contraction(ROWS + COLUMNS - wanted.dim, other)]
     return []
 

@@ -149,11 +149,8 @@ def topk(call: Call) -> Any:
     if not k:
         return x.new_empty(shape), x.new_empty(shape, dtype=torch.int64)
     node = node_of(x)
-    if (
-        not largest
-        and math.prod(shape) * 8 <= thread.terms.threshold
-        and (found := nearest(node, k, dim))
-    ):
+    is_search = not largest and math.prod(shape) * 8 <= thread.terms.threshold
+    if is_search and (found := nearest(node, k, dim)):
         return found
     node, dims = unmerged(node, [dim])
     reducer = reducers.best(k, dim, x.dtype, largest=largest)

@@ -74,10 +74,8 @@ def convolution_gradients(call: Call) -> Any:
 
 def _weight_gradient(call: Call, fine: Tensor, coarse: Tensor) -> Tensor:
     """That of a plain convolution from `fine` to `coarse`, summed over blocks of the latter."""
-    slides, weight = (
-        sliding.convolution_slides(call, fine.shape, coarse.shape),
-        read(call["weight"]),
-    )
+    slides = sliding.convolution_slides(call, fine.shape, coarse.shape)
+    weight = read(call["weight"])
     inputs, grads = node_of(fine), node_of(coarse)
     total = torch.zeros_like(weight, dtype=accumulation_dtype(weight.dtype))
     options = _geometry(call) | {"transposed": False, "output_padding": [0] * len(slides)}
