@@ -171,6 +171,7 @@ def _deferred(setup: _Setup) -> Iterator[Case]:
             + keops * (setup.device.type == "cuda"),
             check=close(1e-3, 1e-4),
             context=context,
+            group="deferred kernel sum with backward, 20000 or 100000 points",
         )
     length = round(setup.side(8192) * setup.scale**0.5)
     for name, floor, wrap in deferred.DIRECTIONS:
