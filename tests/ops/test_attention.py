@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import torch_tiled
 from tests.support import opinfo, simulated_mps
-from tests.support.attention import assert_matches, reference, with_gradients
+from tests.support.attention import TOLERANCES, assert_matches, reference, with_gradients
 from tests.support.memory import peak_cpu_bytes
 from tests.support.tiling import expect_tiling, tiny
 from torch_tiled import attention, config, explain, internals, stats
@@ -234,6 +234,25 @@ def test_a_row_masked_by_a_huge_number_is_uniform_as_in_torch(low, backend):
         found = with_gradients(partial(attention, attn_mask=mask), tensors)
     expected = with_gradients(partial(reference, attn_mask=mask), tensors)
     assert_close(found, expected, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("limit", [None, 4096])
+@pytest.mark.parametrize("low", [-1e9, -1e12, None], ids=["1e9", "1e12", "lowest"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_gpu_kernel_does_not_lose_a_row_masked_by_a_huge_number(dtype, low, limit, gpu):
+    mask = torch.zeros(48, 48, dtype=dtype)
+    mask[3] = mask[4] = mask[5, :7] = low or torch.finfo(dtype).min
+    mask[4, 9:] = -torch.inf
+    tensors = randn(*[(2, 2, 48, 64)] * 3, dtype=dtype)
+    exact = partial(reference, attn_mask=mask.float())
+    expected = with_gradients(exact, tensors, dtype=torch.float32)
+    limits = limit and config(max_elements=limit)
+    for _ in range(4):  # A call that repeats is replayed, and must look at its mask again.
+        with_gradients(partial(attention, attn_mask=torch.zeros_like(mask).to(gpu)), tensors, gpu)
+    found = with_gradients(partial(attention, attn_mask=mask.to(gpu)), tensors, gpu, limits=limits)
+    assert_close(found, expected, atol=TOLERANCES[dtype], rtol=TOLERANCES[dtype])
+    if gpu.type == "cuda" or HAS_MPS_FLASH:
+        assert stats()["attention"].route == "fused"
 
 
 @pytest.mark.parametrize("keys", [5, 40])

@@ -1,6 +1,7 @@
 """Scaled dot-product attention with torch's signature, in memory that is linear in the length."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,17 +43,9 @@ def attention(
     return attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
 
-def attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *given: Any) -> Tensor:
     """As `attention`, but a causal call may have a mask too, as in some of torch's kernels."""
+    dropout_p, is_causal, scale, enable_gqa = given
     masks = {} if mask is None else {"attn_mask": mask}
     checks.dense_tensors(_OP, query=query, key=key, value=value, **masks)
     checks.same_device(_OP, query=query, key=key, value=value, **masks)

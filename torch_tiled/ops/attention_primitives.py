@@ -27,8 +27,6 @@ _INPUTS = (
 _SAVED = f"{_INPUTS}, Tensor result, Tensor peaks, Tensor totals"
 _TENSORS = "query", "key", "value", "mask", "seeds"
 _NONE_WANTED = [False] * 4  # Of the gradients of query, key, value and mask.
-# A larger log-sum-exp, as of a row masked by -1e9, is too coarse to recover the weights from.
-_LARGEST_PRECISE_PEAK = 2**10
 
 
 def _describe(kind: type[Call], saved: Sequence[Any], grads: Any = None, **more: Any) -> Call:
@@ -184,7 +182,7 @@ def _lacks_log_sum_exp(call: Attention) -> bool:
     if not call.has_additive_mask or call.peaks.numel() == 0:
         return False
     lowest, highest = call.peaks.aminmax()
-    return max(-lowest.item(), highest.item()) > _LARGEST_PRECISE_PEAK
+    return max(-lowest.item(), highest.item()) > fused.LARGEST_PRECISE_PEAK
 
 
 def _with_log_sum_exp(op: str, call: Call) -> Call:

@@ -1,6 +1,7 @@
 """Kernels that only a macOS build of torch has. They run on the host aliases of their operands."""
 
 import contextlib
+import math
 
 import torch
 
@@ -67,6 +68,10 @@ def attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False,
     inputs = query, key, value, additive_mask(attn_mask, query.dtype), dropout_p, is_causal
     if not has_fused_attention(query, key, value, attn_mask, is_causal):
         return aten._scaled_dot_product_attention_math(*inputs, **options)
+    if (mask := inputs[3]) is not None:
+        # CUDA's kernels work in base 2, where the lowest biases overflow. Metal's may do the same.
+        mask = mask.masked_fill((mask.float() * math.log2(math.e)).isneginf(), -torch.inf)
+    inputs = query, key, value, mask, dropout_p, is_causal
     result = aten.scaled_dot_product_attention(*inputs, **options).contiguous()
     return result, result
 

@@ -20,10 +20,13 @@ from torch_tiled.tiling import UNLIMITED, Axis, Input, Job, Output, Tile, fits, 
 from torch_tiled.tiling.nest import Axes, Nest
 from torch_tiled.tiling.planner import usual_scratch
 
+# A larger log-sum-exp, as of a row masked by -1e9, is too coarse to recover the weights from.
+LARGEST_PRECISE_PEAK = 2**10
 _FEWEST_QUERIES, _EFFICIENT_QUERIES = 32, 1024
 _CPU_BLOCK = 256, 512  # The scores that each thread of torch's kernel holds.
 _VECTOR_BYTES = 16
 _MASK_BYTES = 8  # For each element, as CUDA converts a mask and then pads it.
+_SWAMPING_BIAS = 2**30  # Beside more, which float16 cannot hold, a score is lost to rounding.
 _LONGEST_GPU_HEAD = 2**40  # Multiply-adds, of which a causal kernel skips half.
 
 _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
@@ -43,6 +46,7 @@ class _Tiles(AttentionNest):
         self.query = self.input(call.query, self.of_queries)
         self.key = self.input(call.key, self.of_keys)
         self.value = self.input(call.value, self.of_keys)
+        self.shifts_mask = call.has_additive_mask and not self.on_cpu and dtype != torch.float16
         self._mask = None if call.mask is None else self._mask_bias(call.mask)
 
     def input(self, tensor: Tensor, axes: Axes) -> Input:
@@ -63,8 +67,9 @@ class _Tiles(AttentionNest):
         is_wide = self.dtype in HALF_TYPES and mask.dtype == torch.float32
         bias = MaskBias(self, mask, mask.dtype if is_wide else self.dtype)
         bias.input.contiguous = mask.stride(-1) != 1 or not _merges_group(mask)
-        if self.device.type == "cuda":  # A tile of the mask may be aligned, and then padded.
-            self.temporary(bias.input.tile_shape, copies=2)
+        # A tile of the mask may be shifted, and on CUDA also aligned and then padded.
+        if copies := self.shifts_mask + 2 * (self.device.type == "cuda"):
+            self.temporary(bias.input.tile_shape, copies=copies)
         if bias.room and self.queries in bias.input.cuts:
             # A tile of the mask is then converted once for all the heads that share it.
             broadcast = [axis for axis in self.matrices if axis not in bias.input.cuts]
@@ -177,7 +182,7 @@ def _attend_on_cpu(tiles: _Tiles) -> Job:
 def _attend_on_gpu(tiles: _Tiles) -> Job:
     """Leaves `peaks` and `totals` at zero: backward must work them out."""
     call, (out, *unknown) = tiles.call, tiles.results()
-    tiles.allocates_padded(tiles.query)
+    tiles.allocates_padded(tiles.query, 1 + tiles.shifts_mask)
     if call.device.type == "mps":
         # A few queries, as in a last tile, may get a kernel that builds scores.
         few = min(conditions.MOST_DECODED_QUERIES, tiles.queries.extent)
@@ -190,6 +195,9 @@ def _attend_on_gpu(tiles: _Tiles) -> Job:
             key, value = key[:, :, : rows.stop], value[:, :, : rows.stop]
             mask = shared.causal_bias(tile.temporary(triangle), rows.start, 0)[:, : rows.stop]
             is_causal = False
+        if tiles.shifts_mask and mask is not None:  # A swamped row would overflow, and be zeros.
+            peaks = _peaks_beyond(_SWAMPING_BIAS, mask)
+            query, mask = query * (peaks == 0), mask - peaks
         result = _stock((query, key, value, mask), 0.0, is_causal, call.scale)
         _store(tile.write(out), result)
         for operand in unknown:
@@ -203,6 +211,12 @@ def _attend_on_gpu(tiles: _Tiles) -> Job:
         tiles.queries.least = _FEWEST_QUERIES
         triangle = tiles.temporary([tiles.queries, tiles.keys])
     return tiles.job_of(kernel, products=2)
+
+
+def _peaks_beyond(bound: int, mask: Tensor) -> Tensor:
+    """Each row's largest bias, if that is finite and of a greater magnitude, and otherwise 0."""
+    peaks = mask.amax(-1, keepdim=True).nan_to_num(0, 0, 0)
+    return peaks * (peaks.abs() > bound)
 
 
 def _is_misaligned(x: Tensor | None) -> bool:
@@ -281,10 +295,8 @@ def hand_over(given: Any, dropout_p: float, is_causal: bool, scale: float | None
     limits = limits_for(query.device)
     is_broadcast = not query.shape[:-3] == key.shape[:-3] == value.shape[:-3]
     is_unfit = query.dim() > 5 or is_broadcast or any(map(_is_misaligned, given))
-    if is_unfit or limits.restricts_tensors:
-        return None
-    # Its kernels make NaN of such a scale, and misread a mask of one column or of a wider dtype.
-    if scale is not None and scale <= 0:
+    # Its kernels make NaN of a scale <= 0, and misread a mask of one column or of a wider dtype.
+    if is_unfit or limits.restricts_tensors or (scale is not None and scale <= 0):
         return None
     if mask is not None:
         is_plain = mask.dtype in (torch.bool, key.dtype) and mask.shape[-1] == key.shape[-2]
@@ -294,5 +306,9 @@ def hand_over(given: Any, dropout_p: float, is_causal: bool, scale: float | None
     is_grouped = query.shape[-3] > 1
     if not conditions.stock_fuses(*tensors, dropout_p, is_causal, enable_gqa=is_grouped):
         return None
+    if type(mask) is Tensor and mask.is_cuda and mask.is_floating_point():
+        is_unreadable = torch.cuda.is_current_stream_capturing()
+        if is_unreadable or _peaks_beyond(LARGEST_PRECISE_PEAK, mask).any():
+            return None
     nest = Nest(query.device, [Axis("calls", 1)], "fused")
     return nest.job(lambda _: _stock(tensors, dropout_p, is_causal, scale), native=False)
