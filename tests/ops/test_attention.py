@@ -513,3 +513,15 @@ def test_real_sizes_have_a_plan_within_the_limits(shape, target, backend):
     x = torch.empty(shape, device="meta")
     plan = torch_tiled.explain(F.scaled_dot_product_attention, x, x, x, device=target)
     assert plan.tile_count > 1 and plan.scratch_bytes <= 257 * MIB
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+def test_a_cuda_graph_captures_a_masked_call_that_has_repeated():
+    query, mask = (each.cuda() for each in randn((2, 2, 48, 64), (48, 48)))
+    for _ in range(5):
+        attention(query, query, query, mask)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = attention(query, query, query, mask)
+    mask[3] = torch.finfo().min
+    graph.replay()
+    assert_close(found, reference(query, query, query, mask), atol=2e-5, rtol=2e-5)

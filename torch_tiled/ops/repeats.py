@@ -1,8 +1,8 @@
 """The short way for a call whose form has come before: it replays a tape of the kernels."""
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial, wraps
 from typing import Any, cast
 
 import torch
@@ -23,10 +23,8 @@ _MOST_FORMS = 1024
 # A tape frees no scratch before its end. A GPU uses much more in the time that one saves.
 _MOST_CPU_SCRATCH, _MOST_GPU_SCRATCH, _BUDGET_SHARE = 2**22, 2**28, 8
 _VECTOR_BYTES = 16  # GPU kernels load vectors where a tensor starts on one.
-_set_inside_op = functools.partial(setattr, state, "inside_op")
-_PAST_THE_PATCH = scope(
-    (functools.partial(_set_inside_op, True), functools.partial(_set_inside_op, False))
-)
+_set_inside_op = partial(setattr, state, "inside_op")
+_PAST_THE_PATCH = scope((partial(_set_inside_op, True), partial(_set_inside_op, False)))
 
 
 @dataclass(slots=True)
@@ -48,7 +46,7 @@ def replayed(function: tape.Function) -> tape.Function:
 
     # Or torch.compile would count the compilations of all ops against one limit.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
-    return cast(tape.Function, functools.wraps(function)(call))
+    return cast(tape.Function, wraps(function)(call))
 
 
 def run_or_replay(
@@ -95,7 +93,8 @@ def is_casting() -> bool:
 
 def _is_watched() -> bool:
     """Whether torch would do more for a public op's own calls than run their kernels."""
-    return is_casting() or internals.is_observed() or internals.is_in_transform()
+    is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return is_captured or is_casting() or internals.is_observed() or internals.is_in_transform()
 
 
 def _history_of(form: tuple[Any, ...], chosen: settings.Settings) -> _History:
