@@ -95,7 +95,7 @@ def test_inductors_kernels_give_stocks_values(name, built):
 def test_one_kernel_serves_every_size_and_number(built, monkeypatch):
     compiled, compile_exactly = [], internals.compiler.compile_exactly
     monkeypatch.setattr(
-        compiler, "compile_exactly", lambda *a: compiled.append(1) or compile_exactly(*a)
+        internals.compiler, "compile_exactly", lambda *a: compiled.append(1) or compile_exactly(*a)
     )
     counts = []
     for rows, columns, width in [(256, 256, 2.0), (512, 384, 0.5), (128, 1024, 3.0)]:

@@ -137,7 +137,7 @@ def running_in(build):
     ):
         driver = Driver(process, log, build.level)
         with (
-            mock.patch.object(native, "_forced_level", build.level),
+            mock.patch.object(native, "simd_level", lambda: build.level),
             mock.patch.multiple(
                 _C,
                 run_kernel=driver.run_kernel,
