@@ -292,7 +292,10 @@ def test_no_matrix_is_built_in_forward_or_backward(name):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(n, marks=[] if n in ("SAM", "+=") else pytest.mark.slow) for n in MATRICES],
+    [
+        pytest.param(name, marks=[] if name in ("SAM", "+=", "video decoder") else pytest.mark.slow)
+        for name in MATRICES
+    ],
 )
 def test_a_bare_import_serves_a_device_with_no_room_for_the_matrix(name, mps):
     inputs = points(160, 5), points(160, 5)

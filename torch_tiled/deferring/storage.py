@@ -16,7 +16,7 @@ from torch_tiled.deferring.graph.node import Node, block_bytes
 from torch_tiled.deferring.graph.schedule import recent
 from torch_tiled.deferring.thresholds import Terms, thread
 from torch_tiled.errors import ResultTooLargeError
-from torch_tiled.tiling import UNLIMITED, allocate, inside_op, layout, statistics
+from torch_tiled.tiling import UNLIMITED, allocate, inside_op, layout, limits_for, statistics
 
 _BANDS_IN_BUDGET, _LEAST_READS_OF_A_BAND = 32, 4
 
@@ -70,7 +70,8 @@ class Storage:
         (last, last_span), self._last_read, node = self._last_read, (start, span), self.node
         if node is None or not node.shape or span != last_span or not 0 < start - last <= 2 * span:
             return
-        most = min(self.terms.budget // _BANDS_IN_BUDGET, block_bytes(node.device))
+        in_a_buffer = limits_for(node.device).max_bytes // 8  # As for a cell.
+        most = min(self.terms.budget // _BANDS_IN_BUDGET, block_bytes(node.device), in_a_buffer)
         width = node.shape[-1]
         if not (count := most // (width * node.dtype.itemsize)):
             return
