@@ -17,6 +17,7 @@ from torch_tiled.backends.gpu.kernels import is_aligned
 from torch_tiled.backends.shared import attention as shared
 from torch_tiled.backends.shared.attention import Attention, AttentionNest, GradientSums, MaskBias
 from torch_tiled.tiling import UNLIMITED, Axis, Input, Job, Output, Tile, fits, layout, limits_for
+from torch_tiled.tiling.devices import is_capturing
 from torch_tiled.tiling.nest import Axes, Nest
 from torch_tiled.tiling.planner import usual_scratch
 
@@ -292,7 +293,7 @@ def hand_over(given: Any, dropout_p: float, is_causal: bool, scale: float | None
     It suits CUDA, whose kernels have dropout and a backward, and no limit on size.
     """
     query, key, value, mask = given
-    limits = limits_for(query.device)
+    device, limits = query.device, limits_for(query.device)
     is_broadcast = not query.shape[:-3] == key.shape[:-3] == value.shape[:-3]
     is_unfit = query.dim() > 5 or is_broadcast or any(map(_is_misaligned, given))
     # Its kernels make NaN of a scale <= 0, and misread a mask of one column or of a wider dtype.
@@ -306,9 +307,8 @@ def hand_over(given: Any, dropout_p: float, is_causal: bool, scale: float | None
     is_grouped = query.shape[-3] > 1
     if not conditions.stock_fuses(*tensors, dropout_p, is_causal, enable_gqa=is_grouped):
         return None
-    if type(mask) is Tensor and mask.is_cuda and mask.is_floating_point():
-        is_unreadable = torch.cuda.is_current_stream_capturing()
-        if is_unreadable or _peaks_beyond(LARGEST_PRECISE_PEAK, mask).any():
-            return None
-    nest = Nest(query.device, [Axis("calls", 1)], "fused")
+    has_biases = type(mask) is Tensor and mask.is_cuda and mask.is_floating_point()
+    if has_biases and (is_capturing(device) or _peaks_beyond(LARGEST_PRECISE_PEAK, mask).any()):
+        return None
+    nest = Nest(device, [Axis("calls", 1)], "fused")
     return nest.job(lambda _: _stock(tensors, dropout_p, is_causal, scale), native=False)

@@ -29,7 +29,7 @@ _FEW_DIMS, _MOST_EXPONENT = 4, 40
 def multiply(a: Tensor, b: Tensor, out: Tensor, *, accumulates: bool = False) -> Tensor:
     with inside_op():
         limits, is_flat = limits_for(out.device), sum(length > 1 for length in out.shape[:-2]) < 2
-        is_free = not limits.restricts_tensors and limits.max_inner == UNLIMITED
+        is_free = not (limits.restricts_tensors or out.is_mps) and limits.max_inner == UNLIMITED
         if is_free and is_flat and a.shape[:-2] == b.shape[:-2] == out.shape[:-2]:
             count = math.prod(out.shape[:-2])  # A block is quicker with no plan.
             left, right, total = (each.view(count, *each.shape[-2:]) for each in (a, b, out))
